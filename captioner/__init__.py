@@ -1,0 +1,1 @@
+"""Features to words: data, models, decoding, training and metrics."""

@@ -1,0 +1,1 @@
+"""Caption files, the tokenizer, the vocabulary and batches."""

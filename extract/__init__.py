@@ -1,0 +1,1 @@
+"""Pixels to features. Knows nothing of words or of Ray."""

@@ -1,0 +1,79 @@
+"""What to extract, and the two presets."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from extract.errors import ExtractError
+
+RANDOM_WEIGHTS = "random"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridSettings:
+    backbone: str = "resnet101.tv_in1k"  # any timm model
+    weights: str = ""  # a file, or "random"; empty means the backbone's published weights
+    size: int = 224
+
+    def __post_init__(self) -> None:
+        if not 32 <= self.size <= 4096:
+            raise ValueError("size must be from 32 to 4096")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegionSettings:
+    detector: Literal["visual-genome", "detr"] = "visual-genome"
+    weights: str = ""  # a file, or "random"; empty means the detector's published weights
+    backend: Literal["native", "detectron2"] = "native"
+    min_size: int = 600  # the short side after resizing,
+    max_size: int = 1000  # unless the long side would pass this
+    proposals: int = 300
+    threshold: float = 0.2
+    min_boxes: int = 10
+    max_boxes: int = 100
+
+    def __post_init__(self) -> None:
+        if not 32 <= self.min_size <= self.max_size <= 4096:
+            raise ValueError("min_size and max_size must rise, from 32 to 4096")
+        if not 1 <= self.min_boxes <= min(self.max_boxes, self.proposals):
+            raise ValueError("min_boxes must be at least 1, and at most max_boxes and proposals")
+        if not 0 <= self.threshold <= 1:
+            raise ValueError("threshold must be from 0 to 1")
+        if self.detector == "detr" and (self.backend != "native" or self.proposals != 100):
+            raise ValueError("the detr detector has only backend=native and proposals=100")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreSettings:
+    dtype: Literal["float16", "float32"] = "float16"
+    shard_size: int = 0  # images a shard; 0 chooses by the job's size and speed
+
+    def __post_init__(self) -> None:
+        if self.shard_size < 0:
+            raise ValueError("shard_size must not be negative")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtractSettings:
+    grid: GridSettings = field(default_factory=GridSettings)
+    regions: RegionSettings = field(default_factory=RegionSettings)
+    store: StoreSettings = field(default_factory=StoreSettings)
+    batch_size: int = 0  # 0 chooses by device
+
+    def __post_init__(self) -> None:
+        if self.batch_size < 0:
+            raise ValueError("batch_size must not be negative")
+
+
+PRESETS = {
+    "paper": ExtractSettings(),
+    "light": ExtractSettings(
+        grid=GridSettings(backbone="resnet50.a1_in1k"),
+        regions=RegionSettings(detector="detr", min_size=320, max_size=533, proposals=100),
+    ),
+}
+
+
+def preset(name: str) -> ExtractSettings:
+    if name not in PRESETS:
+        raise ExtractError(f"no preset is called {name!r}; choose from {', '.join(PRESETS)}")
+    return PRESETS[name]

@@ -1,0 +1,1 @@
+"""Joins `extract` and `captioner` into the jobs that users run."""
