@@ -1,0 +1,74 @@
+"""Writing files so that a crash leaves the old content or the new, never a mixture."""
+
+import glob
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock, Timeout
+
+from extract.store.records import StoreError
+
+PARTIAL_SUFFIX = ".partial"
+LOCK_NAME = ".lock"
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yield a temporary name beside `path`; on success, sync that file and rename it."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    try:
+        yield partial
+        _sync(partial)
+        partial.replace(path)
+        _sync(path.parent)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(partial)):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
+    finally:
+        if partial.exists():
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        yield file
+
+
+def remove_partial_files(folder: Path, name: str | None = None) -> None:
+    """Clear away what killed writers left, of one file or of all. Call it under the lock."""
+    for partial in folder.glob(f".{glob.escape(name) if name else '*'}.*{PARTIAL_SUFFIX}"):
+        partial.unlink(missing_ok=True)
+
+
+def holds_other_files(folder: Path) -> bool:
+    """Whether a folder that we are about to claim already holds somebody's files."""
+    return folder.is_dir() and any(not child.name.startswith(".") for child in folder.iterdir())
+
+
+@contextmanager
+def exclusive_folder(folder: Path) -> Iterator[None]:
+    """Be the folder's one writer. The system frees the lock when its holder dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / LOCK_NAME)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise StoreError(f"{folder}: another process is writing here; let it finish") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,129 @@
+"""Records, and their form as bytes."""
+
+import json
+import math
+import struct
+import zlib
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from extract.errors import ExtractError
+
+_UINT32 = struct.Struct("<I")
+_ALIGNMENT = 8
+_SIDE_ARRAYS = {
+    "boxes": "<f4",
+    "scores": "<f4",
+    "class_ids": "<i4",
+    "attribute_ids": "<i4",
+    "attribute_scores": "<f4",
+}
+
+
+class StoreError(ExtractError):
+    """A store cannot be read or written as asked."""
+
+
+class Origin(NamedTuple):
+    """The image file that a record was made from, and which version of it."""
+
+    source: int  # index into the store's source folders
+    path: str  # relative to that folder, spelt as on disk
+    size: int
+    mtime_ns: int
+    digest: str
+
+
+@dataclass(frozen=True)
+class ViewRecord:
+    """One view of one image, as it is written. Imported ones may hold features alone."""
+
+    key: str
+    features: np.ndarray  # [N, width]
+    boxes: np.ndarray | None = None  # [N, 4]: x1, y1, x2, y2 in pixels of the upright image
+    scores: np.ndarray | None = None  # [N]
+    class_ids: np.ndarray | None = None  # [N]
+    attribute_ids: np.ndarray | None = None  # [N]
+    attribute_scores: np.ndarray | None = None  # [N]
+    width: int | None = None
+    height: int | None = None
+    origin: Origin | None = None
+
+
+class Entry(NamedTuple):
+    """What is known of a record without reading it."""
+
+    key: str
+    rows: int
+    width: int | None
+    height: int | None
+    origin: Origin | None
+    shard: str  # relative to the store
+    position: int
+
+
+@dataclass(frozen=True)
+class Record:
+    """Everything stored for one image; None where the store lacks it."""
+
+    key: str
+    grid: np.ndarray | None = None  # [49, width], row by row
+    regions: np.ndarray | None = None  # [N, width]
+    boxes: np.ndarray | None = None  # [N, 4]
+    scores: np.ndarray | None = None  # [N]
+    class_ids: np.ndarray | None = None  # [N]
+    attribute_ids: np.ndarray | None = None  # [N]
+    attribute_scores: np.ndarray | None = None  # [N]
+    width: int | None = None
+    height: int | None = None
+
+
+def as_stored(key: str, features: np.ndarray, dtype: str) -> np.ndarray:
+    """Features in the store's precision, refusing what it cannot hold."""
+    if features.ndim != 2 or 0 in features.shape:
+        raise StoreError(f"{key}: features have shape {features.shape}, not [rows, width]")
+    with np.errstate(over="ignore"):
+        stored = features.astype(np.dtype(dtype).newbyteorder("<"), copy=False)
+    if not np.isfinite(stored).all():
+        if np.isfinite(features).all():
+            raise StoreError(f"{key}: features overflow {dtype}; make a float32 store instead")
+        raise StoreError(f"{key}: features hold NaN or infinity")
+    return stored
+
+
+def encode(record: ViewRecord, dtype: str) -> bytes:
+    """CRC-32 of the rest, header length, JSON header, then the arrays, each 8-byte aligned."""
+    arrays = {"features": as_stored(record.key, record.features, dtype)}
+    rows = len(record.features)
+    for name, side_dtype in _SIDE_ARRAYS.items():
+        if (array := getattr(record, name)) is not None:
+            expected = (rows, 4) if name == "boxes" else (rows,)
+            if array.shape != expected:
+                raise StoreError(f"{record.key}: {name} have shape {array.shape}, not {expected}")
+            arrays[name] = array.astype(side_dtype)
+    layout = [[name, array.dtype.str, array.shape] for name, array in arrays.items()]
+    header = _padded(json.dumps({"key": record.key, "arrays": layout}).encode(), b" ")
+    parts = [_padded(array.tobytes(), b"\0") for array in arrays.values()]
+    body = b"".join([_UINT32.pack(len(header)), header, *parts])
+    return _UINT32.pack(zlib.crc32(body)) + body
+
+
+def decode(data: bytes, key: str) -> dict[str, np.ndarray]:
+    """A record's arrays, as read-only views of `data`. ValueError says what is wrong."""
+    if len(data) < 8 or zlib.crc32(memoryview(data)[4:]) != _UINT32.unpack_from(data)[0]:
+        raise ValueError("fails its checksum")
+    offset = 8 + _UINT32.unpack_from(data, 4)[0]
+    header = json.loads(data[8:offset])
+    if header["key"] != key:
+        raise ValueError(f"holds {header['key']} instead")
+    arrays = {}
+    for name, dtype, shape in header["arrays"]:
+        arrays[name] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
+        offset += arrays[name].nbytes + -arrays[name].nbytes % _ALIGNMENT
+    return arrays
+
+
+def _padded(data: bytes, filler: bytes) -> bytes:
+    return data + filler * (-len(data) % _ALIGNMENT)

@@ -1,0 +1,102 @@
+"""Adding to a store."""
+
+import itertools
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from extract.store import manifest
+from extract.store.files import exclusive_folder, holds_other_files, remove_partial_files
+from extract.store.manifest import MANIFEST_NAME, Manifest, ViewInfo
+from extract.store.records import StoreError, ViewRecord
+from extract.store.shards import write_shard
+
+
+class StoreWriter:
+    """The one writer of a store, which it creates if need be. Use it in a `with` block.
+
+    It hands out shard names of a new generation. `add_shard` writes one here; a worker elsewhere
+    calls `write_shard` with a name from `reserve_shard`, and the writer then hears `note_shard`.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self._numbers = itertools.count()
+
+    def __enter__(self) -> Self:
+        is_new = not (self.path / MANIFEST_NAME).exists()
+        if self.path.is_file() or (is_new and holds_other_files(self.path)):
+            raise StoreError(f"{self.path}: exists and is not a feature store; name a new folder")
+        with ExitStack() as stack:
+            stack.enter_context(exclusive_folder(self.path))
+            if not (self.path / MANIFEST_NAME).exists():
+                Manifest().write(self.path)
+            self._manifest = Manifest.read(self.path)
+            self._generation = 1 + max(map(manifest.generation_of, self._tidy()), default=0)
+            self._held = stack.pop_all()
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        with self._held:
+            try:
+                self._tidy()
+            except OSError:
+                if error_type is None:  # otherwise the first error is the one to show
+                    raise
+
+    @property
+    def views(self) -> dict[str, ViewInfo]:
+        return self._manifest.views
+
+    def check_view(self, view: str, info: ViewInfo) -> None:
+        """Refuse features of another kind than those the view already holds."""
+        if not manifest.list_shards(self.path, view) or view not in self.views:
+            return
+        stored = self.views[view]
+        differences = stored.differences(info)
+        if stored.dtype != info.dtype:
+            differences.append(f"dtype is {stored.dtype}, not {info.dtype}")
+        if differences:
+            raise StoreError(
+                f"{self.path}: its {view} view is from another extractor "
+                f"({'; '.join(differences)}); use the same settings or a new store"
+            )
+
+    def ensure_view(self, view: str, info: ViewInfo) -> None:
+        self.check_view(view, info)
+        if view not in self.views or not manifest.list_shards(self.path, view):
+            (self.path / view).mkdir(exist_ok=True)
+            self.views[view] = info
+            self._manifest.write(self.path)
+
+    def set_sources(self, sources: Iterable[Path]) -> None:
+        if (paths := [str(source) for source in sources]) != self._manifest.sources:
+            self._manifest.sources = paths
+            self._manifest.write(self.path)
+
+    def reserve_shard(self, view: str) -> str:
+        """An unused shard name, relative to the store."""
+        return manifest.shard_name(view, self._generation, next(self._numbers))
+
+    def note_shard(self, shard: str) -> None:
+        manifest.append_to_ledger(self.path, shard)
+
+    def add_shard(self, view: str, records: Iterable[ViewRecord]) -> int:
+        shard = self.reserve_shard(view)
+        if count := write_shard(self.path / shard, records, self.views[view].dtype):
+            self.note_shard(shard)
+        return count
+
+    def _tidy(self) -> list[str]:
+        """Remove killed writers' files, note the shards they committed, and list all shards."""
+        remove_partial_files(self.path)
+        everything = []
+        for view in self.views:
+            (self.path / view).mkdir(exist_ok=True)
+            remove_partial_files(self.path / view)
+            shards = manifest.list_shards(self.path, view)
+            if shards != manifest.read_ledger(self.path, view):
+                manifest.write_ledger(self.path, view, shards)
+            everything += shards
+        return everything
