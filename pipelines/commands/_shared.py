@@ -21,3 +21,19 @@ device_option = click.option(
 
 def echo_json(value: Any) -> None:
     click.echo(json.dumps(value, default=str))
+
+
+def comma_separated(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def printable(path: Path | str) -> str:
+    """A file name on one line, even if it is not UTF-8 or holds control characters."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(path))
+
+
+def exit_if_skipped(skipped: dict[str, str]) -> None:
+    for name, cause in skipped.items():
+        click.echo(f"Skipped {name}: {cause}", err=True)
+    if skipped:
+        click.get_current_context().exit(EXIT_SKIPPED)

@@ -1,0 +1,35 @@
+"""Choosing where to compute, and in what precision."""
+
+import ctypes
+import platform
+import re
+
+import torch
+
+from captioner.errors import CaptionerError, SettingsError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's mallopt parameters
+
+
+def check_device_name(name: str) -> None:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise SettingsError(f"unknown device {name!r}; choose auto, cpu, cuda or cuda:N")
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    """`auto` is a GPU where there is one. A GPU asked for by name has to exist."""
+    check_device_name(name)
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise CaptionerError(f"--device {name}: torch sees {count} GPUs; use --device cpu")
+    return device
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large freed blocks, where it would fault in each new tensor's pages."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 1 << 28)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 29)

@@ -1,0 +1,42 @@
+"""Making a network fast and repeatable for inference."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from torch.fx.experimental.optimization import fuse
+
+logger = logging.getLogger(__name__)
+
+
+def fold_batch_norm(network: nn.Module) -> nn.Module:
+    """Merge each batch norm into the convolution before it, and lay weights out channels last."""
+    network.eval()
+    if any(type(module) is nn.BatchNorm2d for module in network.modules()):
+        try:
+            network = fuse(network, inplace=True)
+        except torch.fx.proxy.TraceError:
+            logger.warning("this backbone cannot be traced, so it runs unfolded, a little slower")
+    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+@contextmanager
+def seeded_initialisation() -> Iterator[None]:
+    """Networks built inside get the same random weights every time."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+@contextmanager
+def exact_inference() -> Iterator[None]:
+    """No gradients, and none of the TF32 rounding that GPU convolutions use by default."""
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    previous, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        with torch.inference_mode():
+            yield
+    finally:
+        convolutions.fp32_precision = previous

@@ -1,0 +1,131 @@
+"""Giving each image file its key, and finding what a store still lacks."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from extract.errors import ExtractError
+from extract.images import FoundImage
+from extract.store import FeatureStore, KeyMatcher, Origin
+from extract.store.matching import as_key
+
+_MOVE_SAMPLE = 32  # files compared to recognise a moved folder
+
+
+@dataclass(frozen=True)
+class PlannedImage:
+    key: str
+    path: Path
+    source: int
+    relative: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    sources: list[Path]  # the store's image folders from now on
+    images: int
+    todo: dict[str, list[PlannedImage]]  # by view
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def plan_extraction(store: FeatureStore, found: Sequence[FoundImage], views: Sequence[str]) -> Plan:
+    origins = {
+        key: entry.origin
+        for view in store.views
+        for key, entry in store.entries(view).items()
+        if entry.origin
+    }
+    sources = _updated_sources(store.sources, origins, found)
+    keys = _assign_keys(store, sources, origins, found)
+    source_of = {folder: index for index, folder in enumerate(sources)}
+    todo: dict[str, list[PlannedImage]] = {view: [] for view in views}
+    for key, image in keys.items():
+        verdicts: dict[Origin, bool] = {}  # so that a file is hashed once for both views
+        for view in views:
+            entry = store.entries(view).get(key)
+            origin = entry.origin if entry else None
+            if origin and origin not in verdicts:
+                verdicts[origin] = _is_unchanged(image.path, origin)
+            if not (origin and verdicts[origin]):
+                planned = PlannedImage(key, image.path, source_of[image.folder], image.relative)
+                todo[view].append(planned)
+    return Plan(sources, len(keys), todo)
+
+
+def _is_unchanged(path: Path, origin: Origin, *, trust_time: bool = True) -> bool:
+    try:
+        status = path.stat()
+        if status.st_size != origin.size:
+            return False
+        same_time = trust_time and status.st_mtime_ns == origin.mtime_ns
+        return same_time or digest_of(path) == origin.digest
+    except OSError:
+        return False  # The worker will say why it cannot be read.
+
+
+def _updated_sources(
+    known: list[Path], origins: dict[str, Origin], found: Sequence[FoundImage]
+) -> list[Path]:
+    """A new folder takes the place of an old one whose files have moved to it."""
+    sources = list(known)
+    for folder in dict.fromkeys(image.folder for image in found):
+        if folder in sources:
+            continue
+        names = {image.relative for image in found if image.folder == folder}
+        namesakes = [origin for origin in origins.values() if origin.path in names]
+        for index in sorted({origin.source for origin in namesakes}):
+            sample = [origin for origin in namesakes if origin.source == index][:_MOVE_SAMPLE]
+            gone = not any((sources[index] / origin.path).exists() for origin in sample)
+            same = sum(_is_unchanged(folder / o.path, o, trust_time=False) for o in sample)
+            if gone and 2 * same >= len(sample):
+                sources[index] = folder
+                break
+        else:
+            sources.append(folder)
+    return sources
+
+
+def _assign_keys(
+    store: FeatureStore,
+    sources: list[Path],
+    origins: dict[str, Origin],
+    found: Sequence[FoundImage],
+) -> dict[str, FoundImage]:
+    key_of_path = {sources[origin.source] / origin.path: key for key, origin in origins.items()}
+    keys = {key_of_path[image.path]: image for image in found if image.path in key_of_path}
+    new = [image for image in found if image.path not in key_of_path]
+    imported = KeyMatcher({key: None for key in store if key not in origins})
+    # Counted over old images too, so that a resumed run picks the keys of an undisturbed one.
+    namesakes = Counter(as_key(image.relative) for image in found)
+    for image in new:
+        name = as_key(image.relative)
+        if len(matches := imported.match(name)) == 1:
+            if rival := keys.get(matches[0]):
+                raise ExtractError(
+                    f"{image.given} and {rival.given} both match the imported id {matches[0]}"
+                )
+            keys[matches[0]] = image
+            continue
+        for key in _candidate_keys(image, plain=namesakes[name] == 1):
+            is_copy = key in origins and _is_unchanged(image.path, origins[key], trust_time=False)
+            if key not in keys and (key not in store or is_copy):
+                keys[key] = image
+                break
+    return keys
+
+
+def _candidate_keys(image: FoundImage, *, plain: bool) -> Iterator[str]:
+    """`001.jpg`, then `val/001.jpg` and so on up the tree, then numbered."""
+    if plain:
+        yield as_key(image.relative)
+    folders = image.folder.parts[1:]
+    for depth in range(1, len(folders) + 1):
+        yield as_key("/".join([*folders[-depth:], image.relative]))
+    for number in range(2, 1 << 32):  # such as one name spelt in both NFC and NFD
+        yield as_key(f"{number}/{image.relative}")

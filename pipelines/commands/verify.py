@@ -1,0 +1,28 @@
+from pathlib import Path
+
+import click
+
+from pipelines.commands import _shared
+
+
+@click.command("verify")
+@click.argument("store", type=_shared.PATH)
+@click.option("--repair", is_flag=True, help="Set damage aside, so that `extract` redoes it.")
+@_shared.json_option
+def command(store: Path, repair: bool, as_json: bool) -> None:
+    """Check every record of a store."""
+    from extract.store.verification import DAMAGED_FOLDER, verify_store
+
+    result = verify_store(store, repair=repair)
+    if as_json:
+        _shared.echo_json(vars(result))
+    else:
+        for shard, cause in result.damage.items():
+            click.echo(f"{store / shard}: {cause}")
+        click.echo(f"{store}: {result.records} sound records in {result.shards} shards")
+    if result.repaired:
+        click.echo(f"Damage is now in {store / DAMAGED_FOLDER}; extract or import again.", err=True)
+    elif result.damage:
+        raise click.ClickException(
+            f"{store}: {len(result.damage)} damaged shard(s); --repair sets the damage aside"
+        )

@@ -1,0 +1,66 @@
+"""What an extraction will cost, said before it starts."""
+
+import logging
+import math
+import shutil
+from pathlib import Path
+
+from extract.errors import ExtractError
+from extract.extractor import ExtractorSpec
+from extract.grid import GRID_SIDE
+from extract.planning import Plan
+
+logger = logging.getLogger(__name__)
+
+_CORE_GFLOPS = 50  # about what one recent core sustains on these networks
+_GPU_GFLOPS = 5000  # only sizes shards
+_TYPICAL_REGIONS = 36
+_SHARD_SECONDS = 60  # the work that a kill can lose
+_MAX_SHARD_IMAGES = 256
+_LONG_RUN_SECONDS = 1200
+
+
+def check_disk(spec: ExtractorSpec, plan: Plan, store: Path) -> None:
+    """Say what the job needs, and refuse it if even the fewest regions would not fit."""
+    limits = spec.settings.regions
+    typical = min(max(_TYPICAL_REGIONS, limits.min_boxes), limits.max_boxes)
+    least, likely = (_bytes(spec, plan, regions) for regions in (limits.min_boxes, typical))
+    free = shutil.disk_usage(store).free
+    message = f"about {_size(likely)} of disk is needed, and {_size(free)} is free"
+    if least > free:
+        raise ExtractError(f"{store}: {message}")
+    logger.log(logging.WARNING if likely > free else logging.INFO, "%s: %s", store.name, message)
+
+
+def warn_if_long(spec: ExtractorSpec, plan: Plan, cores: int) -> None:
+    gflop = sum(spec.gflop(view) * len(images) for view, images in plan.todo.items())
+    if (seconds := gflop / (_CORE_GFLOPS * cores)) > _LONG_RUN_SECONDS:
+        time = f"{seconds / 3600:.0f} hours" if seconds > 7200 else f"{seconds / 60:.0f} minutes"
+        heavy = "regions" in plan.todo and spec.settings.regions.detector == "visual-genome"
+        advice = "a GPU, or --preset light," if heavy else "a GPU"
+        logger.warning(
+            "this will take roughly %s on %d CPU core(s); %s is much faster. "
+            "Stop it at any time: it resumes.",
+            *(time, cores, advice),
+        )
+
+
+def shard_size(spec: ExtractorSpec, view: str, images: int, workers: int, *, gpu: bool) -> int:
+    """About a minute's work, and small enough to keep every worker busy."""
+    by_time = _SHARD_SECONDS * (_GPU_GFLOPS if gpu else _CORE_GFLOPS) / spec.gflop(view)
+    by_workers = max(8, math.ceil(images / (4 * workers)))
+    automatic = max(1, min(int(by_time), by_workers, _MAX_SHARD_IMAGES))
+    return spec.settings.store.shard_size or automatic
+
+
+def _bytes(spec: ExtractorSpec, plan: Plan, regions: int) -> int:
+    rows = {"grid": GRID_SIDE**2, "regions": regions}
+    value_bytes = 2 if spec.settings.store.dtype == "float16" else 4
+    return sum(
+        len(images) * (rows[view] * spec.views[view].width * value_bytes + 4096)
+        for view, images in plan.todo.items()
+    )
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -1,0 +1,163 @@
+"""An extraction from start to end: plan, estimate, run, report."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from captioner.devices import check_device_name, pick_device
+from captioner.errors import SettingsError
+from captioner.settings import with_changes
+from extract import settings as extract_settings
+from extract.extractor import Extractor, ExtractorSpec
+from extract.images import find_images
+from extract.planning import Plan, plan_extraction
+from extract.shard_jobs import ShardJob
+from extract.store import VIEWS, FeatureStore, StoreWriter
+from pipelines.extraction import estimates
+from pipelines.extraction.ray_session import ray_session
+from pipelines.extraction.resources import allocate, usable_cpus
+from pipelines.extraction.worker import make_shard_worker
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class ExtractionResult:
+    store: Path
+    extracted: int  # images
+    unchanged: int
+    skipped: dict[Path, str]  # each with its cause
+
+
+def extract_features(
+    paths: PathLike | Iterable[PathLike],
+    out: PathLike,
+    *,
+    preset: str = "paper",
+    views: Sequence[str] = VIEWS,
+    settings: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    device: str = "auto",
+    address: str | None = None,
+    gpus_per_worker: float | None = None,
+) -> ExtractionResult:
+    """Store the features of every image that is new or changed. `workers=0` does without Ray."""
+    chosen = with_changes(extract_settings.preset(preset), settings or {})
+    _check_request(views, workers, device, address, gpus_per_worker)
+    views = [view for view in VIEWS if view in views]
+    found = find_images([paths] if isinstance(paths, str | os.PathLike) else paths)
+    local_device = None if address else pick_device(device)
+    spec = ExtractorSpec.resolve(chosen, views, local_device.type if local_device else "cluster")
+    with StoreWriter(Path(out)) as writer:
+        for view in views:
+            writer.check_view(view, spec.views[view])
+        plan = plan_extraction(FeatureStore(out), found, views)
+        for view in views:
+            writer.ensure_view(view, spec.views[view])
+        writer.set_sources(plan.sources)
+        plan = replace(plan, todo={view: todo for view, todo in plan.todo.items() if todo})
+        spec = replace(spec, views={view: spec.views[view] for view in plan.todo})
+        progress = _Progress(spec, plan)
+        if plan.todo:
+            estimates.check_disk(spec, plan, writer.path)
+            if local_device and workers == 0:
+                _run_here(spec, plan, writer, progress, local_device)
+            else:
+                _run_on_ray(spec, plan, writer, progress, device, workers, address, gpus_per_worker)
+    extracted = progress.images - len(progress.skipped)
+    return ExtractionResult(Path(out), extracted, plan.images - progress.images, progress.skipped)
+
+
+def _check_request(
+    views: Sequence[str], workers: int | None, device: str, address: str | None, gpus: float | None
+) -> None:
+    check_device_name(device)
+    if not views or not set(views) <= set(VIEWS):
+        raise SettingsError(f"--views {','.join(views)}: choose from {', '.join(VIEWS)}")
+    if workers is not None and workers < 0:
+        raise SettingsError("--workers must not be negative")
+    if workers == 0 and (address or gpus):
+        raise SettingsError("--workers 0 runs without Ray: drop --address and --gpus-per-worker")
+    if ":" in device and workers != 0:
+        raise SettingsError(f"--device {device} needs --workers 0; or set CUDA_VISIBLE_DEVICES")
+
+
+class _Progress:
+    """Counts images, crediting each view with its share of an image's work."""
+
+    def __init__(self, spec: ExtractorSpec, plan: Plan) -> None:
+        self._cost = {view: spec.gflop(view) for view in plan.todo}
+        self._total_cost: dict[str, float] = defaultdict(float)
+        for view, images in plan.todo.items():
+            for image in images:
+                self._total_cost[image.key] += self._cost[view]
+        self.images = len(self._total_cost)
+        self.skipped: dict[Path, str] = {}
+
+    def bar(self) -> tqdm:
+        layout = "{l_bar}{bar}| {n:.0f}/{total} [{elapsed}, {remaining} left, {rate_fmt}]"
+        self._bar = tqdm(
+            desc="Extracting", total=self.images, unit="image", bar_format=layout, smoothing=0
+        )
+        return self._bar
+
+    def done(self, job: ShardJob, skipped: dict[Path, str]) -> None:
+        self.skipped.update(skipped)
+        share = sum(self._cost[job.view] / self._total_cost[image.key] for image in job.images)
+        self._bar.update(min(share, self.images - self._bar.n))
+
+
+def _jobs(spec: ExtractorSpec, plan: Plan, workers: int, *, gpu: bool) -> list[ShardJob]:
+    """The views advance together, so that a store stopped early is already of use."""
+    placed = []
+    for view, images in plan.todo.items():
+        size = estimates.shard_size(spec, view, len(images), workers, gpu=gpu)
+        for start in range(0, len(images), size):
+            placed.append((start / len(images), ShardJob(view, images[start : start + size])))
+    return [job for _, job in sorted(placed, key=lambda pair: pair[0])]
+
+
+def _run_here(
+    spec: ExtractorSpec, plan: Plan, writer: StoreWriter, progress: _Progress, device: torch.device
+) -> None:
+    if device.type == "cpu":
+        estimates.warn_if_long(spec, plan, torch.get_num_threads())
+    worker = make_shard_worker(Extractor(spec, device), device, min(8, usable_cpus()))
+    with progress.bar():
+        for job in _jobs(spec, plan, 1, gpu=device.type == "cuda"):
+            shard = writer.reserve_shard(job.view)
+            skipped = worker.run(job, writer.path / shard)
+            if len(skipped) < len(job.images):
+                writer.note_shard(shard)
+            progress.done(job, skipped)
+
+
+def _run_on_ray(
+    spec: ExtractorSpec,
+    plan: Plan,
+    writer: StoreWriter,
+    progress: _Progress,
+    device: str,
+    workers: int | None,
+    address: str | None,
+    gpus_per_worker: float | None,
+) -> None:
+    if address is None:  # Ray counts GPUs that this build of torch may be unable to use.
+        device = pick_device("cuda" if gpus_per_worker and device == "auto" else device).type
+    with ExitStack() as stack:
+        stack.enter_context(ray_session(address, max(usable_cpus(), workers or 0)))
+        from pipelines.extraction.ray_pool import RayPool, live_nodes  # after Ray is confined
+
+        allocation = allocate(live_nodes(), device, workers, gpus_per_worker)
+        if not allocation.gpus:
+            estimates.warn_if_long(spec, plan, allocation.workers * allocation.threads)
+        stack.enter_context(progress.bar())
+        jobs = _jobs(spec, plan, allocation.workers, gpu=bool(allocation.gpus))
+        RayPool(spec, allocation, writer, progress.done).run(jobs)

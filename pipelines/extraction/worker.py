@@ -1,0 +1,45 @@
+"""What runs inside each Ray worker."""
+
+import os
+import socket
+from pathlib import Path
+
+import torch
+
+from captioner.devices import keep_freed_memory
+from extract.errors import ExtractError
+from extract.extractor import Extractor, ExtractorSpec
+from extract.shard_jobs import ShardJob, ShardWorker
+
+_DEFAULT_BATCH_SIZES = {"cpu": 4, "cuda": 32}
+
+
+def make_shard_worker(extractor: Extractor, device: torch.device, threads: int) -> ShardWorker:
+    batch_size = extractor.spec.settings.batch_size or _DEFAULT_BATCH_SIZES[device.type]
+    return ShardWorker(extractor, batch_size, threads if device.type == "cuda" else 1)
+
+
+class RayWorker:
+    """A Ray actor. It keeps its networks, and so its GPU, from one shard to the next."""
+
+    def start(
+        self, spec: ExtractorSpec, device: str, threads: int, store: Path, images: list[Path]
+    ) -> None:
+        """Check what this node can see, then load the networks."""
+        unseen = [path for path in [*(store / v for v in spec.views), *images] if not path.exists()]
+        if unseen:
+            raise ExtractError(
+                f"{unseen[0]}: not visible on {socket.gethostname()}; every node needs the images "
+                "and the store at the same paths"
+            )
+        if not os.access(store, os.W_OK):
+            raise ExtractError(f"{store}: not writable on {socket.gethostname()}")
+        keep_freed_memory()
+        torch.set_num_threads(threads)
+        extractor = Extractor(spec, torch.device(device))
+        for view in spec.views:
+            extractor.load(view)
+        self._worker = make_shard_worker(extractor, torch.device(device), threads)
+
+    def run(self, job: ShardJob, shard: Path) -> dict[Path, str]:
+        return self._worker.run(job, shard)
