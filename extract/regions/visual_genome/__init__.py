@@ -1,0 +1,74 @@
+"""The bottom-up attention detector: a ResNet-101 Faster R-CNN trained on Visual Genome.
+
+Anderson et al. 2018, "Bottom-Up and Top-Down Attention for Image Captioning and Visual Question
+Answering". docs/detector.md lists the checkpoints and the evidence that the outputs are exact.
+"""
+
+import importlib.util
+import logging
+from collections.abc import Callable
+
+import torch
+
+from extract.errors import ExtractError
+from extract.regions.visual_genome.checkpoint import Checkpoint, read_checkpoint
+from extract.regions.visual_genome.detector import BottomUpDetector, Network
+from extract.regions.visual_genome.labels import LabelHeads
+from extract.regions.visual_genome.layouts import ANCHORS_KEY, MILVLG, WIDTH
+from extract.regions.visual_genome.native import NativeNetwork
+from extract.regions.visual_genome.preprocess import input_size
+from extract.regions.visual_genome.published import published_checkpoint
+from extract.regions.visual_genome.seeded import seeded_state
+from extract.settings import RegionSettings
+from extract.weights import Weights
+
+__all__ = ["WIDTH", "find_weights", "gflop", "load"]
+
+_GFLOP_PER_MEGAPIXEL = 312.5  # backbone and proposal head
+_GFLOP_PER_PROPOSAL = 5.86  # res5
+
+logger = logging.getLogger(__name__)
+
+
+def find_weights(settings: RegionSettings) -> Weights:
+    _network_type(settings)  # A missing back end is reported before any download.
+    if settings.weights:
+        weights = Weights.named(settings.weights)
+    else:
+        weights = Weights.from_file(published_checkpoint())
+    if weights.path is not None:
+        checkpoint = read_checkpoint(weights.path)
+        if ANCHORS_KEY not in checkpoint.tensors and not checkpoint.layout.caffe_rules:
+            logger.warning(
+                "%s stores no anchors; using detectron2's, so boxes may differ from published ones",
+                weights.path,
+            )
+    return weights
+
+
+def load(settings: RegionSettings, weights: Weights, device: torch.device) -> BottomUpDetector:
+    network_type = _network_type(settings)
+    if weights.path is None:
+        checkpoint = Checkpoint(MILVLG, seeded_state(MILVLG))
+    else:
+        checkpoint = read_checkpoint(weights.path)
+    network = network_type(checkpoint, settings.proposals, device)
+    return BottomUpDetector(network, LabelHeads(checkpoint, device), settings, device)
+
+
+def gflop(settings: RegionSettings) -> float:
+    height, width, _ = input_size(480, 640, settings.min_size, settings.max_size)
+    return _GFLOP_PER_MEGAPIXEL * height * width / 1e6 + _GFLOP_PER_PROPOSAL * settings.proposals
+
+
+def _network_type(settings: RegionSettings) -> Callable[[Checkpoint, int, torch.device], Network]:
+    if settings.backend == "native":
+        return NativeNetwork
+    if importlib.util.find_spec("detectron2") is None:
+        raise ExtractError(
+            "regions.backend=detectron2 needs detectron2 0.6, which conda-forge has "
+            "(see docs/detector.md); regions.backend=native gives the same result without it"
+        )
+    from extract.regions.visual_genome.on_detectron2 import Detectron2Network
+
+    return Detectron2Network

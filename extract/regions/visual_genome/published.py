@@ -1,0 +1,49 @@
+"""The checkpoint used when `regions.weights` names none."""
+
+import logging
+from pathlib import Path
+
+from extract.errors import ExtractError
+from extract.fetch import cache_folder, fetch
+from extract.regions.visual_genome.checkpoint import read_checkpoint
+
+# MILVLG's conversion of the Caffe model behind the released 10-100 features. It has no
+# published checksum.
+FILE_NAME = "bua-caffe-frcn-r101-k10-100.pth"
+HOME_PAGE = "https://github.com/MILVLG/bottom-up-attention.pytorch"
+URL = (
+    "https://awma1-my.sharepoint.com/:u:/g/personal/yuz_l0_tn/"
+    "EaXvCC3WjtlLvvEfLr3oa8UBLA21tcLh4L8YLbYXl6jgjg?download=1"
+)
+
+logger = logging.getLogger(__name__)
+
+
+def published_checkpoint() -> Path:
+    path = cache_folder() / FILE_NAME
+    if path.exists():
+        return path
+    logger.info("Downloading the Visual Genome detector to %s", path)
+    # File-sharing sites answer a dead link with a web page: only a checkpoint enters the cache.
+    unchecked = path.with_suffix(".unchecked")
+    try:
+        fetch(URL, unchecked)
+    except ExtractError as error:
+        raise _unavailable(str(error)) from error
+    try:
+        read_checkpoint(unchecked)
+        unchecked.replace(path)
+    except ExtractError as error:
+        unchecked.unlink(missing_ok=True)
+        raise _unavailable(f"{URL} sent something other than the checkpoint") from error
+    except FileNotFoundError:
+        if not path.exists():  # Otherwise another process has just put it there.
+            raise
+    return path
+
+
+def _unavailable(cause: str) -> ExtractError:
+    return ExtractError(
+        f"could not download the Visual Genome detector: {cause}. Get {FILE_NAME} from "
+        f"{HOME_PAGE} and pass --set regions.weights=FILE; --preset light needs no such file"
+    )
