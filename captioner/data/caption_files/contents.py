@@ -1,0 +1,39 @@
+"""What a caption file holds, whatever its format."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from captioner.errors import CaptionerError
+
+ImageId = int | str
+Split = Literal["train", "val", "test"]
+
+
+@dataclass(frozen=True, slots=True)
+class CaptionedImage:
+    name: str
+    """The path or file name as the file gives it, with `/` and in NFC; else the id as text."""
+    image_id: ImageId
+    """What a COCO results file calls this image: its COCO id if it has one, else its name."""
+    split: Split | None
+    captions: tuple[str, ...]
+    """Empty for the images of COCO's test server."""
+
+
+@dataclass(frozen=True)
+class CaptionFile:
+    path: Path
+    format: str
+    """One of coco, karpathy, json, jsonl, flickr, csv and tsv."""
+    images: list[CaptionedImage]
+    """In the order of the file."""
+
+    def in_split(self, split: str | None) -> list[CaptionedImage]:
+        """The images that the file puts in `split`, or all of them for None."""
+        images = [image for image in self.images if split in (None, image.split)]
+        if not images:
+            present = sorted({image.split for image in self.images if image.split})
+            has = f"it has {', '.join(present)}" if present else "it gives no splits"
+            raise CaptionerError(f"{self.path}: no image is in the {split} split; {has}")
+        return images

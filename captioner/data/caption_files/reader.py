@@ -1,0 +1,49 @@
+"""Tells the formats apart."""
+
+import re
+from pathlib import Path
+
+from captioner.data.caption_files.collector import Collector
+from captioner.data.caption_files.columns import IMAGE_SUFFIX
+from captioner.data.caption_files.contents import CaptionFile
+from captioner.data.caption_files.flickr import (
+    looks_like_token_file,
+    read_token_file,
+    with_listed_splits,
+)
+from captioner.data.caption_files.json_formats import looks_like_json, read_json
+from captioner.data.caption_files.tables import read_table
+from captioner.data.text_files import decode_file
+from captioner.errors import CaptionerError
+
+_RETURN_BEFORE_ENTRY = re.compile(rf'\r(?=\{{"|\S{{0,255}}{IMAGE_SUFFIX}"?[#\t,;|])')
+
+
+def read_captions(path: Path) -> CaptionFile:
+    """Read COCO or Karpathy JSON, a Flickr token file, CSV, TSV or JSON Lines."""
+    path = Path(path)
+    text = _with_line_feeds(decode_file(path))
+    if not text or text.isspace():
+        raise CaptionerError(f"{path}: the file is empty")
+    collector = Collector(path)
+    if looks_like_json(text):
+        file_format = read_json(text, collector)
+    elif looks_like_token_file(text):
+        file_format = read_token_file(text, collector)
+    else:
+        file_format = read_table(text, collector)
+    images = collector.finish()
+    if not any(image.split for image in images):
+        images = with_listed_splits(images, path.parent)
+    return CaptionFile(path, file_format, images)
+
+
+def _with_line_feeds(text: str) -> str:
+    """A bare carriage return ends a line in old Mac files; in others it is inside a caption."""
+    if "\r" not in text:
+        return text
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n")
+    first_line = text.partition("\n")[0]
+    if "\r" in first_line and text.count("\r") > text.count("\n"):
+        return text.replace("\r", "\n")
+    return _RETURN_BEFORE_ENTRY.sub("\n", text).replace("\r", " ")

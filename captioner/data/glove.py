@@ -1,0 +1,128 @@
+"""Word vectors in GloVe's text format, streamed from a plain, zipped or gzipped file."""
+
+import gzip
+import io
+import json
+import unicodedata
+import zipfile
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from captioner.errors import CaptionerError
+
+__all__ = ["read_glove"]
+
+_PAPER_SIZE = "300d"  # glove.6B.zip holds four sizes.
+
+
+def read_glove(path: Path, words: Collection[str]) -> dict[str, np.ndarray]:
+    """The float32 vectors of those `words` that the file has.
+
+    A word that a cased file has only with capitals gets the first such vector. A path may go
+    on into a zip file, as in `glove.6B.zip/glove.6B.100d.txt`.
+    """
+    path = Path(path)
+    try:
+        with _open_lines(path) as lines:
+            return _read_vectors(lines, frozenset(words), path)
+    except (OSError, EOFError, UnicodeError, zipfile.BadZipFile, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or f"damaged or cut short ({error})"
+        raise CaptionerError(f"{path}: {cause}") from error
+
+
+@contextmanager
+def _open_lines(path: Path) -> Iterator[IO[str]]:
+    in_archive = path.parent.is_file()
+    with ExitStack() as stack:
+        stream: Any = stack.enter_context((path.parent if in_archive else path).open("rb"))
+        if in_archive or stream.peek(4).startswith(b"PK\x03\x04"):
+            archive = stack.enter_context(zipfile.ZipFile(stream))
+            stream = stack.enter_context(archive.open(_member(archive, path, in_archive)))
+        elif stream.peek(2).startswith(b"\x1f\x8b"):
+            stream = stack.enter_context(gzip.open(stream))
+        encoding = json.detect_encoding(stream.peek(4)[:4])
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
+        yield io.TextIOWrapper(stream, encoding, errors)
+
+
+def _member(archive: zipfile.ZipFile, path: Path, is_named: bool) -> str:
+    files = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
+    files = [name for name in files if not name.endswith("/")]
+    if is_named:
+        chosen = [name for name in files if Path(name).name == path.name]
+    else:
+        chosen = files if len(files) == 1 else [name for name in files if _PAPER_SIZE in name]
+    if len(chosen) != 1:
+        zip_path = path.parent if is_named else path
+        raise CaptionerError(f"{path}: name one of {', '.join(files[:8])}, as {zip_path}/NAME")
+    return chosen[0]
+
+
+def _read_vectors(lines: Iterable[str], words: frozenset[str], path: Path) -> dict[str, np.ndarray]:
+    exact: dict[str, np.ndarray] = {}
+    recased: dict[str, np.ndarray] = {}
+    width = 0
+    for number, line in enumerate(lines, 1):
+        if not (head := line.split(maxsplit=1)):
+            continue
+        place = f"{path}, line {number}"
+        if not width:
+            fields = line.split()
+            if len(fields) == 2 and all(map(str.isdecimal, fields)):  # word2vec: count and width
+                width = int(fields[1])
+                continue
+            width = _count_numbers(fields, place)
+        # Most lines are of no interest, and their first word is enough to tell.
+        if _clean_token(head[0]).lower() not in words and head[0] not in words:
+            continue
+        token, vector = _parse(line, width, place)
+        if token in words:
+            exact.setdefault(token, vector)
+        elif token.lower() in words:
+            recased.setdefault(token.lower(), vector)
+    if not width:
+        raise CaptionerError(f"{path}: it holds no word vectors")
+    return recased | exact
+
+
+def _clean_token(token: str) -> str:
+    if token.isascii():
+        return token
+    if any("\udc80" <= character <= "\udcff" for character in token):  # Bytes that are not UTF-8.
+        token = token.encode(errors="surrogateescape").decode("cp1252", errors="replace")
+    return unicodedata.normalize("NFC", token)
+
+
+def _is_number(field: str) -> bool:
+    try:
+        float(field)
+    except ValueError:
+        return False
+    return True
+
+
+def _count_numbers(fields: list[str], place: str) -> int:
+    """How many numbers end the line. The first field is the word, even if that is a number."""
+    values = fields[:0:-1]
+    count = next((i for i, field in enumerate(values) if not _is_number(field)), len(values))
+    if not count:
+        raise CaptionerError(f"{place}: expected a word and its numbers, separated by spaces")
+    return count
+
+
+def _parse(line: str, width: int, place: str) -> tuple[str, np.ndarray]:
+    # From the right, because a token may hold spaces: glove.840B has "at name@domain.com".
+    token, *values = line.strip().rsplit(maxsplit=width)
+    has_extra_number = any(map(_is_number, token.replace("\t", " ").split(" ")[1:]))
+    if len(values) != width or has_extra_number or not all(map(_is_number, values)):
+        raise CaptionerError(f"{place}: expected a word and {width} numbers")
+    with np.errstate(over="ignore"):
+        vector = np.array(values, dtype=np.float32)
+    if not np.isfinite(vector).all():
+        raise CaptionerError(f"{place}: the vector of {token!r} is not finite")
+    return _clean_token(token), vector
