@@ -1,0 +1,112 @@
+"""CIDEr-D (Vedantam, Zitnick and Parikh 2015), which coco-caption reports as "CIDEr".
+
+It works on any hashable tokens: words for scoring, ids for self-critical rewards.
+"""
+
+import math
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, repeat
+from operator import mul
+from typing import Generic, NamedTuple
+
+from captioner.errors import CaptionerError
+from captioner.metrics.ngrams import BOUNDARY, ORDERS, Alphabet, Token, ngrams, occurrences, tally
+
+__all__ = ["CiderD", "Prepared"]
+
+_SIGMA = 6.0
+_SCALE = 10.0
+
+
+class Prepared(NamedTuple):
+    """One image's references, for the scorer that prepared them. Under 1 KB for five."""
+
+    sentences: tuple[str, ...]
+    inverse_norms: "array[float]"  # [sentence, order], flattened
+
+
+class CiderD(Generic[Token]):
+    """Document frequencies, and scores against them. Build one with `from_corpus`."""
+
+    def __init__(self, alphabet: Alphabet[Token], frequencies: dict[str, int], images: int) -> None:
+        if images < 1:
+            raise CaptionerError("CIDEr-D needs the captions of at least one image")
+        self.images = images
+        self._alphabet = alphabet
+        # Only squared weights are ever needed. An n-gram of one image weighs the same as one of
+        # none, and most n-grams are such, so they are not kept.
+        squared = {n: math.log(images / n) ** 2 for n in {1, *frequencies.values()}}
+        self._rare_weight = squared[1]
+        self._weights = {gram: squared[n] for gram, n in frequencies.items() if n > 1}
+        self._frequency_of_weight = {weight: n for n, weight in squared.items()}
+
+    @classmethod
+    def from_corpus(cls, references: Iterable[Sequence[Sequence[Token]]]) -> "CiderD[Token]":
+        """Count in how many images each n-gram occurs. An item is one image's references."""
+        alphabet: Alphabet[Token] = Alphabet()
+        frequencies: Counter[str] = Counter()
+        images = 0
+        for sentences in references:
+            grams = chain.from_iterable(map(ngrams, map(alphabet.spell, sentences)))
+            frequencies.update(set().union(*grams))
+            images += 1
+        return cls(alphabet, frequencies, images)
+
+    @classmethod
+    def from_frequencies(
+        cls, frequencies: Iterable[tuple[Sequence[Token], int]], images: int
+    ) -> "CiderD[Token]":
+        """The inverse of `frequencies`."""
+        alphabet: Alphabet[Token] = Alphabet()
+        return cls(alphabet, {alphabet.spell(gram): n for gram, n in frequencies}, images)
+
+    def frequencies(self) -> Iterator[tuple[tuple[Token, ...], int]]:
+        """Each n-gram that occurs in more than one image, with the number of those images."""
+        tokens = {character: token for token, character in self._alphabet.items()}
+        for gram, weight in self._weights.items():
+            yield tuple(map(tokens.__getitem__, gram)), self._frequency_of_weight[weight]
+
+    def prepare(self, references: Sequence[Sequence[Token]]) -> Prepared:
+        """Do the work that every candidate for one image shares."""
+        if not references:
+            raise CaptionerError("CIDEr-D needs at least one reference for each image")
+        sentences = tuple(map(self._alphabet.spell, references))
+        counts = map(tally, chain.from_iterable(map(ngrams, sentences)))
+        return Prepared(sentences, array("d", map(self._inverse_norm, counts)))
+
+    def score(self, candidate: Sequence[Token], prepared: Prepared) -> float:
+        """From 0 to 10. Tokens are plain values: pass `tensor.tolist()`, not a tensor."""
+        sentence = self._alphabet.spell(candidate)
+        references = prepared.sentences
+        joined = BOUNDARY.join(references)
+        # The official length penalty counts bigrams, so no word is as long as one word.
+        length = len(sentence) or 1
+        penalties = [
+            math.exp(-((length - (len(reference) or 1)) ** 2) / (2 * _SIGMA**2))
+            for reference in references
+        ]
+        total = 0.0
+        for order, grams in enumerate(ngrams(sentence)):
+            counts = tally(grams)
+            shared = list(filter(joined.__contains__, counts))
+            if not shared:
+                break  # Then no longer n-gram is shared either.
+            scales = list(map(mul, penalties, prepared.inverse_norms[order::ORDERS]))
+            similarity = 0.0
+            for gram in shared:
+                count = counts[gram]
+                clipped = 0.0
+                for reference, scale in zip(references, scales, strict=True):
+                    if gram in reference:
+                        found = occurrences(reference, gram) if order else reference.count(gram)
+                        clipped += scale * found * (count if count < found else found)
+                similarity += clipped * self._weights.get(gram, self._rare_weight)
+            total += similarity * self._inverse_norm(counts)
+        return _SCALE * total / (ORDERS * len(references))
+
+    def _inverse_norm(self, counts: dict[str, int]) -> float:
+        weights = map(self._weights.get, counts, repeat(self._rare_weight))
+        squared_norm = sum(map(mul, weights, map(mul, counts.values(), counts.values())))
+        return squared_norm**-0.5 if squared_norm else 0.0

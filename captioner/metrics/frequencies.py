@@ -1,0 +1,59 @@
+"""CIDEr-D's document frequencies in a file, for scoring a few images against a large corpus."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from captioner.data.text_files import parse_json, read_text
+from captioner.data.tokenizer import TOKENIZER_VERSION, tokenize
+from captioner.errors import CaptionerError
+from captioner.metrics.cider import CiderD
+from captioner.metrics.ngrams import split_joined
+
+__all__ = ["count_frequencies", "load_frequencies", "save_frequencies"]
+
+_FORMAT = "captioner-frequencies"
+_VERSION = 1
+_REMEDY = "make one with: captioner frequencies CAPTIONS --out FILE"
+
+
+def count_frequencies(references: Iterable[Sequence[str]]) -> CiderD[str]:
+    """An item is one image's raw captions. Images without any are left out."""
+    return CiderD.from_corpus(
+        [split_joined(tokenize(caption)) for caption in captions]
+        for captions in references
+        if captions
+    )
+
+
+def save_frequencies(path: Path, frequencies: CiderD[str]) -> None:
+    from extract.store.files import atomic_write  # Scoring alone need not load the store.
+
+    document = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "tokenizer_version": TOKENIZER_VERSION,
+        "images": frequencies.images,
+        "ngrams": dict(sorted((" ".join(gram), n) for gram, n in frequencies.frequencies())),
+    }
+    with atomic_write(Path(path)) as file:
+        file.write(json.dumps(document, separators=(",", ":")).encode())
+
+
+def load_frequencies(path: Path) -> CiderD[str]:
+    document = parse_json(read_text(Path(path)), path)
+    if not isinstance(document, dict) or document.get("format") != _FORMAT:
+        raise CaptionerError(f"{path}: not a file of document frequencies; {_REMEDY}")
+    if (document.get("version"), document.get("tokenizer_version")) != (
+        _VERSION,
+        TOKENIZER_VERSION,
+    ):
+        raise CaptionerError(f"{path}: made with another format or tokenizer version; {_REMEDY}")
+    images, counts = document.get("images"), document.get("ngrams")
+    if not (
+        isinstance(images, int)
+        and isinstance(counts, dict)
+        and all(isinstance(n, int) and 0 < n <= images for n in counts.values())
+    ):
+        raise CaptionerError(f"{path}: its counts are damaged; {_REMEDY}")
+    return CiderD.from_frequencies(((gram.split(), n) for gram, n in counts.items()), images)

@@ -1,0 +1,101 @@
+"""SPICE (Anderson et al. 2016), from the official jar and Stanford CoreNLP 3.6."""
+
+import json
+import os
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+from captioner.errors import CaptionerError
+from captioner.metrics.java import find_java, official_file, running
+
+CORENLP_URL = "https://nlp.stanford.edu/software/stanford-corenlp-full-2015-12-09.zip"
+
+_CORENLP_JARS = ("stanford-corenlp-3.6.0.jar", "stanford-corenlp-3.6.0-models.jar")
+_JAVA_VARIABLE = "CAPTIONER_SPICE_JAVA"
+# SPICE writes its result through Java's JavaScript engine, which Java 15 removed.
+_JAVA_VERSIONS = range(8, 15)
+
+
+def corenlp_folder() -> Path:
+    if named := os.environ.get("CAPTIONER_CORENLP"):
+        return Path(named).absolute()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "captioner" / "corenlp-3.6.0"
+
+
+def has_corenlp() -> bool:
+    return all(zipfile.is_zipfile(corenlp_folder() / name) for name in _CORENLP_JARS)
+
+
+def install_corenlp(archive: Path) -> None:
+    """Copy the two jars that SPICE needs out of Stanford's zip file."""
+    from extract.store.files import atomic_write  # Scoring alone need not load the store.
+
+    try:
+        with zipfile.ZipFile(archive) as contents:
+            members = {Path(name).name: name for name in contents.namelist()}
+            if missing := [name for name in _CORENLP_JARS if name not in members]:
+                raise CaptionerError(f"{archive}: it lacks {missing[0]}; get {CORENLP_URL}")
+            corenlp_folder().mkdir(parents=True, exist_ok=True)
+            for name in _CORENLP_JARS:
+                with (
+                    contents.open(members[name]) as source,
+                    atomic_write(corenlp_folder() / name) as target,
+                ):
+                    shutil.copyfileobj(source, target)
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise CaptionerError(f"{archive}: not a whole zip file ({error})") from error
+
+
+def spice_runtime() -> tuple[str, Path]:
+    """A Java that can run SPICE, and SPICE's jar."""
+    jar = official_file("spice/spice-1.0.jar", "SPICE")
+    java, version = find_java("SPICE", _JAVA_VARIABLE)
+    if version not in _JAVA_VERSIONS:
+        raise CaptionerError(
+            f"SPICE needs Java 8 or 11, and {java} is Java {version}; "
+            f"set {_JAVA_VARIABLE} to such a java program"
+        )
+    return java, jar
+
+
+def spice_command() -> list[str]:
+    """Raises if SPICE cannot run here."""
+    java, jar = spice_runtime()
+    if not has_corenlp():
+        raise CaptionerError(
+            f"SPICE needs CoreNLP 3.6, which is not in {corenlp_folder()}; "
+            "run: captioner setup-spice"
+        )
+    # The jar's manifest adds its other libraries.
+    jars = [jar, *(corenlp_folder() / name for name in _CORENLP_JARS)]
+    return [java, "-Xmx8G", "-cp", os.pathsep.join(map(str, jars)), "edu.anu.spice.SpiceScorer"]
+
+
+def spice(
+    candidates: Sequence[str], references: Sequence[Sequence[str]], timeout: float
+) -> tuple[float, list[float]]:
+    """The mean F-score, and each image's. Captions come tokenized."""
+    images = [
+        {"image_id": number, "test": candidate, "refs": list(sentences)}
+        for number, (candidate, sentences) in enumerate(zip(candidates, references, strict=True))
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        request, reply = Path(folder, "captions.json"), Path(folder, "scores.json")
+        request.write_text(json.dumps(images), encoding="ascii")
+        # Without -cache, SPICE does not load the native library that fails on Arm and macOS.
+        command = [*spice_command(), str(request), "-out", str(reply), "-silent"]
+        with running(command, "SPICE", timeout) as java:
+            java.wait()
+            try:
+                results = json.loads(reply.read_bytes())
+                scores = {int(item["image_id"]): item["scores"]["All"]["f"] for item in results}
+                per_image = [float(scores[number]) for number in range(len(images))]
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                raise java.failure(f"did not score every image ({error!r})") from error
+    return fmean(per_image), per_image
