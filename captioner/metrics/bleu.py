@@ -3,11 +3,10 @@
 A corpus score comes from its images' summed statistics, not from the mean of their scores.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from captioner.metrics.ngrams import BOUNDARY, ORDERS, ngrams, occurrences, tally
+from captioner.metrics.corpus import Corpus
+from captioner.metrics.ngrams import ORDERS
 
 KEYS = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4")
 
@@ -16,25 +15,19 @@ _ADDED_ABOVE = 1e-15
 _ADDED_BELOW = 1e-9
 
 
-def bleu_statistics(candidate: str, references: Sequence[str]) -> list[int]:
-    """Four clipped matches, four totals, the length, and the closest reference's length.
-
-    Sentences are spelt in one `Alphabet`.
-    """
-    joined = BOUNDARY.join(references)
-    matches, totals = [], []
-    for grams in ngrams(candidate):
-        counts = tally(grams)
-        matched = 0
-        for gram in filter(joined.__contains__, counts):
-            if (count := counts[gram]) > 1:
-                count = min(count, max(occurrences(reference, gram) for reference in references))
-            matched += count
-        matches.append(matched)
-        totals.append(len(grams))
-    length = len(candidate)
-    _, closest = min((abs(len(reference) - length), len(reference)) for reference in references)
-    return [*matches, *totals, length, closest]
+def bleu_statistics(corpus: Corpus) -> np.ndarray:
+    """[images, 10]: four clipped matches, four totals, the length, the closest reference's."""
+    matches = []
+    for grams in corpus.ngrams:
+        best = np.maximum.reduceat(grams.matched, grams.group_starts)
+        matches.append(np.bincount(grams.image[grams.group_starts], best, corpus.images))
+    length = corpus.lengths[corpus.candidates]
+    totals = [np.maximum(0, length - order) for order in range(ORDERS)]
+    # The least distance wins, and then the shorter reference.
+    base = corpus.lengths.max() + 1
+    distance = np.where(corpus.is_reference, abs(corpus.lengths - length[corpus.image]), base)
+    closest = np.minimum.reduceat(distance * base + corpus.lengths, corpus.candidates) % base
+    return np.column_stack([*matches, *totals, length, closest]).astype(np.int64)
 
 
 def bleu_from_statistics(statistics: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """CIDEr-D (Vedantam, Zitnick and Parikh 2015), which coco-caption reports as "CIDEr".
 
-It works on any hashable tokens: words for scoring, ids for self-critical rewards.
+`corpus_cider` scores a whole split at once against its own frequencies. `CiderD` scores one
+candidate at a time against fixed ones, on any hashable tokens, such as ids for a reward.
 """
 
 import math
@@ -11,13 +12,38 @@ from itertools import chain, repeat
 from operator import mul
 from typing import Generic, NamedTuple
 
+import numpy as np
+
 from captioner.errors import CaptionerError
+from captioner.metrics.corpus import Corpus
 from captioner.metrics.ngrams import BOUNDARY, ORDERS, Alphabet, Token, ngrams, occurrences, tally
 
-__all__ = ["CiderD", "Prepared"]
+__all__ = ["CiderD", "Prepared", "corpus_cider"]
 
 _SIGMA = 6.0
 _SCALE = 10.0
+
+
+def corpus_cider(corpus: Corpus) -> np.ndarray:
+    """[images] scores."""
+    sentences = len(corpus.lengths)
+    candidate = corpus.candidates[corpus.image]  # [sentences]
+    similarity = np.zeros(sentences)
+    for grams in corpus.ngrams:
+        in_references = np.logical_or.reduceat(
+            corpus.is_reference[grams.sentence], grams.group_starts
+        )
+        frequency = np.bincount(grams.gram[grams.group_starts], in_references)
+        weighted = (np.log(corpus.images / np.maximum(1, frequency)) ** 2)[grams.gram] * grams.count
+        norms = np.sqrt(np.bincount(grams.sentence, weighted * grams.count, sentences))
+        norms[norms == 0] = 1
+        products = np.bincount(grams.sentence, weighted * grams.matched, sentences)
+        similarity += products / (norms * norms[candidate])
+    # The official length penalty counts bigrams, so no word is as long as one word.
+    lengths = np.maximum(1, corpus.lengths)
+    similarity *= np.exp(-((lengths - lengths[candidate]) ** 2) / (2 * _SIGMA**2))
+    references = np.bincount(corpus.image) - 1
+    return _SCALE * np.bincount(corpus.image, similarity) / (ORDERS * references)
 
 
 class Prepared(NamedTuple):
@@ -81,7 +107,6 @@ class CiderD(Generic[Token]):
         sentence = self._alphabet.spell(candidate)
         references = prepared.sentences
         joined = BOUNDARY.join(references)
-        # The official length penalty counts bigrams, so no word is as long as one word.
         length = len(sentence) or 1
         penalties = [
             math.exp(-((length - (len(reference) or 1)) ** 2) / (2 * _SIGMA**2))

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +10,27 @@ from captioner.data.caption_files import CaptionedImage, ImageId
 from captioner.data.caption_files.collector import EntryError, clean_caption, clean_id
 from captioner.data.text_files import parse_json, read_text
 from captioner.errors import CaptionerError
+from captioner.metrics.scoring import Scores
 
-__all__ = ["read_results", "write_results"]
+__all__ = ["read_results", "write_per_image", "write_results"]
 
 
 def write_results(path: Path, captions: Mapping[Any, str]) -> None:
     """Write, atomically, what pycocotools' `loadRes` and COCO's test server read."""
+    _write_list(path, ({"image_id": key, "caption": text} for key, text in captions.items()))
+
+
+def write_per_image(path: Path, captions: Mapping[Any, str], scores: Scores) -> None:
+    """A results file in which each entry also holds that image's scores."""
+    rows = scores.per_image.items()
+    _write_list(path, ({"image_id": key, "caption": captions[key], **row} for key, row in rows))
+
+
+def _write_list(path: Path, entries: Iterable[dict[str, Any]]) -> None:
     from extract.store.files import atomic_write  # Scoring alone need not load the store.
 
-    entries = (json.dumps({"image_id": key, "caption": text}) for key, text in captions.items())
     with atomic_write(Path(path)) as file:
-        file.write(("[\n" + ",\n".join(entries) + "\n]\n").encode("ascii"))
+        file.write(("[\n" + ",\n".join(map(json.dumps, entries)) + "\n]\n").encode("ascii"))
 
 
 def read_results(path: Path) -> dict[ImageId, str]:
@@ -61,6 +71,8 @@ def match_results(
     pairs, extra = [], []
     for key, caption in results.items():
         found = [key] if key in ids else [by_name[name] for name in matcher.match(str(key))]
+        # A number is an id where images have such ids, not the name of another image's file.
+        found = [image for image in found if image == key or str in (type(key), type(image))]
         if len(found) > 1:
             raise CaptionerError(f"{path}: {key} could be any of {examples(found)}")
         if found:

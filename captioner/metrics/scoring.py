@@ -2,7 +2,8 @@
 
 import difflib
 import logging
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,10 +13,11 @@ import numpy as np
 from captioner.data.tokenizer import tokenize
 from captioner.errors import CaptionerError, SettingsError
 from captioner.metrics import bleu
-from captioner.metrics.cider import CiderD
+from captioner.metrics.cider import CiderD, corpus_cider
+from captioner.metrics.corpus import Corpus
 from captioner.metrics.frequencies import load_frequencies
 from captioner.metrics.meteor import meteor, meteor_command
-from captioner.metrics.ngrams import Alphabet, split_joined
+from captioner.metrics.ngrams import split_joined
 from captioner.metrics.rouge import rouge_l
 from captioner.metrics.spice import spice, spice_command
 
@@ -27,8 +29,6 @@ METRICS = ("bleu", "rouge", "cider", "meteor", "spice")
 DEFAULT_METRICS = ("bleu", "rouge", "cider")
 FEW_IMAGES_FOR_CIDER = 100
 
-_JAVA_METRICS = {"meteor": (meteor_command, meteor), "spice": (spice_command, spice)}
-
 
 @dataclass(frozen=True)
 class Scores:
@@ -38,8 +38,8 @@ class Scores:
     per_image: dict[Any, dict[str, float]]
     failures: dict[str, str] = field(default_factory=dict)
     """Why a Java metric that was asked for, such as "meteor", has no score."""
-    bleu_statistics: np.ndarray | None = field(default=None, repr=False, compare=False)
-    """[images, 10], in the order of `per_image`: what a resampled BLEU is computed from."""
+    statistics: dict[str, np.ndarray] = field(default_factory=dict, repr=False, compare=False)
+    """For "bleu" and "meteor", which are not means: a row for each image of `per_image`."""
 
 
 def check_metrics(metrics: Sequence[str]) -> None:
@@ -51,9 +51,10 @@ def check_metrics(metrics: Sequence[str]) -> None:
             nearest = difflib.get_close_matches(name.lower(), METRICS, n=1)
             hint = f"did you mean {nearest[0]}?" if nearest else f"use {', '.join(METRICS)}"
             raise SettingsError(f"unknown metric {name!r}; {hint}")
-    for name, (command, _) in _JAVA_METRICS.items():
-        if name in metrics:
-            command()
+    if "meteor" in metrics:
+        meteor_command()
+    if "spice" in metrics:
+        spice_command()
 
 
 def score_captions(
@@ -74,39 +75,37 @@ def score_captions(
     _check_references(candidates, references)
     if frequencies is not None and not isinstance(frequencies, CiderD):
         frequencies = load_frequencies(frequencies)
-    tokens = [tokenize(caption) for caption in candidates.values()]
-    reference_tokens = [list(map(tokenize, references[image])) for image in candidates]
-    words = list(map(split_joined, tokens))
-    reference_words = [list(map(split_joined, sentences)) for sentences in reference_tokens]
+    # For each image, the candidate and then its references.
+    tokens = [
+        list(map(tokenize, (caption, *references[image]))) for image, caption in candidates.items()
+    ]
+    corpus = Corpus([list(map(split_joined, sentences)) for sentences in tokens])
 
     overall: dict[str, float] = {}
     columns: dict[str, list[float]] = {}
-    statistics = None
+    statistics: dict[str, np.ndarray] = {}
     if "bleu" in metrics:
-        statistics = _bleu_statistics(words, reference_words)
-        corpus = bleu.bleu_from_statistics(statistics.sum(axis=0))
-        overall.update(zip(bleu.KEYS, corpus.tolist(), strict=True))
-        columns.update(
-            zip(bleu.KEYS, bleu.bleu_from_statistics(statistics).T.tolist(), strict=True)
-        )
+        rows = statistics["bleu"] = bleu.bleu_statistics(corpus)
+        pooled = bleu.bleu_from_statistics(rows.sum(axis=0))
+        overall.update(zip(bleu.KEYS, pooled.tolist(), strict=True))
+        columns.update(zip(bleu.KEYS, bleu.bleu_from_statistics(rows).T.tolist(), strict=True))
     if "rouge" in metrics:
-        columns["ROUGE_L"] = list(map(rouge_l, tokens, reference_tokens))
+        columns["ROUGE_L"] = [rouge_l(first, rest) for first, *rest in tokens]
         overall["ROUGE_L"] = float(np.mean(columns["ROUGE_L"]))
     if "cider" in metrics:
-        columns["CIDEr"] = _cider(words, reference_words, frequencies)
+        columns["CIDEr"] = _cider(corpus, frequencies)
         overall["CIDEr"] = float(np.mean(columns["CIDEr"]))
 
-    failures = {}
-    for name, (_, run) in _JAVA_METRICS.items():
-        if name in metrics:
-            try:
-                overall[name.upper()], columns[name.upper()] = run(
-                    list(map(" ".join, tokens)),
-                    [list(map(" ".join, sentences)) for sentences in reference_tokens],
-                    timeout or 600 + len(tokens),
-                )
-            except (CaptionerError, OSError) as error:
-                failures[name] = str(error)
+    failures: dict[str, str] = {}
+    timeout = timeout or 600 + len(tokens)
+    if "meteor" in metrics:
+        with _recording_failure("meteor", failures):
+            overall["METEOR"], columns["METEOR"], statistics["meteor"] = meteor(
+                *_as_text(tokens), timeout
+            )
+    if "spice" in metrics:
+        with _recording_failure("spice", failures):
+            overall["SPICE"], columns["SPICE"] = spice(*_as_text(tokens), timeout)
 
     per_image = {
         image: {key: column[row] for key, column in columns.items()}
@@ -128,25 +127,28 @@ def _check_references(candidates: Mapping[Id, str], references: Mapping[Id, Sequ
             raise CaptionerError(f"image {image!r} needs one caption and a list of references")
 
 
-def _bleu_statistics(candidates: list[list[str]], references: list[list[list[str]]]) -> np.ndarray:
-    spell = Alphabet[str]().spell
-    return np.array(
-        [
-            bleu.bleu_statistics(spell(candidate), list(map(spell, sentences)))
-            for candidate, sentences in zip(candidates, references, strict=True)
-        ]
-    )
+@contextmanager
+def _recording_failure(metric: str, failures: dict[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except (CaptionerError, OSError) as error:
+        failures[metric] = str(error)
 
 
-def _cider(
-    candidates: list[list[str]], references: list[list[list[str]]], stored: CiderD[str] | None
-) -> list[float]:
-    scorer = stored or CiderD.from_corpus(references)
-    if scorer.images < FEW_IMAGES_FOR_CIDER:
+def _as_text(tokens: list[list[list[str]]]) -> tuple[list[str], list[list[str]]]:
+    texts = [list(map(" ".join, sentences)) for sentences in tokens]
+    return [sentences[0] for sentences in texts], [sentences[1:] for sentences in texts]
+
+
+def _cider(corpus: Corpus, stored: CiderD[str] | None) -> list[float]:
+    images = stored.images if stored else corpus.images
+    if images < FEW_IMAGES_FOR_CIDER:
         logger.warning(
             "CIDEr-D weighs words by their rarity among only %d image(s), so it is unreliable "
             "(one image always scores 0); `captioner frequencies` stores a larger corpus's "
             "for `score --frequencies`",
-            scorer.images,
+            images,
         )
-    return list(map(scorer.score, candidates, map(scorer.prepare, references)))
+    if stored is None:
+        return corpus_cider(corpus).tolist()
+    return [stored.score(first, stored.prepare(rest)) for first, *rest in corpus.sentences]

@@ -22,10 +22,9 @@ _JAVA_VERSIONS = range(8, 15)
 
 
 def corenlp_folder() -> Path:
-    if named := os.environ.get("CAPTIONER_CORENLP"):
-        return Path(named).absolute()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "captioner" / "corenlp-3.6.0"
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    cache = Path(os.environ.get("CAPTIONER_CACHE") or user_cache / "captioner")
+    return cache.expanduser().absolute() / "corenlp-3.6.0"
 
 
 def has_corenlp() -> bool:
@@ -88,8 +87,8 @@ def spice(
     with tempfile.TemporaryDirectory() as folder:
         request, reply = Path(folder, "captions.json"), Path(folder, "scores.json")
         request.write_text(json.dumps(images), encoding="ascii")
-        # Without -cache, SPICE does not load the native library that fails on Arm and macOS.
-        command = [*spice_command(), str(request), "-out", str(reply), "-silent"]
+        # Without -cache, SPICE does not load its native LMDB library, which often fails.
+        command = [*spice_command(), str(request), "-out", str(reply), "-subset", "-silent"]
         with running(command, "SPICE", timeout) as java:
             java.wait()
             try:

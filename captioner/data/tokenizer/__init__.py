@@ -17,34 +17,43 @@ TOKENIZER_VERSION = 1
 
 # The official filter also lists brackets, but in upper case, so it never meets one.
 _PUNCTUATION = frozenset(["''", "'", "``", "`", ".", "?", "!", ",", ":", "-", "--", "...", ";", ""])
+
+# Two short cuts past the rules: nine captions in ten are plain, and so is most of the tenth.
 _PLAIN_CAPTION = re.compile(r"([A-Za-z ,]*+)\.? *")
-_PLAIN_WORD = re.compile(r"\s*+(?:([A-Za-z]++(?:-[A-Za-z]++)*+),?[ \n])?")
+_PLAIN_RUN = re.compile(
+    r"\s*+((?:[A-Za-z]++(?:-[A-Za-z]++)*+,?\s++){,50}+(?:[A-Za-z]*+(?=\.\s*\Z))?)(?:\.\s*\Z)?"
+)
 
 
 def tokenize(text: str) -> list[str]:
     """The lower-case tokens of one caption."""
-    if plain := _PLAIN_CAPTION.fullmatch(text):  # Nine captions in ten.
-        words = plain[1].lower().replace(",", " ").split()
-        if not words or (words[-1] not in ABBREVIATIONS and FUSED_WORDS.isdisjoint(words)):
-            return words
+    if (plain := _PLAIN_CAPTION.fullmatch(text)) and (words := _plain_words(plain[1])):
+        return words
     return _scan(unicodedata.normalize("NFC", text) + "\n")
+
+
+def _plain_words(text: str) -> list[str] | None:
+    """The words of plain text, or None if one of them may need a rule."""
+    words = text.lower().replace(",", " ").split()
+    if not FUSED_WORDS.isdisjoint(words):
+        return None
+    return None if text[-1:].isalpha() and words[-1] in ABBREVIATIONS else words
 
 
 def _scan(text: str) -> list[str]:
     shape = shape_of(text)
     tokens = []
     position = 0
-    while plain := _PLAIN_WORD.match(shape, position):
-        if plain[1] and (word := plain[1].lower()) not in FUSED_WORDS:
-            tokens.append(word)
+    while position < len(text):
+        plain = _PLAIN_RUN.match(shape, position)
+        assert plain  # It can be empty.
+        if plain.end() > position and (words := _plain_words(plain[1])) is not None:
+            tokens += words
             position = plain.end()
-            continue
-        position = plain.start(1) if plain[1] else plain.end()
-        if position == len(text):
-            break
-        token, position = _next_token(text, shape, position)
-        if token not in _PUNCTUATION:
-            tokens.append(token)
+        else:
+            token, position = _next_token(text, shape, plain.start(1))
+            if token not in _PUNCTUATION:
+                tokens.append(token)
     return tokens
 
 

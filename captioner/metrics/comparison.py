@@ -1,0 +1,113 @@
+"""Runs and results files side by side, each tested against the first."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from captioner.data.caption_files import CaptionedImage, CaptionFile, read_captions
+from captioner.errors import CaptionerError, SettingsError
+from captioner.metrics.results import examples, read_results
+from captioner.metrics.score_files import ScoredResults, score_results
+from captioner.metrics.scoring import DEFAULT_METRICS, check_metrics
+from captioner.metrics.significance import (
+    SAMPLES,
+    Difference,
+    Interval,
+    bootstrap_intervals,
+    paired_test,
+)
+
+__all__ = ["Compared", "compare"]
+
+
+@dataclass(frozen=True)
+class Compared:
+    name: str
+    record: dict[str, Any]
+    scores: dict[str, Interval]
+    differences: dict[str, Difference]
+    """From the first system, for which this is empty."""
+    failures: dict[str, str]
+
+
+def compare(
+    systems: Sequence[Path],
+    *,
+    captions: Path | None = None,
+    split: str | None = None,
+    metrics: Sequence[str] = DEFAULT_METRICS,
+    features: Path | None = None,
+    stage: str | None = None,
+    device: str = "auto",
+    samples: int = SAMPLES,
+    seed: int = 0,
+) -> list[Compared]:
+    """Score run folders and results files on the same images.
+
+    Runs decode `split`, by default test. Results files are scored against the first run's
+    references if there is a run, and otherwise against `captions`.
+    """
+    check_metrics(metrics)
+    systems = [Path(system) for system in systems]
+    runs = [system for system in systems if system.is_dir()]
+    files = [system for system in systems if system not in runs]
+    for path in files:
+        read_results(path)  # So that a bad file is refused before any run is decoded.
+
+    scored: dict[Path, ScoredResults] = {}
+    if runs:
+        from captioner.evaluation import evaluate  # Only runs need torch.
+
+        split = split or "test"
+        for run in dict.fromkeys(runs):
+            done = evaluate(
+                run,
+                split,
+                captions=captions,
+                features=features,
+                stage=stage,
+                metrics=metrics,
+                device=device,
+            )
+            scored[run] = ScoredResults(done.captions, done.references, done.scores, done.record)
+        source = _as_caption_file(scored[runs[0]], runs[0], split)
+    elif captions and files:
+        source = read_captions(captions)
+    else:
+        raise SettingsError("to compare results files, give their references with --captions")
+    for path in files:
+        scored[path] = score_results(path, source, split=split, metrics=metrics)
+
+    baseline = scored[systems[0]]
+    compared = []
+    for position, system in enumerate(systems):
+        scores, record = scored[system].scores, scored[system].record
+        _check_comparable(baseline, scored[system], f"{systems[0]} and {system}")
+        intervals = bootstrap_intervals(scores, samples=samples, seed=seed)
+        differences = (
+            paired_test(baseline.scores, scores, samples=samples, seed=seed) if position else {}
+        )
+        compared.append(Compared(str(system), record, intervals, differences, scores.failures))
+    return compared
+
+
+def _as_caption_file(scored: ScoredResults, run: Path, split: Any) -> CaptionFile:
+    images = [
+        CaptionedImage(str(image), image, split, tuple(sentences))
+        for image, sentences in scored.references.items()
+    ]
+    return CaptionFile(Path(f"the {split} split of {run}"), "run", images)
+
+
+def _check_comparable(first: ScoredResults, second: ScoredResults, names: str) -> None:
+    if unshared := sorted(first.captions.keys() ^ second.captions.keys(), key=str):
+        raise CaptionerError(
+            f"{names} do not caption the same images: {len(unshared):,} are in only one "
+            f"({examples(unshared)})"
+        )
+    for image in first.captions:
+        if sorted(first.references[image]) != sorted(second.references[image]):
+            raise CaptionerError(
+                f"{names} have different references for image {image}; choose with --captions"
+            )

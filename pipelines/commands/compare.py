@@ -1,0 +1,63 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pipelines.commands._scoring import SPLIT, fail_for, metrics_option
+from pipelines.commands._shared import PATH, device_option, echo_json, json_option
+
+if TYPE_CHECKING:
+    from captioner.metrics.comparison import Compared
+
+
+@click.command()
+@click.argument("systems", type=PATH, nargs=-1, required=True, metavar="RUN_OR_RESULTS...")
+@click.option("--captions", type=PATH, help="The references.  [default: the runs' own]")
+@click.option("--split", type=SPLIT, help="The split to compare on.  [default for runs: test]")
+@metrics_option
+@click.option("--features", type=PATH, help="A feature store in place of the runs' own.")
+@click.option("--stage", type=click.Choice(["xe", "scst"]), help="Which weights of the runs.")
+@device_option
+@click.option(
+    "--samples", type=click.IntRange(100, 1_000_000), default=2000, help="Resamplings (2000)."
+)
+@click.option("--seed", type=click.IntRange(0), default=0, help="Seed of the resampling (0).")
+@json_option
+def command(systems: tuple[Path, ...], as_json: bool, **options: Any) -> None:
+    """Compare runs or results files, with intervals and a paired test against the first."""
+    from captioner.metrics.comparison import compare
+
+    compared = compare(systems, **options)
+    if as_json:
+        resampling = {"samples": options["samples"], "seed": options["seed"]}
+        echo_json({"systems": [asdict(system) for system in compared], **resampling})
+    else:
+        _echo_table(compared)
+    fail_for(message for system in compared for message in system.failures.values())
+
+
+def _echo_table(compared: list["Compared"]) -> None:
+    first = compared[0]
+    where = f" of the {first.record['split']} split" if first.record["split"] else ""
+    click.echo(
+        f"{first.record['images']:,} images{where}; 95% intervals; changes from {first.name}"
+    )
+    width = max(len(system.name) for system in compared)
+    for key in dict.fromkeys(key for system in compared for key in system.scores):
+        click.echo(f"\n{key}")
+        for system in compared:
+            click.echo(f"  {system.name:<{width}}  {_cells(system, key)}")
+
+
+def _cells(system: "Compared", key: str) -> str:
+    if not (score := system.scores.get(key)):
+        return "failed"
+    text = f"{score.value:.4f} [{score.low:.4f}, {score.high:.4f}]"
+    if change := system.differences.get(key):
+        verdict = (
+            "within noise" if change.within_noise else "better" if change.value > 0 else "worse"
+        )
+        text += f"  {change.value:+.4f} [{change.low:+.4f}, {change.high:+.4f}]"
+        text += f"  p={change.p_value:.4f}  {verdict}"
+    return text

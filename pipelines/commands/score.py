@@ -1,0 +1,52 @@
+from pathlib import Path
+
+import click
+
+from pipelines.commands._scoring import SPLIT, echo_scores, fail_for, metrics_option
+from pipelines.commands._shared import PATH, echo_json, json_option
+
+
+@click.command()
+@click.argument("results", type=PATH)
+@click.option("--captions", type=PATH, required=True, help="The references, in any format.")
+@click.option("--split", type=SPLIT, help="Score only this split of the caption file.")
+@metrics_option
+@click.option("--frequencies", type=PATH, help="Stored CIDEr-D frequencies, for a small set.")
+@click.option("--per-image", type=PATH, help="Also write each image's scores to this JSON file.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 1_000_000, min_open=True),
+    metavar="SECONDS",
+    help="For each Java metric.  [default: 600, plus 1 an image]",
+)
+@json_option
+def command(
+    results: Path,
+    captions: Path,
+    split: str | None,
+    metrics: list[str],
+    frequencies: Path | None,
+    per_image: Path | None,
+    timeout: float | None,
+    as_json: bool,
+) -> None:
+    """Score a COCO results file, as coco-caption would."""
+    from captioner.metrics.results import write_per_image
+    from captioner.metrics.score_files import score_results
+
+    inputs = [path.resolve() for path in (results, captions, frequencies) if path]
+    if per_image and per_image.resolve() in inputs:
+        raise click.UsageError(f"--per-image would overwrite the input {per_image}")
+    scored = score_results(
+        results, captions, split=split, metrics=metrics, frequencies=frequencies, timeout=timeout
+    )
+    scores, record = scored.scores, scored.record
+    if as_json:
+        echo_json({**scores.overall, **record, "failures": scores.failures})
+    else:
+        where = f" of the {record['split']} split" if record["split"] else ""
+        click.echo(f"{record['images']:,} images{where}")
+        echo_scores(scores.overall)
+    if per_image:
+        write_per_image(per_image, scored.captions, scores)
+    fail_for(scores.failures.values())
