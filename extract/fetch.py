@@ -35,9 +35,11 @@ def fetch(url: str, destination: Path, sha256: str | None = None, md5: str | Non
         destination.parent.mkdir(parents=True, exist_ok=True)
         lock = _beside(destination, ".lock")
         with FileLock(lock):
-            if not destination.exists():  # Another process may have finished while we waited.
-                _download(url, destination, digests)
-        lock.unlink(missing_ok=True)
+            try:
+                if not destination.exists():  # Another process may have finished meanwhile.
+                    _download(url, destination, digests)
+            finally:
+                lock.unlink(missing_ok=True)  # filelock lets those who wait lock a new file.
     elif fault := _wrong_digest(destination, digests):
         raise ExtractError(f"{destination}: {fault}; delete it to download it again")
     return destination
@@ -116,7 +118,7 @@ def _wrong_digest(path: Path, digests: dict[str, str]) -> str | None:
         with path.open("rb") as file:
             found = hashlib.file_digest(file, name).hexdigest()
         if found != expected.lower():
-            return f"its {name} is {found}, not the published {expected}"
+            return f"its {name} is {found}, not the expected {expected}"
     return None
 
 

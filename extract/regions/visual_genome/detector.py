@@ -5,12 +5,14 @@ from typing import Protocol
 
 import torch
 from PIL.Image import Image
+from torchvision.ops import clip_boxes_to_image
 
+from extract.inference import exact_inference
 from extract.regions.detector import Regions, select_regions
 from extract.regions.visual_genome.confidence import box_confidence
 from extract.regions.visual_genome.labels import LabelHeads
 from extract.regions.visual_genome.layouts import STRIDE
-from extract.regions.visual_genome.preprocess import preprocess
+from extract.regions.visual_genome.preprocess import SMALLEST_SIDE, preprocess
 from extract.settings import RegionSettings
 
 # Regions that pass through res5 together; each takes about 5 MB there.
@@ -43,8 +45,8 @@ class BottomUpDetector:
         self._device = device
 
     def __call__(self, images: Sequence[Image]) -> list[Regions]:
-        # One image at a time, and no TF32: padding and rounding would both change the features.
-        with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        # One image at a time: padding a batch would change the features.
+        with exact_inference():
             return [self._detect(image) for image in images]
 
     def _detect(self, image: Image) -> Regions:
@@ -58,6 +60,8 @@ class BottomUpDetector:
         features = self._describe(feature_map, proposals)
 
         boxes = proposals.cpu() / scale
+        if min(height, width) == SMALLEST_SIDE:  # a strip that preprocessing may have widened
+            boxes = clip_boxes_to_image(boxes, (image.height, image.width))
         probabilities = self._heads.objects(features).cpu()
         confidence = box_confidence(boxes, probabilities, settings.threshold, settings.min_boxes)
         keep = select_regions(confidence, settings)

@@ -5,7 +5,7 @@ import torch
 from PIL.Image import Image
 
 _BGR_MEANS = (102.9801, 115.9465, 122.7717)
-_SMALLEST_SIDE = 3  # The stem leaves nothing of a thinner strip.
+SMALLEST_SIDE = 3  # The stem leaves nothing of a thinner strip.
 
 
 def input_size(height: int, width: int, min_size: int, max_size: int) -> tuple[int, int, float]:
@@ -13,7 +13,7 @@ def input_size(height: int, width: int, min_size: int, max_size: int) -> tuple[i
     scale = min_size / min(height, width)
     if round(scale * max(height, width)) > max_size:
         scale = max_size / max(height, width)
-    height, width = (max(round(side * scale), _SMALLEST_SIDE) for side in (height, width))
+    height, width = (max(round(side * scale), SMALLEST_SIDE) for side in (height, width))
     return height, width, scale
 
 

@@ -1,0 +1,84 @@
+"""Flat HDF5 files of `<id>_<part>` datasets: meshed-memory-transformer, RSTNet and DLCT."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from extract.errors import ExtractError
+from extract.formats.ids import key_for
+from extract.formats.source import LABELS, Row, grid_cells, image_side, numbers
+from extract.store import ViewRecord
+
+_FEATURES_PART = {"regions": "features", "grid": "grids"}
+_CLASSES_WITH_BACKGROUND = 1601
+
+
+class Hdf5Source:
+    layout = "hdf5"
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            with self._open() as file:
+                names = [name for name in file if isinstance(name, str)]
+        except (OSError, RuntimeError, KeyError) as error:
+            raise ExtractError(f"{path}: damaged or cut short ({error})") from error
+        self._ids = {
+            view: [name.removesuffix(f"_{part}") for name in names if name.endswith(f"_{part}")]
+            for view, part in _FEATURES_PART.items()
+        }
+        self.views = tuple(view for view, ids in self._ids.items() if ids)
+        if not self.views:
+            raise ExtractError(f"{path}: holds no dataset called <id>_features or <id>_grids")
+
+    def rows(self, view: str) -> Iterator[Row]:
+        with self._open() as file:
+            for image_id in self._ids[view]:
+                place = f"{self._path}, {image_id}_{_FEATURES_PART[view]}"
+                yield Row(place, partial(_record, file, image_id, view))
+
+    def _open(self) -> h5py.File:
+        return h5py.File(self._path, "r", locking=False)  # Shared disks often refuse locks.
+
+
+def write_hdf5(path: Path, records_by_view: Mapping[str, Iterable[ViewRecord]]) -> None:
+    """Each record's key is its id."""
+    with h5py.File(path, "w", locking=False) as file:
+        for view, records in records_by_view.items():
+            for record in records:
+                parts = {name: getattr(record, name) for name in ("boxes", *LABELS)}
+                parts[_FEATURES_PART[view]] = record.features.astype("<f4")
+                if record.width and f"{record.key}_size" not in file:
+                    parts["size"] = np.array([[record.height, record.width]])
+                for part, array in parts.items():
+                    if array is not None:
+                        file[f"{record.key}_{part}"] = array
+
+
+def _record(file: h5py.File, image_id: str, view: str) -> ViewRecord:
+    def read(part: str) -> np.ndarray | None:
+        name = f"{image_id}_{part}"
+        try:
+            return numbers(file[name][()], name) if name in file else None
+        except (TypeError, KeyError, RuntimeError, MemoryError) as error:
+            raise ValueError(f"{name} is not a readable dataset ({error})") from error
+
+    if (features := read(_FEATURES_PART[view])) is None:
+        raise ValueError("the dataset is listed but absent")
+    fields: dict[str, Any] = {}
+    if (size := read("size")) is not None:
+        if size.size != 2:
+            raise ValueError(f"{image_id}_size has shape {list(size.shape)}, not [1, 2]")
+        fields["height"], fields["width"] = (image_side(side, "size") for side in size.flat)
+    if view == "grid":
+        return ViewRecord(key_for(image_id), grid_cells(features), **fields)
+    fields.update({name: read(name) for name in ("boxes", *LABELS)})
+    probabilities = read("cls_prob")
+    if probabilities is not None and probabilities.shape[1:] == (_CLASSES_WITH_BACKGROUND,):
+        objects = probabilities[:, 1:]  # Caffe's background comes first.
+        fields.update(scores=objects.max(axis=1), class_ids=objects.argmax(axis=1))
+    return ViewRecord(key_for(image_id), features, **fields)

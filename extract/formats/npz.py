@@ -1,0 +1,123 @@
+"""A file an image: ImageCaptioning.pytorch's three folders, and MILVLG's single one."""
+
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from extract.errors import ExtractError
+from extract.formats.ids import key_for
+from extract.formats.source import LABELS, Row, grid_cells, image_side, numbers
+from extract.store import ViewRecord
+
+ATT, FC, BOX = "_att", "_fc", "_box"  # the endings of the three folders' names
+_EXPORT_NAME = "features"
+
+# `z` is the name of the features in the COCO test set that ImageCaptioning.pytorch published.
+_LAYOUT_BY_FEATURES = {"feat": "att-npz", "z": "att-npz", "x": "milvlg-npz"}
+# Nothing else is opened: MILVLG's `info`, for one, is a pickle.
+_WANTED = {*_LAYOUT_BY_FEATURES, "bbox", "image_w", "image_h", *LABELS}
+_DAMAGE = (
+    *(ValueError, EOFError, MemoryError, NotImplementedError, RuntimeError),
+    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
+)
+
+
+class NpzSource:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        """`paths` are files of one folder. The first that can be read tells the layout."""
+        self._paths = paths
+        faults = []
+        for path in paths:
+            try:
+                arrays = _read_npz(path)
+                name = _features_name(arrays)
+            except ValueError as error:
+                faults.append(f"{path}: {error}")
+                continue
+            self.layout = _LAYOUT_BY_FEATURES[name]
+            self.views: tuple[str, ...] = ("grid" if arrays[name].ndim == 3 else "regions",)
+            return
+        raise ExtractError(faults[0])
+
+    def rows(self, view: str) -> Iterator[Row]:
+        return (Row(str(path), partial(self._record, path, view)) for path in self._paths)
+
+    def _record(self, path: Path, view: str) -> ViewRecord:
+        arrays = _read_npz(path)
+        name = _features_name(arrays)
+        features = arrays[name]
+        if _LAYOUT_BY_FEATURES[name] != self.layout or (features.ndim == 3) != (view == "grid"):
+            raise ValueError(f"its {name} {list(features.shape)} is unlike the folder's first file")
+        fields: dict[str, Any] = {label: arrays.get(label) for label in LABELS}
+        if "image_w" in arrays and "image_h" in arrays:
+            fields["width"] = image_side(arrays["image_w"], "image_w")
+            fields["height"] = image_side(arrays["image_h"], "image_h")
+        if view == "grid":
+            return ViewRecord(key_for(path.stem), grid_cells(features), **fields)
+        boxes = arrays["bbox"] if "bbox" in arrays else _read_boxes(path)
+        if name == "x" and boxes is not None and features.shape[:1] != boxes.shape[:1]:
+            features = features.T  # MILVLG's VQA files are [2048, N].
+        return ViewRecord(key_for(path.stem), features, boxes=boxes, **fields)
+
+
+def write_npz_folders(folder: Path, records: Iterable[ViewRecord], view: str) -> None:
+    """ImageCaptioning.pytorch's folders, inside `folder`. Each record's key is its id."""
+
+    def save(ending: str, name: str, write: Any, *arrays: Any, **named: Any) -> None:
+        subfolder = folder / f"{_EXPORT_NAME}{ending}"
+        subfolder.mkdir(exist_ok=True)
+        with (subfolder / name).open("xb") as file:  # Ids may clash where case is ignored.
+            write(file, *arrays, **named)
+
+    for record in records:
+        features = record.features.astype("<f4")
+        save(FC, f"{record.key}.npy", np.save, features.mean(axis=0))
+        if record.boxes is not None:
+            save(BOX, f"{record.key}.npy", np.save, record.boxes)
+        if view == "grid":
+            side = math.isqrt(len(features))
+            features = features.reshape(
+                side if side**2 == len(features) else 1, -1, features.shape[1]
+            )
+        extras = {label: getattr(record, label) for label in LABELS}
+        extras.update(image_w=record.width, image_h=record.height)
+        extras = {name: value for name, value in extras.items() if value is not None}
+        save(ATT, f"{record.key}.npz", np.savez, feat=features, **extras)
+
+
+def _read_npz(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            arrays = {name: archive[name] for name in archive.files if name in _WANTED}
+    except _DAMAGE as error:
+        raise ValueError(f"not a readable npz file ({error})") from error
+    return {name: numbers(array, name) for name, array in arrays.items()}
+
+
+def _read_boxes(features_path: Path) -> np.ndarray | None:
+    folder = features_path.absolute().parent
+    box_folder = folder.parent / (folder.name.removesuffix(ATT) + BOX)
+    if not folder.name.endswith(ATT) or not box_folder.is_dir():
+        return None
+    path = box_folder / f"{features_path.stem}.npy"
+    if not path.exists():
+        return None
+    try:
+        with path.open("rb") as file:
+            return numbers(np.lib.format.read_array(file, allow_pickle=False), "it")
+    except _DAMAGE as error:
+        raise ValueError(f"{path} is not a readable array of boxes ({error})") from error
+
+
+def _features_name(arrays: dict[str, np.ndarray]) -> str:
+    for name in _LAYOUT_BY_FEATURES:
+        if name in arrays:
+            return name
+    raise ValueError("holds no array called feat, z or x; if it is an archive, unpack it first")

@@ -1,0 +1,36 @@
+from pathlib import Path
+
+import click
+
+from pipelines.commands import _shared
+
+
+@click.command("import")
+@click.argument("paths", metavar="FILE...", nargs=-1, required=True, type=_shared.PATH)
+@click.option("--out", type=_shared.PATH, default="features", show_default=True, help="The store.")
+@_shared.set_option
+@_shared.json_option
+def command(
+    paths: tuple[Path, ...], out: Path, assignments: tuple[str, ...], as_json: bool
+) -> None:
+    """Store published features: TSV, npz or HDF5.
+
+    A folder stands for the feature files in it. Run again, it writes only what is missing or
+    changed. The settings are store.dtype (float16 or float32) and store.shard_size.
+    """
+    from captioner.settings import parse_assignments, with_changes
+    from extract.formats import ImportSettings, import_features
+
+    settings = with_changes(ImportSettings(), parse_assignments(assignments))
+    result = import_features(paths, out, settings)
+    skipped = {
+        _shared.printable(place): _shared.printable(cause)
+        for place, cause in result.skipped.items()
+    }
+    if as_json:
+        _shared.echo_json({**vars(result), "skipped": skipped})
+    else:
+        counts = f"{result.imported} imported, {result.unchanged} unchanged, {len(skipped)} skipped"
+        layouts = ", ".join(f"{view} from {layout}" for view, layout in result.layouts.items())
+        click.echo(f"{_shared.printable(out)}: {counts} ({layouts})")
+    _shared.exit_if_skipped(skipped)
