@@ -54,7 +54,9 @@ class Detr:
             by_size[self._input_size(image)].append(index)
         found = {}
         for size, indices in by_size.items():
-            output = self._network(normalised_batch([images[i] for i in indices], size, self._device))
+            output = self._network(
+                normalised_batch([images[i] for i in indices], size, self._device)
+            )
             for row, index in enumerate(indices):
                 found[index] = self._regions(
                     output.logits[row], output.pred_boxes[row], self._map[row], images[index]

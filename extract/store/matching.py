@@ -31,8 +31,8 @@ class KeyMatcher:
             path = PurePosixPath(key)
             self._by_name[path.name].append(key)
             self._by_stem[path.stem].append(key)
-            if (coco_id := _coco_id(path.stem)) is not None:
-                self._by_id[coco_id].append(key)
+            if (number := coco_id(path.stem)) is not None:
+                self._by_id[number].append(key)
 
     def match(self, name: str, image_id: int | str | None = None) -> list[str]:
         """The keys that fit best: one for a match, none or several otherwise."""
@@ -43,19 +43,19 @@ class KeyMatcher:
             self._by_name.get(path.name)
             or self._by_stem.get(path.name)
             or self._by_stem.get(path.stem)
-            or self._match_id(image_id if isinstance(image_id, int) else _coco_id(path.stem))
+            or self._match_id(image_id if isinstance(image_id, int) else coco_id(path.stem))
         )
         shared = {key: self._shared_folders(key, path) for key in keys}
         most = max(shared.values(), default=0)
         return [key for key in keys if shared[key] == most]
 
-    def _match_id(self, coco_id: int | None) -> list[str]:
-        return [] if coco_id is None else self._by_id.get(coco_id, [])
+    def _match_id(self, number: int | None) -> list[str]:
+        return [] if number is None else self._by_id.get(number, [])
 
     def _shared_folders(self, key: str, path: PurePosixPath) -> int:
         pairs = list(zip(self._parts[key][-2::-1], path.parts[-2::-1], strict=False))
         return next((n for n, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))
 
 
-def _coco_id(stem: str) -> int | None:
+def coco_id(stem: str) -> int | None:
     return int(found[1]) if (found := _COCO_STEM.fullmatch(stem)) else None

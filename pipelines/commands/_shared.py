@@ -37,3 +37,15 @@ def exit_if_skipped(skipped: dict[str, str]) -> None:
         click.echo(f"Skipped {name}: {cause}", err=True)
     if skipped:
         click.get_current_context().exit(EXIT_SKIPPED)
+
+
+runs_option = click.option(
+    "--run", "runs", type=PATH, multiple=True, required=True, help="A run; repeat for an ensemble."
+)
+stage_option = click.option(
+    "--stage",
+    type=click.Choice(["xe", "scst"]),
+    help="Which weights.  [default: the better on validation]",
+)
+features_option = click.option("--features", type=PATH, help="A store, in place of the run's.")
+captions_option = click.option("--captions", type=PATH, help="A file, in place of the run's.")

@@ -16,7 +16,9 @@ from pipelines.commands import _shared
     help="The papers' networks, or small ones for a CPU.",
 )
 @click.option("--views", default="grid,regions", show_default=True, help="The views to extract.")
-@click.option("--workers", type=int, help="Ray workers; 0 does without Ray.  [default: all that fit]")
+@click.option(
+    "--workers", type=int, help="Ray workers; 0 does without Ray.  [default: all that fit]"
+)
 @_shared.device_option
 @click.option("--address", metavar="HOST:PORT", help="Join this Ray cluster (or `auto`).")
 @click.option("--gpus-per-worker", type=float, help="A worker's share of a GPU, such as 0.5.")

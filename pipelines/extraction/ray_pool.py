@@ -80,7 +80,9 @@ class RayPool:
         share = self._allocation
         actor = ray.remote(num_cpus=share.cpus, num_gpus=share.gpus)(RayWorker).remote()
         device = "cuda" if share.gpus else "cpu"
-        call = actor.start.remote(self._spec, device, share.threads, self._writer.path, self._probes)
+        call = actor.start.remote(
+            self._spec, device, share.threads, self._writer.path, self._probes
+        )
         self._calls[call] = _Call(actor, since=time.monotonic())
 
     def _submit(self, actor: Any, job: ShardJob, crashes: int) -> None:

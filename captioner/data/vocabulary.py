@@ -1,0 +1,34 @@
+"""Words and their ids."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+END = 0  # also starts a sentence
+UNKNOWN = 1
+_SPECIAL_TOKENS = ("<end>", "<unk>")
+
+
+class Vocabulary:
+    def __init__(self, words: Sequence[str]) -> None:
+        self.words = tuple(words)
+        self._tokens = (*_SPECIAL_TOKENS, *words)
+        self._ids = {word: index for index, word in enumerate(words, len(_SPECIAL_TOKENS))}
+
+    @classmethod
+    def from_sentences(cls, sentences: Iterable[Sequence[str]], min_count: int) -> "Vocabulary":
+        """The words seen at least `min_count` times, commonest first."""
+        counts = Counter(word for sentence in sentences for word in sentence)
+        kept = [w for w, n in counts.items() if n >= min_count and w not in _SPECIAL_TOKENS]
+        return cls(sorted(kept, key=lambda word: (-counts[word], word)))
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def __contains__(self, word: str) -> bool:
+        return word in self._ids
+
+    def encode(self, words: Iterable[str]) -> list[int]:
+        return [self._ids.get(word, UNKNOWN) for word in words]
+
+    def decode(self, ids: Iterable[int]) -> list[str]:
+        return [self._tokens[index] for index in ids]

@@ -1,0 +1,40 @@
+"""How to turn a model's word distributions into captions."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from captioner.settings import require
+
+MAX_WORDS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeSettings:
+    method: Literal["beam", "greedy", "sample"] = "beam"
+    beam: int = 3
+    samples: int = 5  # drawn in each direction
+    temperature: float = 1.0
+    top_k: int = 0  # 0 keeps every word
+    top_p: float = 1.0
+    max_words: int = 18
+    length_penalty: float = 0.0  # a finished sentence scores log-probability / tokens ** this
+    block_trigrams: bool = False
+    direction: Literal["all", "forward", "backward"] = "all"
+    ranking: Literal["total", "per-token", "joint", "consensus"] = "total"
+    lookahead: float = 0.5  # λ, for models that predict forward
+    normalise_lookahead: bool = False  # divide p2 + λ p3 by 1 + λ
+
+    def __post_init__(self) -> None:
+        require(1 <= self.beam <= 1000, "beam must be from 1 to 1000")
+        require(1 <= self.samples <= 1000, "samples must be from 1 to 1000")
+        require(self.temperature > 0, "temperature must be above 0")
+        require(self.top_k >= 0, "top_k must not be negative")
+        require(0 < self.top_p <= 1, "top_p must be above 0 and at most 1")
+        require(1 <= self.max_words <= MAX_WORDS, f"max_words must be from 1 to {MAX_WORDS}")
+        require(0 <= self.length_penalty <= 5, "length_penalty must be from 0 to 5")
+        require(self.lookahead >= 0, "lookahead must not be negative")
+
+    @property
+    def hypotheses(self) -> int:
+        """How many each direction yields, at most."""
+        return {"beam": self.beam, "greedy": 1, "sample": self.samples}[self.method]

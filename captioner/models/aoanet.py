@@ -1,0 +1,115 @@
+"""AoANet: Huang et al., "Attention on Attention for Image Captioning", ICCV 2019."""
+
+import copy
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from captioner.data.features import Features
+from captioner.data.packing import Packing, Vectors
+from captioner.models.interface import CaptionModel, ModelSettings, Sizes, State, StepOptions
+from captioner.models.layers.attention import AttentionOnAttention, KeysValues, MultiHeadAttention
+from captioner.models.layers.embedding import WordEmbedding, rectified
+from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder, lstm_update
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ModelSettings):
+    width: int = 1024
+    heads: int = 8
+    encoder_layers: int = 6
+    attention_dropout: float = 0.1  # also on the refiner's residual branches
+    gate_dropout: float = 0.3
+
+
+class _Context(NamedTuple):
+    image: KeysValues
+    mean: Tensor  # [images, width]
+
+
+class Model(CaptionModel):
+    def __init__(self, settings: Settings, sizes: Sizes) -> None:
+        super().__init__(settings)
+        projection = nn.Linear(sizes.features[settings.views], settings.width)
+        self.projection = rectified(projection, settings.dropout)
+        layer = _RefinerLayer(settings)  # As in the authors' code, all start alike.
+        self.refiner = nn.Sequential(
+            *(copy.deepcopy(layer) for _ in range(settings.encoder_layers))
+        )
+        self.norm = _UnbiasedLayerNorm(settings.width)
+        self.decoders.append(_Decoder(settings, sizes))
+
+    def encode(self, features: Features) -> Vectors:
+        vectors = features[self.views[0]]
+        refined = self.refiner(vectors.with_rows(self.projection(vectors.rows)))
+        return refined.with_rows(self.norm(refined.rows))
+
+
+class _UnbiasedLayerNorm(nn.LayerNorm):
+    """The authors' own: it divides by the unbiased deviation plus 1e-6."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        deviation, mean = torch.std_mean(input.float(), -1, keepdim=True)
+        return (input - mean) / (deviation + 1e-6) * self.weight + self.bias
+
+
+def _attention(settings: Settings) -> MultiHeadAttention:
+    return MultiHeadAttention(
+        settings.width, settings.heads, settings.attention_dropout, project_output=False
+    )
+
+
+class _RefinerLayer(nn.Module):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.norm = _UnbiasedLayerNorm(settings.width)
+        self.attention = _attention(settings)
+        self.gate = AttentionOnAttention(settings.width, settings.gate_dropout)
+        self.dropout = nn.Dropout(settings.attention_dropout)
+
+    def forward(self, vectors: Vectors) -> Vectors:
+        normed = vectors.with_rows(self.norm(vectors.rows))
+        attended = self.attention(normed, self.attention.keys_values(normed))
+        return vectors.with_rows(vectors.rows + self.dropout(self.gate(attended, normed.rows)))
+
+
+class _Decoder(RecurrentDecoder):
+    def __init__(self, settings: Settings, sizes: Sizes) -> None:
+        super().__init__()
+        width = settings.width
+        self.embedding = rectified(WordEmbedding(sizes, width), settings.dropout)
+        # The LSTM, cut by input so that only the recurrent part runs at every step.
+        self.word_gates = nn.Linear(width, 4 * width)
+        self.recurrent_gates = nn.Linear(2 * width, 4 * width)
+        nn.init.uniform_(self.recurrent_gates.weight, -(width**-0.5), width**-0.5)  # as LSTMCell
+        self.norm = _UnbiasedLayerNorm(width)
+        self.attention = _attention(settings)
+        self.gate = AttentionOnAttention(width)
+        self.dropout = nn.Dropout(settings.dropout)
+        self.output = nn.Linear(width, sizes.vocabulary)
+
+    def prepare(self, memory: Vectors) -> _Context:
+        return _Context(self.attention.keys_values(memory), memory.mean())
+
+    def start(self, context: _Context, rows: Packing) -> State:
+        zeros = context.mean.new_zeros(len(rows), context.mean.shape[1])
+        return dict.fromkeys(["hidden", "cell", "gated"], zeros)
+
+    def inputs(self, context: _Context, tokens: Tensor, images: Tensor) -> Tensor:
+        return self.word_gates(self.embedding(tokens))
+
+    def recur(
+        self, context: _Context, state: State, inputs: Tensor, rows: Packing, options: StepOptions
+    ) -> Recurrence:
+        seen = context.mean.index_select(0, rows.group) + self.dropout(state["gated"])
+        gates = inputs + self.recurrent_gates(torch.cat([seen, state["hidden"]], -1))
+        hidden, cell = lstm_update(gates, state["cell"])
+        query = Vectors(self.norm(hidden), rows)
+        gated = self.gate(self.attention(query, context.image), hidden)
+        weights = self.attention.weights(query, context.image) if options.attention else None
+        return Recurrence({"hidden": hidden, "cell": cell, "gated": gated}, gated, weights)
+
+    def logits(self, output: Tensor) -> Tensor:
+        return self.output(self.dropout(output))

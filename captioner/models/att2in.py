@@ -1,0 +1,75 @@
+"""Att2in and Att2all: Rennie et al., "Self-critical Sequence Training", CVPR 2017."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from captioner.data.features import Features
+from captioner.data.packing import Packing, Vectors
+from captioner.models.interface import CaptionModel, ModelSettings, Sizes, State, StepOptions
+from captioner.models.layers.attention import AdditiveAttention, AdditiveSource
+from captioner.models.layers.embedding import WordEmbedding
+from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ModelSettings):
+    attention_width: int = 512
+    attend_everywhere: bool = False  # Att2all: the gates and the output see the image too
+
+
+class Model(CaptionModel):
+    def __init__(self, settings: Settings, sizes: Sizes) -> None:
+        super().__init__(settings)
+        self.projection = nn.Linear(sizes.features[settings.views], settings.width)
+        self.decoders.append(_Decoder(settings, sizes))
+
+    def encode(self, features: Features) -> Vectors:
+        vectors = features[self.views[0]]
+        return vectors.with_rows(self.projection(vectors.rows))
+
+
+class _Decoder(RecurrentDecoder):
+    """Its five pre-activations are three gates, then the two pieces of the maxout candidate."""
+
+    def __init__(self, settings: Settings, sizes: Sizes) -> None:
+        super().__init__()
+        width = self.width = settings.width
+        self.everywhere = settings.attend_everywhere
+        self.embedding = WordEmbedding(sizes, width)
+        self.attention = AdditiveAttention(width, settings.attention_width)
+        self.from_word = nn.Linear(width, 5 * width)
+        self.from_hidden = nn.Linear(width, 5 * width, bias=False)
+        self.from_image = nn.Linear(width, (5 if self.everywhere else 2) * width, bias=False)
+        self.dropout = nn.Dropout(settings.dropout)
+        self.output = nn.Linear((2 if self.everywhere else 1) * width, sizes.vocabulary)
+
+    def prepare(self, memory: Vectors) -> AdditiveSource:
+        return self.attention.source(memory)
+
+    def start(self, context: AdditiveSource, rows: Packing) -> State:
+        return dict.fromkeys(["hidden", "cell"], context.values.new_zeros(len(rows), self.width))
+
+    def inputs(self, context: AdditiveSource, tokens: Tensor, images: Tensor) -> Tensor:
+        return self.from_word(self.embedding(tokens))
+
+    def recur(
+        self,
+        context: AdditiveSource,
+        state: State,
+        inputs: Tensor,
+        rows: Packing,
+        options: StepOptions,
+    ) -> Recurrence:
+        attended, weights = self.attention(state["hidden"], context, rows)
+        total, image = inputs + self.from_hidden(state["hidden"]), self.from_image(attended)
+        total = total + nn.functional.pad(image, (total.shape[1] - image.shape[1], 0))
+        admit, forget, emit, first, second = total.chunk(5, -1)
+        cell = forget.sigmoid() * state["cell"] + admit.sigmoid() * torch.maximum(first, second)
+        hidden = emit.sigmoid() * cell.tanh()
+        output = torch.cat([hidden, attended], -1) if self.everywhere else hidden
+        return Recurrence({"hidden": hidden, "cell": cell}, output, weights)
+
+    def logits(self, output: Tensor) -> Tensor:
+        return self.output(self.dropout(output))

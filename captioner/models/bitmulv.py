@@ -1,0 +1,133 @@
+"""BiTMulV: regions attend to the grid, and two decoders read in opposite directions.
+
+"BiTMulV: Bidirectional-Decoding Based Transformer with Multi-view Visual Representation",
+PRCV 2022. Equation numbers are the paper's.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor, nn
+
+from captioner.data.features import Features
+from captioner.data.packing import Vectors
+from captioner.models.interface import CaptionModel, ModelSettings, Sizes
+from captioner.models.layers.attention import AttentionOnAttention, MultiHeadAttention
+from captioner.models.layers.embedding import WordEmbedding
+from captioner.models.layers.transformer_decoder import (
+    Attend,
+    DecoderLayer,
+    TransformerDecoder,
+    feed_forward,
+)
+from captioner.settings import require
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ModelSettings):
+    views: Literal["regions", "grid", "both"] = "both"  # type: ignore[assignment]
+    directions: int = 2
+    heads: int = 8
+    encoder_layers: int = 6
+    decoder_layers: int = 6
+    dropout: float = 0.1
+    attention_dropout: float = 0.1
+    feature_dropout: float = 0.1
+    feature_norm: bool = False  # a LayerNorm after each view's projection
+    feed_forward: int = 0  # its inner width; the paper's equations have none
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.directions in (1, 2), "directions must be 1 or 2")
+
+    @property
+    def view_names(self) -> tuple[str, ...]:
+        return ("regions", "grid") if self.views == "both" else (self.views,)
+
+
+class Model(CaptionModel):
+    def __init__(self, settings: Settings, sizes: Sizes) -> None:
+        super().__init__(settings)
+        width = settings.width
+        self.projections = nn.ModuleDict(
+            {
+                view: nn.Sequential(
+                    nn.Linear(sizes.features[view], width),
+                    nn.LayerNorm(width) if settings.feature_norm else nn.Identity(),
+                    nn.Dropout(settings.feature_dropout),
+                )
+                for view in self.views
+            }
+        )
+        self.encoder = nn.ModuleList(
+            _EncoderLayer(settings) for _ in range(settings.encoder_layers)
+        )
+        self.embedding = WordEmbedding(sizes, width, std=width**-0.5)
+        for _ in range(settings.directions):
+            layers = [_DecoderLayer(settings) for _ in range(settings.decoder_layers)]
+            output = nn.Linear(width, sizes.vocabulary)
+            self.decoders.append(
+                TransformerDecoder(self.embedding.forward, layers, output, settings.dropout)
+            )
+
+    def encode(self, features: Features) -> Vectors:
+        primary, *others = (
+            features[view].with_rows(self.projections[view](features[view].rows))
+            for view in self.views
+        )
+        for layer in self.encoder:  # (9); a lone view attends to itself
+            primary = layer(primary, others[0] if others else primary)
+        return primary
+
+
+class _AddAndNorm(nn.Module):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.dropout = nn.Dropout(settings.dropout)
+        self.norm = nn.LayerNorm(settings.width)
+
+    def forward(self, rows: Tensor, update: Tensor) -> Tensor:
+        return self.norm(rows + self.dropout(update))
+
+
+class _Fusion(nn.Module):
+    """LayerNorm(Q + AoA(F, Q)), with which encoder and decoder layers both end."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.gate = AttentionOnAttention(settings.width)  # (1) to (3)
+        self.add = _AddAndNorm(settings)
+        self.feed_forward = None
+        if settings.feed_forward:
+            self.feed_forward = feed_forward(
+                settings.width, settings.feed_forward, settings.dropout
+            )
+            self.add_feed_forward = _AddAndNorm(settings)
+
+    def forward(self, attended: Tensor, query: Tensor) -> Tensor:
+        rows = self.add(query, self.gate(attended, query))
+        return self.add_feed_forward(rows, self.feed_forward(rows)) if self.feed_forward else rows
+
+
+class _EncoderLayer(nn.Module):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.attention = MultiHeadAttention(
+            settings.width, settings.heads, settings.attention_dropout
+        )
+        self.fusion = _Fusion(settings)
+
+    def forward(self, regions: Vectors, grid: Vectors) -> Vectors:
+        attended = self.attention(regions, self.attention.keys_values(grid))  # (4) to (6)
+        return regions.with_rows(self.fusion(attended, regions.rows))  # (7), (8)
+
+
+class _DecoderLayer(DecoderLayer):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings.width, settings.heads, settings.attention_dropout)
+        self.add = _AddAndNorm(settings)
+        self.fusion = _Fusion(settings)
+
+    def forward(self, words: Tensor, attend_to_words: Attend, attend_to_image: Attend) -> Tensor:
+        words = self.add(words, attend_to_words(words))  # (10) to (12)
+        return self.fusion(attend_to_image(words), words)  # (13), (14)

@@ -1,0 +1,86 @@
+"""A plain pre-norm Transformer (Vaswani et al. 2017) over regions or grid cells."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from captioner.data.features import Features
+from captioner.data.packing import Vectors
+from captioner.models.interface import CaptionModel, ModelSettings, Sizes
+from captioner.models.layers.attention import MultiHeadAttention
+from captioner.models.layers.embedding import WordEmbedding, rectified
+from captioner.models.layers.transformer_decoder import (
+    Attend,
+    DecoderLayer,
+    TransformerDecoder,
+    feed_forward,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ModelSettings):
+    heads: int = 8
+    encoder_layers: int = 6
+    decoder_layers: int = 6
+    inner_width: int = 2048
+    dropout: float = 0.1
+    feature_dropout: float = 0.5
+
+
+class Model(CaptionModel):
+    def __init__(self, settings: Settings, sizes: Sizes) -> None:
+        super().__init__(settings)
+        width = settings.width
+        projection = nn.Linear(sizes.features[settings.views], width)
+        self.projection = rectified(projection, settings.feature_dropout)
+        self.encoder = nn.ModuleList(
+            _EncoderLayer(settings) for _ in range(settings.encoder_layers)
+        )
+        self.norm = nn.LayerNorm(width)
+        self.embedding = WordEmbedding(sizes, width, std=(2 / (sizes.vocabulary + width)) ** 0.5)
+        layers = [_DecoderLayer(settings) for _ in range(settings.decoder_layers)]
+        output = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, sizes.vocabulary))
+        self.decoders.append(
+            TransformerDecoder(self.embedding.forward, layers, output, settings.dropout)
+        )
+        for name, module in [*self.encoder.named_modules(), *self.decoders.named_modules()]:
+            if isinstance(module, nn.Linear):
+                for matrix in module.weight.data.chunk(2 if name.endswith("key_value") else 1):
+                    nn.init.xavier_uniform_(matrix)
+
+    def encode(self, features: Features) -> Vectors:
+        vectors = features[self.views[0]]
+        vectors = vectors.with_rows(self.projection(vectors.rows))
+        for layer in self.encoder:
+            vectors = layer(vectors)
+        return vectors.with_rows(self.norm(vectors.rows))
+
+
+class _EncoderLayer(nn.Module):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.attention = MultiHeadAttention(settings.width, settings.heads, settings.dropout)
+        self.feed_forward = feed_forward(settings.width, settings.inner_width, settings.dropout)
+        self.norms = nn.ModuleList(nn.LayerNorm(settings.width) for _ in range(2))
+        self.dropout = nn.Dropout(settings.dropout)
+
+    def forward(self, vectors: Vectors) -> Vectors:
+        normed = vectors.with_rows(self.norms[0](vectors.rows))
+        rows = vectors.rows + self.dropout(
+            self.attention(normed, self.attention.keys_values(normed))
+        )
+        return vectors.with_rows(rows + self.dropout(self.feed_forward(self.norms[1](rows))))
+
+
+class _DecoderLayer(DecoderLayer):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings.width, settings.heads, settings.dropout)
+        self.feed_forward = feed_forward(settings.width, settings.inner_width, settings.dropout)
+        self.norms = nn.ModuleList(nn.LayerNorm(settings.width) for _ in range(3))
+        self.dropout = nn.Dropout(settings.dropout)
+
+    def forward(self, words: Tensor, attend_to_words: Attend, attend_to_image: Attend) -> Tensor:
+        blocks = (attend_to_words, attend_to_image, self.feed_forward)
+        for norm, block in zip(self.norms, blocks, strict=True):
+            words = words + self.dropout(block(norm(words)))
+        return words

@@ -1,0 +1,152 @@
+"""Up-Down, with Look Back and Predict Forward as two switches.
+
+Anderson et al., "Bottom-Up and Top-Down Attention", CVPR 2018; Qin et al., "Look Back and Predict
+Forward in Image Captioning", CVPR 2019, whose equation numbers and names (h1, h2, h3) these are.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from captioner.data.features import Features
+from captioner.data.packing import Packing, Vectors
+from captioner.data.sentences import Sentences
+from captioner.models.interface import (
+    CaptionModel,
+    ModelSettings,
+    Prediction,
+    Sizes,
+    State,
+    Step,
+    StepOptions,
+)
+from captioner.models.layers.attention import AdditiveAttention, AdditiveSource
+from captioner.models.layers.embedding import WordEmbedding, rectified
+from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder, lstm_update
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ModelSettings):
+    width: int = 1000
+    attention_width: int = 512
+    look_back: bool = False
+    predict_forward: bool = False
+
+
+class _Memory(NamedTuple):
+    vectors: Vectors
+    mean: Tensor  # [images, width]
+
+
+class _Context(NamedTuple):
+    source: AdditiveSource
+    mean_gates: Tensor  # [images, 4 x width]: the mean's part in the attention LSTM
+
+
+class Model(CaptionModel):
+    def __init__(self, settings: Settings, sizes: Sizes) -> None:
+        super().__init__(settings)
+        features = sizes.features[settings.views]
+        self.projection = rectified(nn.Linear(features, settings.width), settings.dropout)
+        self.mean_projection = rectified(nn.Linear(features, settings.width), settings.dropout)
+        self.decoders.append(_Decoder(settings, sizes))
+
+    def encode(self, features: Features) -> _Memory:
+        vectors = features[self.views[0]]
+        mean = self.mean_projection(vectors.mean())
+        return _Memory(vectors.with_rows(self.projection(vectors.rows)), mean)
+
+
+class _Decoder(RecurrentDecoder):
+    def __init__(self, settings: Settings, sizes: Sizes) -> None:
+        super().__init__()
+        width = self.width = settings.width
+        self.embedding = rectified(WordEmbedding(sizes, width), settings.dropout)
+        # The attention LSTM, cut by input so that only the recurrent part runs at every step.
+        self.word_gates = nn.Linear(width, 4 * width, bias=False)
+        self.mean_gates = nn.Linear(width, 4 * width)
+        self.recurrent_gates = nn.Linear(2 * width, 4 * width)
+        nn.init.uniform_(self.recurrent_gates.weight, -(width**-0.5), width**-0.5)  # as LSTMCell
+        self.attention = AdditiveAttention(width, settings.attention_width)
+        self.language_lstm = nn.LSTMCell(2 * width, width)
+        self.dropout = nn.Dropout(settings.dropout)
+        self.logit1 = nn.Linear(width, sizes.vocabulary)
+        self.logit2 = nn.Linear(width, sizes.vocabulary) if settings.predict_forward else None
+        self.predicts_ahead = settings.predict_forward
+        self.look_back = None
+        if settings.look_back:
+            self.look_back = nn.Linear(width, settings.attention_width, bias=False)
+
+    def prepare(self, memory: _Memory) -> _Context:
+        return _Context(self.attention.source(memory.vectors), self.mean_gates(memory.mean))
+
+    def start(self, context: _Context, rows: Packing) -> State:
+        zeros = context.mean_gates.new_zeros(len(rows), self.width)
+        return dict.fromkeys(["h1", "c1", "h2", "c2", "att1", "att2"], zeros)
+
+    def inputs(self, context: _Context, tokens: Tensor, images: Tensor) -> Tensor:
+        return self.word_gates(self.embedding(tokens)) + context.mean_gates.index_select(0, images)
+
+    def recur(
+        self, context: _Context, state: State, inputs: Tensor, rows: Packing, options: StepOptions
+    ) -> Recurrence:
+        """The output is [h2], or [h2; c2; att2] when predicting forward."""
+        gates = inputs + self.recurrent_gates(torch.cat([state["h2"], state["h1"]], -1))
+        h1, c1 = lstm_update(gates, state["c1"])
+        att1, weights = self._attend(h1, state["att1"], context, rows)  # (6)
+        h2, c2 = self.language_lstm(torch.cat([h1, att1], -1), (state["h2"], state["c2"]))  # (7)
+        new = {"h1": h1, "c1": c1, "h2": h2, "c2": c2, "att1": att1, "att2": state["att2"]}
+        if not (self.logit2 and options.lookahead):
+            return Recurrence(new, h2, weights)
+        new["att2"], _ = self._attend(h2, state["att2"], context, rows)  # (9)
+        return Recurrence(new, torch.cat([h2, c2, new["att2"]], -1), weights)
+
+    def logits(self, output: Tensor) -> Tensor:
+        return self.logit1(self.dropout(output[:, : self.width]))  # (8)
+
+    def forward(self, context: _Context, sentences: Sentences) -> Prediction:
+        if not self.logit2:
+            return super().forward(context, sentences)
+        outputs = self.unroll(context, sentences, StepOptions(lookahead=1.0))
+        # Each token but a sentence's first is also predicted from two positions before it.
+        later = torch.nonzero_static(sentences.positions, size=self.auxiliary_terms(sentences))[
+            :, 0
+        ]
+        ahead = self._logits_ahead(outputs.index_select(0, later - 1))
+        loss = functional.cross_entropy(ahead, sentences.targets[later], reduction="sum")  # (13)
+        return Prediction(self.logits(outputs), loss)
+
+    def auxiliary_terms(self, sentences: Sentences) -> int:
+        return sum(sentences.lengths) - len(sentences.lengths) if self.logit2 else 0
+
+    def step(
+        self, context: _Context, state: State, tokens: Tensor, rows: Packing, options: StepOptions
+    ) -> Step:
+        if not (self.logit2 and options.lookahead):
+            return super().step(context, state, tokens, rows, options)
+        inputs = self.inputs(context, tokens, rows.group)
+        new, output, weights = self.recur(context, state, inputs, rows, options)
+        probs = self.logits(output).float().softmax(-1)
+        # In the state, so that it follows its beam. The first word has only p2.
+        new["p3"] = self._logits_ahead(output).float().softmax(-1)
+        if "p3" in state:
+            probs = probs + options.lookahead * state["p3"]  # (15)
+            if options.normalise_lookahead:
+                probs = probs / (1 + options.lookahead)
+        return Step(probs.clamp_min(torch.finfo(probs.dtype).tiny).log(), new, weights)
+
+    def _attend(
+        self, hidden: Tensor, previous: Tensor, context: _Context, rows: Packing
+    ) -> tuple[Tensor, Tensor]:
+        looked_back = self.look_back(previous.detach()) if self.look_back else None  # (2), (3)
+        return self.attention(hidden, context.source, rows, looked_back)
+
+    def _logits_ahead(self, output: Tensor) -> Tensor:
+        """h3 is not carried on, so this too runs for all positions at once."""
+        assert self.logit2
+        h2, c2, att2 = output.chunk(3, -1)
+        h3, _ = self.language_lstm(torch.cat([h2, att2], -1), (h2, c2))  # (10)
+        return self.logit2(self.dropout(h3))  # (11)

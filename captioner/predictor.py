@@ -1,0 +1,102 @@
+"""Trained runs, loaded and ready to caption features."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from captioner.data.features import Features, load_batches
+from captioner.decoding import DecodeSettings, Hypothesis, generate
+from captioner.devices import pick_device
+from captioner.errors import CaptionerError, SettingsError
+from captioner.models import CaptionModel
+from captioner.runs import Run
+from extract.store import FeatureStore, ViewInfo
+
+RunPaths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+class Predictor:
+    """One run, or several as an ensemble; the first gives the decoding settings."""
+
+    def __init__(
+        self, runs: Sequence[Run], models: Sequence[CaptionModel], settings: DecodeSettings
+    ) -> None:
+        self.runs, self.models, self.settings = runs, models, settings
+        self.stages: list[str] = []
+        self.views = _common_views(runs)
+        self.device = next(models[0].parameters()).device
+
+    @classmethod
+    def load(
+        cls,
+        runs: RunPaths,
+        *,
+        stage: str | None = None,
+        device: str = "auto",
+        settings: Mapping[str, Any] | None = None,
+    ) -> "Predictor":
+        opened = [Run(path) for path in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+        if not opened:
+            raise SettingsError("name at least one run")
+        stages = [run.choose_stage(stage) for run in opened]
+        decoding, where = opened[0].decoding(stages[0], settings), pick_device(device)
+        models = [run.load_model(name, where) for run, name in zip(opened, stages, strict=True)]
+        predictor = cls(opened, models, decoding)
+        predictor.stages += stages
+        return predictor
+
+    def __call__(self, features: Features) -> list[list[Hypothesis]]:
+        """Each image's candidates, best first."""
+        cider = self.runs[0].cider if self.settings.ranking == "consensus" else None
+        return generate(self.models, features, self.settings, cider)
+
+    @property
+    def most_candidates(self) -> int:
+        directions = {name for model in self.models for name in model.directions}
+        return self.settings.hypotheses * (
+            len(directions) if self.settings.direction == "all" else 1
+        )
+
+    def text(self, hypothesis: Hypothesis) -> str:
+        return " ".join(self.runs[0].vocabulary.decode(hypothesis.words))
+
+    def caption_stored(
+        self, store: FeatureStore, keys: Sequence[str], batch_size: int
+    ) -> Iterator[list[Hypothesis]]:
+        """The candidates of each key in turn."""
+        batches = [keys[start : start + batch_size] for start in range(0, len(keys), batch_size)]
+        for features in load_batches(store, batches, list(self.views), self.device):
+            yield from self(features)
+
+    def check_store(self, store: FeatureStore) -> None:
+        for view, info in self.views.items():
+            if view in store.views and (differences := store.views[view].differences(info)):
+                raise CaptionerError(
+                    f"{store.path}: its {view} view is from another extractor than that of "
+                    f"{self.runs[0].path} ({'; '.join(differences)})"
+                )
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Make sampling repeatable, and leave the caller's generator as it was."""
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        yield
+
+
+def _common_views(runs: Sequence[Run]) -> dict[str, ViewInfo]:
+    views: dict[str, ViewInfo] = {}
+    for run in runs:
+        if run.vocabulary.words != runs[0].vocabulary.words:
+            raise CaptionerError(f"{run.path}: its vocabulary differs from that of {runs[0].path}")
+        for view, info in run.record.views.items():
+            if differences := info.differences(views.setdefault(view, info)):
+                raise CaptionerError(
+                    f"{run.path}: its {view} extractor differs from the other runs' "
+                    f"({'; '.join(differences)})"
+                )
+    return views

@@ -1,0 +1,48 @@
+"""Each model's `paper` and `small` settings, one TOML file a model."""
+
+import tomllib
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+from captioner.errors import SettingsError
+from captioner.models import architecture
+from captioner.recipes.settings import STAGES, Stage, TrainSettings
+from captioner.settings import flatten, with_changes
+
+__all__ = ["STAGES", "Recipe", "Stage", "TrainSettings", "load_recipe", "model_names"]
+
+SIZES = ("paper", "small")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    architecture: str  # a module of captioner.models
+    settings: TrainSettings
+
+
+def model_names() -> list[str]:
+    names = (entry.name for entry in files(__name__).iterdir())
+    return sorted(name.removesuffix(".toml") for name in names if name.endswith(".toml"))
+
+
+def default_settings(architecture_name: str) -> TrainSettings:
+    return TrainSettings(model=architecture(architecture_name).Settings())
+
+
+def load_recipe(model: str, size: str) -> Recipe:
+    if model not in model_names():
+        raise SettingsError(f"no model is called {model!r}; choose from {', '.join(model_names())}")
+    if size not in SIZES:
+        raise SettingsError(f"no size is called {size!r}; choose from {', '.join(SIZES)}")
+    name, changes = _read(model, size)
+    return Recipe(name, with_changes(default_settings(name), changes, f"{model}.toml"))
+
+
+def _read(model: str, size: str) -> tuple[str, dict[str, Any]]:
+    """A file names its `architecture`, or `extends` another file; `[all]` serves both sizes."""
+    recipe = tomllib.loads((files(__name__) / f"{model}.toml").read_text("utf-8"))
+    name, base = (
+        _read(recipe["extends"], size) if "extends" in recipe else (recipe["architecture"], {})
+    )
+    return name, base | flatten(recipe.get("all", {})) | flatten(recipe.get(size, {}))

@@ -1,0 +1,112 @@
+"""Every setting of a training run."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from captioner.decoding.settings import MAX_WORDS, DecodeSettings
+from captioner.models import ModelSettings
+from captioner.settings import require
+
+Stage = Literal["xe", "scst"]
+STAGES: tuple[Stage, ...] = ("xe", "scst")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings:
+    max_words: int = 18
+    min_word_count: int = 6
+    split_seed: int = 0  # apart from `seed`, so that runs with different seeds share their splits
+    skip_missing: bool = False  # leave out images that have no features
+
+    def __post_init__(self) -> None:
+        require(1 <= self.max_words <= MAX_WORDS, f"max_words must be from 1 to {MAX_WORDS}")
+        require(self.min_word_count >= 1, "min_word_count must be at least 1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageSettings:
+    epochs: int = 0
+    batch_size: int = 10  # images in one update, over all processes
+    accumulation: int = 1  # pieces that each process computes its share in, to save memory
+    learning_rate: float = 5e-4  # the peak
+    schedule: Literal["step", "plateau", "cosine", "noam"] = "step"
+    decay: float = 1.0  # step and plateau multiply the rate by this
+    decay_epochs: int = 3  # step: this often
+    patience: int = 1  # plateau: after this many validations without a new best
+    warmup_steps: int = 0
+    weight_decay: float = 0.0
+    beta2: float = 0.999
+    clip_norm: float = 0.0  # 0 turns clipping off
+    clip_value: float = 0.0
+    validations_per_epoch: int = 1
+
+    def __post_init__(self) -> None:
+        at_least_one = ("batch_size", "accumulation", "decay_epochs", "patience")
+        for name in (*at_least_one, "validations_per_epoch"):
+            require(getattr(self, name) >= 1, f"{name} must be at least 1")
+        for name in ("epochs", "warmup_steps", "weight_decay", "clip_norm", "clip_value"):
+            require(getattr(self, name) >= 0, f"{name} must not be negative")
+        require(self.learning_rate > 0, "learning_rate must be above 0")
+        require(0 < self.decay <= 1, "decay must be above 0 and at most 1")
+        require(0 <= self.beta2 < 1, "beta2 must be at least 0 and under 1")
+        require(
+            self.schedule != "noam" or self.warmup_steps > 0, "schedule noam needs warmup_steps"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossEntropySettings(StageSettings):
+    label_smoothing: float = 0.0
+    sampling_increase: float = 0.0  # scheduled sampling: its probability rises by this
+    sampling_epochs: int = 5  # this often,
+    sampling_limit: float = 0.25  # up to this
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("label_smoothing", "sampling_increase", "sampling_limit"):
+            require(0 <= getattr(self, name) <= 1, f"{name} must be from 0 to 1")
+        require(self.sampling_epochs >= 1, "sampling_epochs must be at least 1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelfCriticalSettings(StageSettings):
+    # greedy: samples against the greedy sentence. beam: a beam against its mean.
+    # others: each sample against the mean of the rest.
+    baseline: Literal["greedy", "beam", "others"] = "greedy"
+    samples: int = 5  # for each image and direction; the width, for a beam
+    dropout: bool = False  # in the pass that computes the gradient
+    lookahead: float = -1.0  # λ for this stage's weights; negative keeps decode.lookahead
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        least = 1 if self.baseline == "greedy" else 2
+        require(least <= self.samples <= 1000, f"samples must be from {least} to 1000")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeSettings:
+    """These may change when a run is resumed."""
+
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    save_seconds: float = 300.0  # between saves of the state to resume from
+    log_steps: int = 20
+    decode_batch_size: int = 50
+
+    def __post_init__(self) -> None:
+        require(self.save_seconds >= 0, "save_seconds must not be negative")
+        require(self.log_steps >= 1, "log_steps must be at least 1")
+        require(self.decode_batch_size >= 1, "decode_batch_size must be at least 1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings:
+    model: ModelSettings
+    seed: int = 0
+    data: DataSettings = field(default_factory=DataSettings)
+    xe: CrossEntropySettings = field(default_factory=CrossEntropySettings)
+    scst: SelfCriticalSettings = field(default_factory=SelfCriticalSettings)
+    decode: DecodeSettings = field(default_factory=DecodeSettings)
+    runtime: RuntimeSettings = field(default_factory=RuntimeSettings)
+
+    def __post_init__(self) -> None:
+        require(self.seed >= 0, "seed must not be negative")

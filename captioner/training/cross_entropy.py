@@ -1,0 +1,58 @@
+"""The first stage: predict the reference captions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from captioner.data.features import Features
+from captioner.data.sentences import Sentences, Words
+from captioner.decoding.ensemble import Cursor, Ensemble, encode
+from captioner.decoding.sampling import draw
+from captioner.models import CaptionModel
+from captioner.models.interface import StepOptions
+from captioner.recipes.settings import CrossEntropySettings
+from captioner.training.lessons import Lesson
+
+
+class CrossEntropy:
+    dropout = True
+
+    def __init__(self, settings: CrossEntropySettings, captions: Mapping[str, list[Words]]) -> None:
+        self._settings, self._captions = settings, captions
+
+    def sampling_probability(self, epoch: int) -> float:
+        settings = self._settings
+        rises = epoch // settings.sampling_epochs
+        return min(rises * settings.sampling_increase, settings.sampling_limit)
+
+    def lesson(
+        self, model: CaptionModel, keys: Sequence[str], features: Features, epoch: int
+    ) -> Lesson:
+        captions, device = (
+            [self._captions[key] for key in keys],
+            features[model.views[0]].rows.device,
+        )
+        sentences = {name: Sentences.of(captions, name, device) for name in model.directions}
+        if probability := self.sampling_probability(epoch):
+            for name, ensemble in encode([model], features).items():
+                sentences[name] = with_sampled_inputs(ensemble, sentences[name], probability)
+        return Lesson(features, sentences, label_smoothing=self._settings.label_smoothing)
+
+
+def with_sampled_inputs(ensemble: Ensemble, sentences: Sentences, probability: float) -> Sentences:
+    """Scheduled sampling (Bengio et al. 2015): some inputs become the model's own draws.
+
+    No gradient flows through a draw, so drawing in a pass of its own is exact for any model.
+    """
+    by_sentence, by_image = sentences.tokens_by_sentence, sentences.sentences_by_image
+    inputs = by_image.pad(by_sentence.pad(sentences.inputs))  # [images, sentences, steps]
+    present = by_image.pad(by_sentence.mask)
+    inputs = inputs.clone()
+    cursor = Cursor(ensemble, by_image.slots, StepOptions())
+    for step in range(1, by_sentence.slots):
+        log_probs = cursor.advance(inputs[..., step - 1], present[..., step])
+        drawn = cursor.rows.pad(draw(log_probs.exp()))
+        own = torch.rand(drawn.shape, device=drawn.device) < probability
+        inputs[..., step] = torch.where(own, drawn, inputs[..., step])
+    return replace(sentences, inputs=by_sentence.pack(by_image.pack(inputs)))

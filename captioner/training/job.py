@@ -1,0 +1,92 @@
+"""A training run from start to end: check, cross-entropy, self-critical."""
+
+import logging
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from captioner.errors import SettingsError
+from captioner.runs import Run
+from captioner.runs.record import RECORD_NAME
+from captioner.training import preparation
+from captioner.training.corpus import Corpus
+from captioner.training.cross_entropy import CrossEntropy
+from captioner.training.loop import StageLoop
+from captioner.training.self_critical import Reward, SelfCritical
+from captioner.training.team import Team, deferred_signals, join_team
+from extract.store.files import exclusive_folder
+
+logger = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    run: Path
+    best_stage: str
+    stages: dict[str, dict[str, Any]]  # the step, epoch and validation scores of each one's best
+
+
+def train(
+    features: PathLike,
+    captions: PathLike,
+    out: PathLike,
+    *,
+    model: str = "bitmulv",
+    size: str = "paper",
+    config: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    val_captions: PathLike | None = None,
+    test_captions: PathLike | None = None,
+    glove: PathLike | None = None,
+    init: PathLike | None = None,
+    init_stage: str | None = None,
+    device: str = "auto",
+) -> TrainingResult:
+    """Train into the folder `out`, or resume there. Under torchrun, call it in every process."""
+    if glove and init:
+        raise SettingsError("--init brings its own words and vectors; drop --glove")
+    out = Path(out)
+    given = {"features": features, "captions": captions, "val": val_captions}
+    given |= {"test": test_captions, "glove": glove, "init": init}
+    inputs = {name: Path(path).resolve() for name, path in given.items() if path}
+    # Once begun, a run no longer needs the one that it started from.
+    orphaned = init and not Path(init).exists() and (out / RECORD_NAME).exists()
+    base = Run(out if orphaned else init) if init else None
+    recipe = preparation.resolve_recipe(
+        model, size, Path(config) if config else None, settings or {}, base
+    )
+    preparation.check_folder(out)
+    with join_team(device) as team, ExitStack() as stack:
+        corpus = Corpus(inputs, recipe.settings)
+        team.by_leader(lambda: stack.enter_context(exclusive_folder(out)))
+        team.by_leader(lambda: preparation.open_or_create(out, model, size, recipe, inputs, corpus))
+        run = Run(out)
+        with deferred_signals(team), torch.random.fork_rng(devices=[]):
+            _train_stages(run, corpus, team, init_stage)
+    return TrainingResult(out, run.choose_stage(), {str(k): v for k, v in run.stages().items()})
+
+
+def _train_stages(run: Run, corpus: Corpus, team: Team, init_stage: str | None) -> None:
+    settings, vocabulary = run.settings, run.vocabulary
+    model = preparation.initial_model(run, init_stage).to(team.device)
+    logger.info(
+        "%s, %s parameters, on %s: %d training and %d validation images, %d words",
+        run.record.model,
+        f"{sum(parameter.numel() for parameter in model.parameters()):,}",
+        team.device if team.size == 1 else f"{team.size} x {team.device.type}",
+        *(len(corpus.keys), len(corpus.validation), len(vocabulary.words)),
+    )
+    cross_entropy = CrossEntropy(settings.xe, corpus.sentences(vocabulary))
+    StageLoop(run, "xe", model, cross_entropy, corpus, team).run()
+    if settings.scst.epochs:
+        model = run.load_model("xe", team.device)
+        reward = Reward(corpus.references(vocabulary), run.cider)
+        objective = SelfCritical(settings.scst, reward, vocabulary, settings.decode.max_words)
+        StageLoop(run, "scst", model, objective, corpus, team).run()

@@ -1,0 +1,78 @@
+"""Data-parallel training on one machine, in one call.
+
+torchrun serves any number of machines, but listens on every network interface. These processes
+meet through a file instead, and talk over loopback.
+"""
+
+import logging
+import os
+import socket
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.multiprocessing
+
+from captioner.devices import keep_freed_memory, pick_device
+from captioner.errors import CaptionerError
+from captioner.training.job import TrainingResult, train
+from captioner.training.team import RENDEZVOUS_VARIABLE, Team, deferred_signals
+from extract.errors import ExtractError
+
+_POLL_SECONDS = 0.2
+
+
+def train_in_processes(processes: int, *, device: str = "auto", **options: Any) -> TrainingResult:
+    """`train` with these options, on that many GPUs or CPU processes."""
+    where = pick_device(device)
+    if where.type == "cuda" and (where.index or processes > torch.cuda.device_count()):
+        raise CaptionerError(
+            f"--processes {processes} takes the first {processes} GPUs, and torch sees "
+            f"{torch.cuda.device_count()}; choose which with CUDA_VISIBLE_DEVICES"
+        )
+    outcomes = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    threads = max(1, torch.get_num_threads() // processes)
+    options["device"] = where.type
+    parent = Team(where)
+    with tempfile.TemporaryDirectory(prefix="captioner-") as folder, deferred_signals(parent):
+        arguments = (processes, Path(folder) / "rendezvous", threads, options, outcomes)
+        children = torch.multiprocessing.spawn(_child, arguments, processes, join=False)
+        try:
+            _wait(children, parent)
+        except torch.multiprocessing.ProcessExitedException as error:
+            if outcomes.empty():
+                raise CaptionerError(f"{error}; run the same command to resume") from error
+    outcome = outcomes.get()
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
+
+
+def _wait(children: Any, parent: Team) -> None:
+    passed_on = False
+    while not children.join(_POLL_SECONDS):
+        if parent.stop_signal and not passed_on:
+            passed_on = True
+            for process in children.processes:
+                process.terminate()  # SIGTERM: they save, then stop
+
+
+def _child(
+    rank: int, size: int, rendezvous: Path, threads: int, options: dict[str, Any], outcomes: Any
+) -> None:
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ[RENDEZVOUS_VARIABLE] = rendezvous.as_uri()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("captioner").setLevel(logging.ERROR if rank else logging.INFO)
+    torch.set_num_threads(threads)
+    keep_freed_memory()
+    try:
+        result = train(**options)
+    except (CaptionerError, ExtractError, OSError, KeyboardInterrupt) as error:
+        outcomes.put(error)
+        raise SystemExit(1) from error
+    if rank == 0:
+        outcomes.put(result)

@@ -1,0 +1,85 @@
+"""The one loss that both objectives come down to: weighted log-likelihood of some sentences."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from captioner.data.features import Features
+from captioner.data.sentences import Direction, Sentences
+from captioner.data.vocabulary import END, UNKNOWN
+from captioner.models import CaptionModel
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """Part of a batch, ready for the pass that computes gradients."""
+
+    features: Features
+    sentences: dict[Direction, Sentences]
+    advantages: dict[Direction, Tensor] | None = None  # [sentences], for self-critical training
+    label_smoothing: float = 0.0
+    sums: Mapping[str, float] = field(default_factory=dict)  # to log, divided by "sentences"
+
+
+class Objective(Protocol):
+    dropout: bool
+
+    def lesson(
+        self, model: CaptionModel, keys: Sequence[str], features: Features, epoch: int
+    ) -> Lesson:
+        """Choose the sentences to learn from. No gradient is taken here."""
+
+
+def count_terms(model: CaptionModel, lessons: Sequence[Lesson]) -> Counter[str]:
+    """The losses' denominators, to be summed over all the pieces and processes of a batch."""
+    counts: Counter[str] = Counter()
+    for lesson in lessons:
+        for direction, decoder in model.directions.items():
+            counts[direction] += len(lesson.sentences[direction].targets)
+            counts[f"{direction} auxiliary"] += decoder.auxiliary_terms(lesson.sentences[direction])
+    return counts
+
+
+class LessonLoss(nn.Module):
+    """A lesson's part of the batch's loss. A module, so that DistributedDataParallel can wrap it."""
+
+    def __init__(self, model: CaptionModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, lesson: Lesson, counts: Mapping[str, float]) -> Tensor:
+        memory = self.model.encode(lesson.features)
+        losses = []
+        for direction, decoder in self.model.directions.items():
+            sentences = lesson.sentences[direction]
+            logits, auxiliary = decoder(decoder.prepare(memory), sentences)
+            if lesson.advantages is None:
+                total = functional.cross_entropy(
+                    logits,
+                    sentences.targets,
+                    reduction="sum",
+                    label_smoothing=lesson.label_smoothing,
+                )
+            else:
+                total = -(lesson.advantages[direction] * _policy_log_probs(logits, sentences)).sum()
+            loss = total / counts[direction]
+            if auxiliary is not None:
+                loss = loss + auxiliary / counts[f"{direction} auxiliary"]
+            losses.append(loss)
+        return torch.stack(losses).mean()
+
+
+def _policy_log_probs(logits: Tensor, sentences: Sentences) -> Tensor:
+    """[sentences], under the distribution that drew them: no `<unk>`, and no empty sentence."""
+    barred = torch.zeros_like(logits, dtype=torch.bool)
+    barred[:, UNKNOWN] = True
+    barred[:, END] = sentences.positions == 0
+    logits = logits.masked_fill(barred, -math.inf)
+    nll = functional.cross_entropy(logits, sentences.targets, reduction="none")
+    return -sentences.sum_by_sentence(nll)

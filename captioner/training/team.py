@@ -1,0 +1,106 @@
+"""The processes that train one model together: one, or those that torchrun started."""
+
+import os
+import signal
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+from captioner.devices import pick_device
+from captioner.errors import CaptionerError
+from extract.errors import ExtractError
+
+T = TypeVar("T")
+
+RENDEZVOUS_VARIABLE = "CAPTIONER_RENDEZVOUS"  # set by our launcher; torchrun sets its own
+_TIMEOUT = timedelta(hours=1)  # the others wait while the leader reads a large caption file
+
+
+@dataclass
+class Team:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    host_group: Any = None  # for small Python values, which need not wait for a GPU
+    stop_signal: int = 0  # the signal that this process has received, if any
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        distributed.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def total(self, counts: Mapping[str, float]) -> dict[str, float]:
+        totals: Counter[str] = Counter()
+        for part in self.gather(dict(counts)):
+            totals.update(part)
+        return dict(totals)
+
+    def by_leader(self, work: Callable[[], T]) -> T:
+        """Only the leader writes. Everyone waits, and gets its result or its error."""
+        outcome: Any = None
+        try:
+            outcome = work() if self.leads else None
+        except (CaptionerError, ExtractError, OSError) as error:
+            if self.size == 1:
+                raise
+            outcome = error
+        if isinstance(outcome := self.gather(outcome)[0], Exception):
+            raise outcome
+        return outcome
+
+
+@contextmanager
+def join_team(device_name: str) -> Iterator[Team]:
+    device = pick_device(device_name)
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield Team(device)
+        return
+    if device.type == "cuda":
+        device = pick_device(f"cuda:{os.environ.get('LOCAL_RANK', '0')}")
+        torch.cuda.set_device(device)
+    distributed.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        init_method=os.environ.get(RENDEZVOUS_VARIABLE, "env://"),
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+        timeout=_TIMEOUT,
+    )
+    try:
+        host_group = distributed.new_group(backend="gloo", timeout=_TIMEOUT)
+        yield Team(device, distributed.get_rank(), distributed.get_world_size(), host_group)
+    finally:
+        distributed.destroy_process_group()
+
+
+@contextmanager
+def deferred_signals(team: Team) -> Iterator[None]:
+    """Ctrl-C and SIGTERM only set a flag, so that the loop can save at a step's end."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def remember(number: int, _frame: object) -> None:
+        # A launcher passes on a Ctrl-C that its children have had already.
+        if team.stop_signal == number == signal.SIGINT and team.size == 1:
+            raise KeyboardInterrupt
+        team.stop_signal = number
+
+    previous = {n: signal.signal(n, remember) for n in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

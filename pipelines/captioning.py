@@ -1,0 +1,175 @@
+"""Raw images to captions, through the extractor that the model was trained on."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image
+
+from captioner.data.features import stack_features, to_device
+from captioner.decoding.attention import attention_weights
+from captioner.errors import CaptionerError, SettingsError
+from captioner.predictor import Predictor, RunPaths
+from captioner.settings import flatten, with_changes
+from extract import settings as extract_settings
+from extract.extractor import Extractor, ExtractorSpec, settings_of
+from extract.images import decode_image, upright_rgb
+from extract.store import ViewInfo
+from extract.store.records import as_stored
+
+ImageSource = str | os.PathLike[str] | Image
+
+_BATCH_SIZES = {"cpu": 4, "cuda": 32}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    text: str
+    logprob: float
+    direction: str  # of the decoder that wrote it
+
+
+@dataclass(frozen=True)
+class Attention:
+    view: str  # "regions" or "grid"
+    boxes: np.ndarray  # [n, 4]: x1, y1, x2, y2 in pixels of the upright image
+    weights: np.ndarray  # [words, n], in reading order; each row sums to 1
+
+
+@dataclass(frozen=True)
+class Caption(Candidate):
+    candidates: tuple[Candidate, ...]  # all distinct sentences of each direction, best first
+    attention: Attention | None = None
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Captioner:
+    """A run (or an ensemble of runs) and its extractor, loaded once."""
+
+    def __init__(self, predictor: Predictor, extractor: Extractor) -> None:
+        self.predictor, self._extractor = predictor, extractor
+        self.batch_size = _BATCH_SIZES[predictor.device.type]
+
+    @classmethod
+    def load(
+        cls,
+        run: RunPaths,
+        *,
+        stage: str | None = None,
+        device: str = "auto",
+        preset: str | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> "Captioner":
+        """`settings` takes `decode.*` keys, and `grid.*` or `regions.*` keys for the extractor.
+
+        `preset` names the extractor of features that were imported.
+        """
+        changes = flatten(settings or {})
+        for_extractor = {k: v for k, v in changes.items() if k.startswith(("grid.", "regions."))}
+        decoding = {k: v for k, v in changes.items() if k not in for_extractor}
+        predictor = Predictor.load(run, stage=stage, device=device, settings=decoding)
+        spec = _rebuild_extractor(predictor, preset, for_extractor)
+        extractor = Extractor(spec, predictor.device)
+        for view in spec.views:
+            extractor.load(view)
+        return cls(predictor, extractor)
+
+    def caption(self, image: ImageSource, *, attention: bool = False) -> Caption:
+        return next(self.caption_all([image], attention=attention))
+
+    def caption_all(
+        self, images: Iterable[ImageSource], *, attention: bool = False
+    ) -> Iterator[Caption]:
+        """Captions in order, computed in batches."""
+        batch = []
+        for image in images:
+            batch.append(
+                upright_rgb(image) if isinstance(image, Image) else decode_image(Path(image))
+            )
+            if len(batch) == self.batch_size:
+                yield from self._caption_batch(batch, attention)
+                batch = []
+        if batch:
+            yield from self._caption_batch(batch, attention)
+
+    def _caption_batch(self, images: Sequence[Image], attention: bool) -> Iterator[Caption]:
+        predictor = self.predictor
+        named = {f"image {number}": image for number, image in enumerate(images, 1)}
+        records = {view: self._extractor(view, named) for view in predictor.views}
+        # Rounded as the store rounded them, so that a stored image gets the same caption.
+        arrays = {
+            view: [as_stored(record.key, record.features, info.dtype) for record in records[view]]
+            for view, info in predictor.views.items()
+        }
+        features = to_device(stack_features(arrays), predictor.device)
+        found = predictor(features)
+        maps: list[Attention | None] = [None] * len(images)
+        if attention:
+            model = predictor.models[0]
+            view, weights = (
+                model.views[0],
+                attention_weights(model, features, [f[0] for f in found]),
+            )
+            maps = [
+                Attention(view, grid_boxes(*image.size) if r.boxes is None else r.boxes, rows)
+                for image, r, rows in zip(images, records[view], weights, strict=True)
+            ]
+        for hypotheses, looked in zip(found, maps, strict=True):
+            distinct: dict[tuple[str, str], Candidate] = {}
+            for h in hypotheses:
+                text = predictor.text(h)
+                distinct.setdefault((text, h.direction), Candidate(text, h.logprob, h.direction))
+            candidates = tuple(distinct.values())
+            yield Caption(**vars(candidates[0]), candidates=candidates, attention=looked)
+
+
+def grid_boxes(width: float, height: float, side: int = 7) -> np.ndarray:
+    """[side x side, 4]: the grid's cells, row by row."""
+    row, column = np.divmod(np.arange(side * side), side)
+    corners = np.stack([column, row, column + 1, row + 1], 1) / side
+    return (corners * [width, height, width, height]).astype(np.float32)
+
+
+def _rebuild_extractor(
+    predictor: Predictor, preset: str | None, changes: Mapping[str, Any]
+) -> ExtractorSpec:
+    views, run = predictor.views, predictor.runs[0].path
+    imported = [view for view, info in views.items() if "imported" in info.identity]
+    settings = settings_of(views)
+    if preset and not imported:
+        raise SettingsError(f"{run}: knows its own extractor; drop --preset")
+    for view in imported:
+        if preset:
+            named = flatten(getattr(extract_settings.preset(preset), view), f"{view}.")
+            settings = with_changes(settings, named)
+        elif not any(key.startswith(f"{view}.") for key in changes):
+            raise CaptionerError(
+                f"{run}: its {view} features were imported, so the network that made them is "
+                f"unknown; name it with --preset, and its weights with --set {view}.weights=FILE"
+            )
+    settings = with_changes(settings, changes)
+    for view in views:
+        weights = getattr(settings, view).weights
+        if (
+            weights not in ("", extract_settings.RANDOM_WEIGHTS)
+            and not Path(weights).expanduser().exists()
+        ):
+            raise CaptionerError(f"{weights}: no such file; pass --set {view}.weights=FILE")
+    spec = ExtractorSpec.resolve(settings, list(views), predictor.device.type)
+    for view, info in views.items():
+        _check_alike(run, view, info, spec.views[view], only_width=view in imported)
+    return spec
+
+
+def _check_alike(run: Path, view: str, ours: ViewInfo, built: ViewInfo, only_width: bool) -> None:
+    if only_width:
+        ours, built = (ViewInfo(info.width, info.dtype, {}) for info in (ours, built))
+    if differences := ours.differences(built):
+        raise CaptionerError(
+            f"{run}: was trained on another {view} extractor: its {'; '.join(differences)}"
+        )

@@ -1,0 +1,75 @@
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pipelines.commands import _shared
+
+
+@click.command("train")
+@click.option(
+    "--features", type=_shared.PATH, default="features", show_default=True, help="The store."
+)
+@click.option("--captions", type=_shared.PATH, required=True, help="Your caption file, as it is.")
+@click.option(
+    "--model",
+    default="bitmulv",
+    show_default=True,
+    help="bitmulv, lbpf, lb, pf, updown, aoanet, att2in, att2all or transformer.",
+)
+@click.option("--out", type=_shared.PATH, help="The run's folder.  [default: runs/MODEL]")
+@click.option(
+    "--size",
+    type=click.Choice(["paper", "small"]),
+    default="paper",
+    show_default=True,
+    help="The paper's recipe, or one for a CPU.",
+)
+@click.option("--config", type=_shared.PATH, help="A TOML file of settings.")
+@_shared.set_option
+@click.option("--val-captions", type=_shared.PATH, help="A file that is the validation split.")
+@click.option("--test-captions", type=_shared.PATH, help="A file that is the test split.")
+@click.option("--glove", type=_shared.PATH, help="GloVe vectors to start the embedding from.")
+@click.option("--init", type=_shared.PATH, help="Start from this run's weights.")
+@click.option("--stage", "init_stage", type=click.Choice(["xe", "scst"]), help="With --init.")
+@_shared.device_option
+@click.option(
+    "--processes",
+    type=click.IntRange(min=1),
+    default=1,
+    help="Train on this many GPUs (or CPU processes) of this machine.",
+)
+@_shared.json_option
+def command(
+    out: Path | None, assignments: tuple[str, ...], processes: int, as_json: bool, **options: Any
+) -> None:
+    """Train by cross-entropy, then self-critically.
+
+    Run again, it resumes.
+    """
+    from captioner.devices import keep_freed_memory
+    from captioner.settings import parse_assignments
+    from captioner.training import train
+
+    out = out or Path("runs") / options["model"]
+    options |= {"out": out, "settings": parse_assignments(assignments)}
+    leads = os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
+    if not leads:
+        logging.getLogger("captioner").setLevel(logging.ERROR)
+    keep_freed_memory()
+    if processes > 1:
+        from captioner.training.launcher import train_in_processes
+
+        result = train_in_processes(processes, **options)
+    else:
+        result = train(**options)
+    if leads and as_json:
+        _shared.echo_json(vars(result))
+    elif leads:
+        for stage, best in result.stages.items():
+            cider = 100 * best["scores"]["CIDEr"]
+            click.echo(
+                f"{out}: {stage} validation CIDEr-D {cider:.1f} at epoch {best['epoch']:.4g}"
+            )

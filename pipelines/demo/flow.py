@@ -1,0 +1,94 @@
+"""Draw, extract, train, and caption scenes that the model has not seen."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from captioner.errors import CaptionerError
+from captioner.training import train
+from extract.store.files import atomic_write, holds_other_files
+from pipelines.captioning import Captioner
+from pipelines.demo.scenes import Scene, draw_scene
+from pipelines.extraction import extract_features
+
+logger = logging.getLogger(__name__)
+
+TRAINING_SCENES, VALIDATION_SCENES, UNSEEN_SCENES = 300, 100, 20
+SETTINGS = {
+    "model.width": 128,
+    "model.decoder_layers": 1,
+    "model.dropout": 0.1,
+    "xe.epochs": 30,
+    "xe.learning_rate": 2e-3,
+    "decode.max_words": 9,
+}
+_MARKER = ".demo"
+
+
+@dataclass(frozen=True)
+class CaptionedScene:
+    image: Path
+    caption: str
+    truth: str
+    right: bool
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    run: Path
+    scenes: list[CaptionedScene]
+
+
+def run_demo(out: Path, *, workers: int | None = None, device: str = "auto") -> DemoResult:
+    """Run again in the same folder, it resumes."""
+    if holds_other_files(out) and not (out / _MARKER).exists():
+        raise CaptionerError(f"{out}: holds other files; name a new folder with --out")
+    out.mkdir(parents=True, exist_ok=True)
+    (out / _MARKER).touch()
+    known = TRAINING_SCENES + VALIDATION_SCENES
+    logger.info("1/4 Drawing %d scenes in %s", known + UNSEEN_SCENES, out)
+    scenes = _draw(out / "images", range(known))
+    unseen = _draw(out / "unseen", range(known, known + UNSEEN_SCENES))
+    _write_captions(out / "captions.jsonl", scenes)
+
+    logger.info("2/4 Extracting their grid and region features")
+    extract_features(
+        out / "images", out / "features", preset="light", workers=workers, device=device
+    )
+
+    logger.info("3/4 Training BiTMulV")
+    run = out / "run"
+    train(
+        out / "features",
+        out / "captions.jsonl",
+        run,
+        size="small",
+        settings=SETTINGS,
+        device=device,
+    )
+
+    logger.info("4/4 Captioning the unseen scenes")
+    captions = Captioner.load(run, device=device).caption_all(unseen)
+    results = [
+        CaptionedScene(path, caption.text, scene.captions()[0], scene.is_described_by(caption.text))
+        for (path, scene), caption in zip(unseen.items(), captions, strict=True)
+    ]
+    return DemoResult(run, results)
+
+
+def _draw(folder: Path, seeds: range) -> dict[Path, Scene]:
+    folder.mkdir(exist_ok=True)
+    scenes = {folder / f"scene-{seed:03d}.png": draw_scene(seed) for seed in seeds}
+    for path, scene in scenes.items():
+        scene.image.save(path)
+    return scenes
+
+
+def _write_captions(path: Path, scenes: dict[Path, Scene]) -> None:
+    with atomic_write(path) as file:
+        for number, (image, scene) in enumerate(scenes.items()):
+            split = "train" if number < TRAINING_SCENES else "val"
+            for caption in scene.captions():
+                row = {"image": image.name, "caption": caption, "split": split}
+                file.write(json.dumps(row).encode() + b"\n")
