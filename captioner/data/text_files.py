@@ -35,11 +35,14 @@ def decode_file(path: Path) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        encoding = "cp1252" if encoding == "utf-8" else encoding
+        # Good UTF-8 before the bad byte means a damaged or mixed file, not an old encoding.
+        if encoding == "utf-8" and data[: error.start].isascii():
+            encoding = "cp1252"
         text = data.decode(encoding, errors="replace")
         if "\ufffd" in text and "\0" not in text:
+            line = text.count("\n", 0, text.index("\ufffd")) + 1
             raise CaptionerError(
-                f"{path}: byte {error.start:,} is not UTF-8, UTF-16 or Windows-1252 text; "
+                f"{path}, line {line}: not all UTF-8, UTF-16 or Windows-1252 text; "
                 "save the file as UTF-8"
             ) from error
     if "\0" in text:

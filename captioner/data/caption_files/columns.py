@@ -55,7 +55,7 @@ class Columns:
 @lru_cache(maxsize=64)
 def find_columns(headings: tuple[str, ...]) -> Columns | None:
     """None unless the headings name both an image and a caption."""
-    plain = [re.sub(r"[\W_]", "", heading.lower()) for heading in headings]
+    plain = list(map(_plain, headings))
 
     def matching(patterns: Sequence[str]) -> list[int]:
         for pattern in patterns:
@@ -81,3 +81,11 @@ def find_columns(headings: tuple[str, ...]) -> Columns | None:
     return Columns(
         tuple(captions), only(names, "image"), only(ids, "id"), only(matching(_SPLIT), "split")
     )
+
+
+def names_the_image(heading: str) -> bool:
+    return any(re.fullmatch(pattern, _plain(heading)) for pattern in (*_NAME, *_ID))
+
+
+def _plain(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.lower())

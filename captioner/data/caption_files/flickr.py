@@ -4,14 +4,13 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from captioner.data.caption_files.collector import Collector, EntryError, clean_name
+from captioner.data.caption_files.collector import Collector, clean_name
 from captioner.data.caption_files.contents import CaptionedImage, Split
+from captioner.data.caption_files.tables import IMAGE_CELL, read_table
 from captioner.data.text_files import read_text
 from captioner.errors import CaptionerError
 
-_LINE = re.compile(r"([^\t\n,;|#]+)#\d+(?:[\t ]+(.*))?$", re.MULTILINE)
-# A spreadsheet quotes a caption that holds a comma or a quote, and doubles the quotes inside.
-_QUOTED = re.compile(r'"(?=.*[,"].*")((?:[^"]|"")*)"')
+_NUMBERED_NAME = re.compile(r"^ *([^\t\n,;|#]{1,4096}#\d+)(?:[\t ]+|$)", re.MULTILINE)
 _SPLIT_LISTS: dict[Split, str] = {
     "train": "Flickr_8k.trainImages.txt",
     "val": "Flickr_8k.devImages.txt",
@@ -20,23 +19,13 @@ _SPLIT_LISTS: dict[Split, str] = {
 
 
 def looks_like_token_file(text: str) -> bool:
-    first = _LINE.match(text.lstrip())
-    return first is not None and "." in first[1]
+    first = _NUMBERED_NAME.match(text.lstrip())
+    return first is not None and IMAGE_CELL.fullmatch(first[1]) is not None
 
 
 def read_token_file(text: str, into: Collector) -> str:
-    for number, line in enumerate(text.split("\n"), 1):
-        if not (line := line.strip()):
-            continue
-        try:
-            if not (entry := _LINE.match(line)):
-                raise EntryError(f"expected 'image.jpg#0', a tab and a caption: {line[:60]!r}")
-            caption = entry[2] or ""
-            if quoted := _QUOTED.fullmatch(caption):
-                caption = quoted[1].replace('""', '"')
-            into.add_caption(into.add_image(entry[1]), caption)
-        except EntryError as error:
-            raise error.at(into.path, f"line {number}") from error
+    """It is a table without a header, once any editor's spaces are a tab again."""
+    read_table(_NUMBERED_NAME.sub("\\1\t", text), into)
     return "flickr"
 
 

@@ -43,7 +43,8 @@ def _with_line_feeds(text: str) -> str:
     if "\r" not in text:
         return text
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n")
-    first_line = text.partition("\n")[0]
-    if "\r" in first_line and text.count("\r") > text.count("\n"):
+    # Excel for the Mac ends rows with a return, and keeps line feeds for breaks within a cell.
+    mostly_returns = text.count("\r") > text.count("\n") and not text.endswith("\n")
+    if mostly_returns or "\n" not in text.rstrip("\n"):
         return text.replace("\r", "\n")
     return _RETURN_BEFORE_ENTRY.sub("\n", text).replace("\r", " ")

@@ -2,19 +2,27 @@
 
 import ast
 import csv
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from captioner.data.caption_files.collector import MAX_CAPTION_CHARACTERS, Collector, EntryError
-from captioner.data.caption_files.columns import IMAGE_SUFFIX, Columns, find_columns
+from captioner.data.caption_files.columns import (
+    IMAGE_SUFFIX,
+    Columns,
+    find_columns,
+    names_the_image,
+)
 from captioner.errors import CaptionerError
+
+logger = logging.getLogger(__name__)
 
 _DELIMITERS = "\t,;|"
 _LINES_SEARCHED_FOR_HEADER = 50
 _SEP_LINE = re.compile(r'"?sep=(.)', re.IGNORECASE)
-_IMAGE_CELL = re.compile(rf".*{IMAGE_SUFFIX}(#\d+)?")
-_SWALLOWED_ROW = re.compile(rf"\n\S*{IMAGE_SUFFIX}(#\d+)?[\t,;|]")
+IMAGE_CELL = re.compile(rf".*(?:{IMAGE_SUFFIX}|\.\w+#\d+)")
+_SWALLOWED_ROW = re.compile(rf"\n[^\t\n,;|]*(?:{IMAGE_SUFFIX}|\.\w+#\d+)[\t,;|]")
 _NUMBER_THEN_CAPTION = re.compile(r"(\d+)\s+(\S.*)")
 _LIST_CELL = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
 
@@ -25,6 +33,7 @@ class _Layout:
     columns: Columns
     width: int
     first_row: int  # An index into the file's lines.
+    header: str | None = None
 
 
 def read_table(text: str, into: Collector) -> str:
@@ -46,11 +55,11 @@ def _find_layout(lines: list[str], into: Collector) -> _Layout:
             cells = _cells_of_one_line(line, delimiter)
             try:
                 if columns := find_columns(tuple(cells)):
-                    return _Layout(delimiter, columns, len(cells), index + 1)
+                    return _Layout(delimiter, columns, len(cells), index + 1, line)
             except EntryError as error:
                 raise error.at(into.path, f"line {index + 1}") from error
             if columns := _columns_by_content(cells):
-                _refuse_unknown_header(lines[:index], delimiter, cells, into)
+                _check_lines_above(lines[bool(declared) : index], delimiter, into)
                 return _Layout(delimiter, columns, max(columns.captions[0] + 1, 2), index)
     first = next(line for line in lines if line.strip())
     raise CaptionerError(
@@ -65,36 +74,41 @@ def _cells_of_one_line(line: str, delimiter: str) -> list[str]:
 
 
 def _columns_by_content(cells: list[str]) -> Columns | None:
-    if len(cells) >= 2 and _IMAGE_CELL.fullmatch(cells[0]):
+    if len(cells) >= 2 and IMAGE_CELL.fullmatch(cells[0]):
         return Columns(captions=(2 if len(cells) > 2 and cells[1].isdigit() else 1,), name=0)
-    if len(cells) == 2 and _IMAGE_CELL.fullmatch(cells[1]):
+    if len(cells) == 2 and IMAGE_CELL.fullmatch(cells[1]):
         return Columns(captions=(0,), name=1)
     return None
 
 
-def _refuse_unknown_header(
-    above: list[str], delimiter: str, first_row: list[str], into: Collector
-) -> None:
-    """Only two columns, perhaps with the caption's number between, explain themselves."""
-    for number, line in enumerate(above, 1):
-        headings = [cell for cell in _cells_of_one_line(line, delimiter) if cell]
-        if len(headings) == len(first_row) > 2 + first_row[1].isdigit():
+def _check_lines_above(lines: list[str], delimiter: str, into: Collector) -> None:
+    """Above rows that explain themselves may stand a title, or a header in other words."""
+    rows = [_cells_of_one_line(line, delimiter) for line in lines]
+    skipped = [cells for cells in rows if any(cells)]
+    for cells in skipped:
+        if len(cells) > 1 and any(names_the_image(cell) for cell in cells):
             raise CaptionerError(
-                f"{into.path}, line {number}: cannot tell which of {', '.join(headings)[:100]} "
-                "to read; name the columns 'image' and 'caption'"
+                f"{into.path}: the header {delimiter.join(cells)[:80]!r} has no caption column; "
+                "name one 'caption'"
             )
+    if skipped:
+        logger.warning(
+            "%s: took %d line(s) for a title or header, beginning %r",
+            into.path,
+            len(skipped),
+            delimiter.join(skipped[0])[:60],
+        )
 
 
 def _rows(lines: list[str], layout: _Layout, into: Collector) -> Iterator[tuple[int, list[str]]]:
     """The line number and cells of each row that is neither blank nor the header again."""
-    header = lines[layout.first_row - 1] if layout.first_row else None
     index = layout.first_row
     while index < len(lines):
         try:
             cells, line_count = _row_at(lines, index, layout.delimiter)
         except EntryError as error:
             raise error.at(into.path, f"line {index + 1}") from error
-        if "".join(cells).strip() and lines[index] != header:
+        if "".join(cells).strip() and lines[index] != layout.header:
             yield index + 1, cells
         index += line_count
 
@@ -102,8 +116,9 @@ def _rows(lines: list[str], layout: _Layout, into: Collector) -> Iterator[tuple[
 def _row_at(lines: list[str], index: int, delimiter: str) -> tuple[list[str], int]:
     """The cells of the row that starts at `lines[index]`, and how many lines it takes."""
     line = lines[index]
-    if '"' not in line:
-        return line.split(delimiter), 1
+    as_typed = line.split(delimiter)
+    if '"' not in line or not any(cell.lstrip().startswith('"') for cell in as_typed):
+        return as_typed, 1
     rest = (lines[i].rstrip(" ") + "\n" for i in range(index, len(lines)))
     # Kaggle's Flickr30k file has a space after each pipe, and quotes that belong to the caption.
     reader = csv.reader(rest, delimiter=delimiter, strict=True, skipinitialspace=delimiter != "|")
@@ -116,7 +131,6 @@ def _row_at(lines: list[str], index: int, delimiter: str) -> tuple[list[str], in
     if delimiter in ",;" and line.count('"') % 2:
         raise EntryError("a quote opens a cell and is not closed")
     cells = _cells_of_one_line(line, delimiter)
-    as_typed = line.split(delimiter)
     writer_quotes_cells = line.startswith('"') and len(cells) > 1
     return (cells if writer_quotes_cells else as_typed), 1
 
@@ -128,7 +142,7 @@ def _fit(cells: list[str], layout: _Layout) -> list[object]:
     while len(cells) > width and not cells[-1].strip():
         cells = cells[:-1]
     if len(cells) > width:
-        if not ends_with_caption or layout.delimiter == "\t":
+        if not (ends_with_caption and layout.header) or layout.delimiter == "\t":
             raise EntryError(
                 f"{len(cells)} cells where {width} were expected; add a header that names "
                 f"every column, and quote any caption that holds {layout.delimiter!r}"

@@ -1,0 +1,158 @@
+"""score, compare, frequencies and setup-spice."""
+
+import io
+import json
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from click.testing import CliRunner
+
+from captioner.metrics import spice
+from captioner.metrics.results import write_results
+from pipelines.commands import main
+from tests.support.java import hide_java, stand_in_java
+
+TRUTH = {i: f"a {'red' if i % 2 else 'blue'} thing{i} beside item{i}" for i in range(30)}
+TEST = {i: TRUTH[i] for i in range(10, 30)}
+SCORE = "score results.json --captions captions.csv"
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [f"{i},{text},{'test' if i in TEST else 'train'}" for i, text in TRUTH.items()]
+    (tmp_path / "captions.csv").write_text("\n".join(["image_id,caption,split", *rows]))
+    write_results("results.json", TEST)
+
+
+def run(line, status=0):
+    result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def test_score_records_what_was_scored(tmp_path):
+    report = json.loads(run(f"{SCORE} --json --per-image each.json").stdout)
+    assert (report["Bleu_4"], report["ROUGE_L"], report["CIDEr"]) == pytest.approx((1, 1, 10))
+    assert [report[key] for key in ("split", "images", "missing")] == ["test", 20, 0]
+    each = json.loads((tmp_path / "each.json").read_text())
+    assert [(row["image_id"], row["ROUGE_L"]) for row in each] == [(i, 1) for i in TEST]
+
+
+def test_score_as_text():
+    lines = run(f"{SCORE} --metrics CIDEr").stdout.splitlines()
+    assert lines == ["20 images of the test split", "CIDEr    10.0000"]
+
+
+def test_missing_images_are_reported():
+    write_results("results.json", {i: TEST[i] for i in range(12, 30)})
+    result = run(f"{SCORE} --json")
+    assert "missing 2 of the 20 images of the test split (10, 11)" in result.stderr
+    assert json.loads(result.stdout)["missing"] == 2
+
+
+def test_extra_images_are_refused():
+    write_results("results.json", TEST | {99: "x"})
+    assert "1 extra image id(s) of 21 (99)" in run(SCORE, status=1).stderr
+
+
+def test_one_split_of_larger_results():
+    write_results("results.json", TRUTH)
+    result = run(f"{SCORE} --split train --json")
+    assert json.loads(result.stdout)["images"] == 10
+    assert "left out 20 result(s)" in result.stderr
+    assert "it has test, train" in run(f"{SCORE} --split val", status=1).stderr
+
+
+def test_images_without_references(tmp_path):
+    (tmp_path / "captions.csv").write_text(json.dumps({"images": [{"id": i} for i in TEST]}))
+    assert "only COCO's server can score" in run(SCORE, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    "line", [f"{SCORE} --per-image results.json", "frequencies captions.csv --out captions.csv"]
+)
+def test_an_input_is_never_overwritten(line):
+    assert "would overwrite" in run(line, status=2).stderr
+
+
+def test_stored_frequencies_score_a_single_image():
+    write_results("results.json", {10: TEST[10]})
+    assert json.loads(run(f"{SCORE} --json").stdout)["CIDEr"] == 0
+    made = run("frequencies captions.csv --split train --out train.json --json")
+    assert json.loads(made.stdout)["images"] == 10
+    report = json.loads(run(f"{SCORE} --frequencies train.json --json").stdout)
+    assert (report["CIDEr"], report["frequencies"]) == (pytest.approx(10), "train.json")
+
+
+def test_a_metric_that_cannot_run_is_reported_before_any_file_is_read(tmp_path, monkeypatch):
+    hide_java(monkeypatch, tmp_path)
+    assert "METEOR needs Java" in run("score no --captions no --metrics meteor", status=1).stderr
+
+
+def test_a_metric_that_dies_costs_no_other_score(tmp_path, monkeypatch):
+    stand_in_java(tmp_path, monkeypatch, "sys.exit('no heap')")
+    result = run(f"{SCORE} --metrics meteor,rouge --json", status=1)
+    assert json.loads(result.stdout)["ROUGE_L"] == 1
+    assert "no heap" in result.stderr
+
+
+@pytest.mark.parametrize("line", [SCORE, "compare results.json --captions captions.csv"])
+def test_torch_is_not_imported(line):
+    code = "import sys; from pipelines.commands import main; main(standalone_mode=False); "
+    code += "sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code, *line.split()], check=True, capture_output=True)
+
+
+def test_compare_tells_a_difference_from_noise():
+    write_results("poor.json", dict.fromkeys(TEST, "a red thing"))
+    write_results("close.json", TEST | {10: "a thing"})
+    line = "compare results.json poor.json close.json --captions captions.csv --metrics cider"
+    *_, poor, close = run(line).stdout.splitlines()
+    assert poor.endswith("worse")
+    assert close.endswith("within noise")
+    first, poor, close = json.loads(run(f"{line} --json").stdout)["systems"]
+    assert (first["record"]["images"], first["differences"]) == (20, {})
+    assert poor["differences"]["CIDEr"]["high"] < 0
+    assert close["differences"]["CIDEr"]["within_noise"]
+
+
+def test_compare_needs_references_and_the_same_images():
+    write_results("fewer.json", {10: "a"})
+    line = "compare results.json fewer.json"
+    assert "--captions" in run(line, status=2).stderr
+    assert "19 are in only one" in run(f"{line} --captions captions.csv", status=1).stderr
+
+
+@pytest.fixture
+def stanford_zip(tmp_path, monkeypatch):
+    stand_in_java(tmp_path, monkeypatch, "")
+    monkeypatch.setenv("CAPTIONER_CACHE", str(tmp_path / "cache"))
+    jar = io.BytesIO()
+    zipfile.ZipFile(jar, "w").close()
+    with zipfile.ZipFile("stanford.zip", "w") as archive:
+        for name in ("stanford-corenlp-3.6.0.jar", "stanford-corenlp-3.6.0-models.jar", "other"):
+            archive.writestr(f"stanford-corenlp-full-2015-12-09/{name}", jar.getvalue())
+    return tmp_path / "stanford.zip"
+
+
+def test_setup_spice_from_an_archive(stanford_zip):
+    assert "not a whole zip" in run("setup-spice --archive captions.csv", status=1).stderr
+    assert not spice.has_corenlp()
+    run(f"setup-spice --archive {stanford_zip.name}")
+    assert spice.has_corenlp()
+    assert len(list(spice.corenlp_folder().iterdir())) == 2
+
+
+def test_setup_spice_downloads_once(stanford_zip, monkeypatch):
+    def fetch(url, destination):
+        destination.parent.mkdir()
+        return stanford_zip.rename(destination)
+
+    monkeypatch.setattr("extract.fetch.fetch", fetch)
+    run("setup-spice")
+    run("setup-spice")
+    assert [path.name for path in spice.corenlp_folder().parent.iterdir()] == ["corenlp-3.6.0"]
+    assert spice.has_corenlp()
