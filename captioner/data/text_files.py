@@ -31,7 +31,7 @@ def decode_file(path: Path) -> str:
     except OSError as error:
         raise CaptionerError(f"{path}: {error.strerror}") from error
     # Despite its home, this tells UTF-8, UTF-16 and UTF-32 apart in any text, BOM or not.
-    encoding = json.detect_encoding(data)
+    encoding: str = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

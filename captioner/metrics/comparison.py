@@ -70,6 +70,8 @@ def compare(
                 metrics=metrics,
                 device=device,
             )
+            if not done.references:
+                raise CaptionerError(f"{run}: its {split} split has no references to score against")
             scored[run] = ScoredResults(done.captions, done.references, done.scores, done.record)
         source = _as_caption_file(scored[runs[0]], runs[0], split)
     elif captions and files:
@@ -101,12 +103,12 @@ def _as_caption_file(scored: ScoredResults, run: Path, split: Any) -> CaptionFil
 
 
 def _check_comparable(first: ScoredResults, second: ScoredResults, names: str) -> None:
-    if unshared := sorted(first.captions.keys() ^ second.captions.keys(), key=str):
+    if unshared := sorted(first.references.keys() ^ second.references.keys(), key=str):
         raise CaptionerError(
             f"{names} do not caption the same images: {len(unshared):,} are in only one "
             f"({examples(unshared)})"
         )
-    for image in first.captions:
+    for image in first.references:
         if sorted(first.references[image]) != sorted(second.references[image]):
             raise CaptionerError(
                 f"{names} have different references for image {image}; choose with --captions"

@@ -22,7 +22,7 @@ class ScoredResults:
     references: dict[ImageId, tuple[str, ...]]
     scores: Scores
     record: dict[str, Any]
-    """What was scored. A results file does not say how it was decoded, so `decoding` is None."""
+    """What was scored. A results file does not say how it was decoded, so `decode` is None."""
 
 
 def score_results(
@@ -66,7 +66,7 @@ def score_results(
         "split": split,
         "images": len(candidates),
         "missing": len(missing),
-        "decoding": None,
+        "decode": None,
         "results": str(results),
         "captions": str(source.path),
         "frequencies": str(frequencies) if frequencies else None,

@@ -9,10 +9,12 @@ import zipfile
 import pytest
 from click.testing import CliRunner
 
+from captioner.evaluation import evaluate
 from captioner.metrics import spice
 from captioner.metrics.results import write_results
 from pipelines.commands import main
 from tests.support.java import hide_java, stand_in_java
+from tests.support.tiny import make_run
 
 TRUTH = {i: f"a {'red' if i % 2 else 'blue'} thing{i} beside item{i}" for i in range(30)}
 TEST = {i: TRUTH[i] for i in range(10, 30)}
@@ -124,6 +126,19 @@ def test_compare_needs_references_and_the_same_images():
     line = "compare results.json fewer.json"
     assert "--captions" in run(line, status=2).stderr
     assert "19 are in only one" in run(f"{line} --captions captions.csv", status=1).stderr
+
+
+def test_compare_sets_a_run_beside_results_files(tmp_path):
+    evaluation = evaluate(make_run(tmp_path), "test", device="cpu")
+    write_results("own.json", evaluation.captions)
+    write_results("ideal.json", {key: texts[0] for key, texts in evaluation.references.items()})
+    report = json.loads(run("compare run own.json ideal.json --device cpu --json").stdout)
+    first, own, ideal = report["systems"]
+    assert first["record"]["split"] == own["record"]["split"] == "test"
+    assert first["record"]["decode"] == json.loads(json.dumps(evaluation.record["decode"]))
+    assert first["scores"]["CIDEr"]["value"] == pytest.approx(evaluation.scores.overall["CIDEr"])
+    assert {change["p_value"] for change in own["differences"].values()} == {1}
+    assert ideal["scores"]["ROUGE_L"] == {"value": 1, "low": 1, "high": 1}
 
 
 @pytest.fixture
