@@ -35,11 +35,9 @@ def fetch(url: str, destination: Path, sha256: str | None = None, md5: str | Non
         destination.parent.mkdir(parents=True, exist_ok=True)
         lock = _beside(destination, ".lock")
         with FileLock(lock):
-            try:
-                if not destination.exists():  # Another process may have finished meanwhile.
-                    _download(url, destination, digests)
-            finally:
-                lock.unlink(missing_ok=True)  # filelock lets those who wait lock a new file.
+            if not destination.exists():  # Another process may have finished meanwhile.
+                _download(url, destination, digests)
+        lock.unlink(missing_ok=True)  # Safe only now, when no holder has anything left to do.
     elif fault := _wrong_digest(destination, digests):
         raise ExtractError(f"{destination}: {fault}; delete it to download it again")
     return destination

@@ -27,7 +27,7 @@ class Archive:
     part: str
     folders: tuple[str, ...]  # the addresses that hold it, the publisher's first
     outputs: dict[str, str]  # a file or folder in the zip, and its place in the data set's folder
-    # The publishers list no checksums. These are the ones that other toolkits have recorded.
+    # As recorded by other toolkits, not by the publishers.
     md5: str | None = None
     sha256: str | None = None
 

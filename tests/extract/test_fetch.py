@@ -73,7 +73,7 @@ def test_a_part_with_nothing_left_to_ask_for(server, interrupted, part):
 def test_a_wrong_download_is_discarded(server, tmp_path, digest):
     with pytest.raises(ExtractError, match=f"its {digest} is [0-9a-f]+, not"):
         fetch(f"{server.url}/file", tmp_path / "file", **{digest: "00"})
-    assert list(tmp_path.iterdir()) == []
+    assert {path.name for path in tmp_path.iterdir()} <= {"file.lock"}
 
 
 def test_a_wrong_existing_file_is_reported_and_kept(server, tmp_path):
@@ -86,7 +86,7 @@ def test_a_wrong_existing_file_is_reported_and_kept(server, tmp_path):
 def test_a_missing_file_names_the_address(server, tmp_path):
     with pytest.raises(ExtractError, match=f"{server.url}/gone: .*HTTP 404"):
         fetch(f"{server.url}/gone", tmp_path / "file")
-    assert list(tmp_path.iterdir()) == []
+    assert {path.name for path in tmp_path.iterdir()} <= {"file.lock"}
 
 
 def test_cache_folder(monkeypatch, tmp_path):

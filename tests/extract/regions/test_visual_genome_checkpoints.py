@@ -171,7 +171,7 @@ def test_a_failed_download_says_what_to_do(server, tmp_path, files):
     advice = r"Get bua-caffe-frcn-r101-k10-100.pth .* regions.weights=FILE; --preset light"
     with pytest.raises(ExtractError, match=advice):
         visual_genome.find_weights(RegionSettings())
-    assert list((tmp_path / "cache").iterdir()) == []
+    assert {path.suffix for path in (tmp_path / "cache").iterdir()} <= {".lock"}
 
 
 def test_a_missing_back_end_is_reported_before_any_download(server, monkeypatch):
