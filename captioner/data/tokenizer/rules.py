@@ -115,7 +115,7 @@ RULES = (
     _rule(f"{_CLITIC}|{_NEGATION}", before="[^A-Za-z]", spell=_straight_quotes),
     # The web.
     _rule(_TAG, spell=_unbroken),
-    _rule(f"(?i:https?)://{_URL_PATH}"),
+    _rule(r'(?i:https?)://[^ \n"<>|(){}]+[^ \n"<>|.!?(){},\-]'),
     _rule(f"{_WWW_HOST}(?:/{_URL_PATH})?"),
     _rule(f"{_BARE_HOST}(?:/{_URL_PATH})?"),
     _rule(rf'<?[A-Za-z0-9][^ \n\xa0"<>|(){{}}]{{,64}}@(?:{_EMAIL_PART}\.)*{_EMAIL_PART}>?'),
