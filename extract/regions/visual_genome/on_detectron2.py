@@ -1,5 +1,6 @@
 """The network on stock detectron2 0.6: what it lacks is added through its registries."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -57,7 +58,9 @@ class Detectron2Network:
         generator = self._model.proposal_generator
         generator.min_box_size = CAFFE_MIN_SIDE * scale if self._caffe_rules else 0
         sizes_only = ImageList(torch.empty(0), [size])
-        (found,), _ = generator(sizes_only, {"res4": feature_map})
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.meshgrid")  # detectron2's own, and harmless
+            (found,), _ = generator(sizes_only, {"res4": feature_map})
         return found.proposal_boxes.tensor, found.objectness_logits
 
     def describe(self, feature_map: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
