@@ -64,7 +64,9 @@ def run(name, out, *options):
 
 
 def files_in(folder):
-    paths = (path for path in folder.rglob("*") if path.is_file() and not path.name.endswith(".lock"))
+    paths = (
+        path for path in folder.rglob("*") if path.is_file() and not path.name.endswith(".lock")
+    )
     return {path.relative_to(folder).as_posix() for path in paths}
 
 
