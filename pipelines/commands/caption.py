@@ -1,4 +1,4 @@
-import itertools
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -6,6 +6,12 @@ from typing import Any
 import click
 
 from pipelines.commands import _shared
+
+preset_option = click.option(
+    "--preset",
+    type=click.Choice(["paper", "light"]),
+    help="The extractor, for a run trained on imported features.",
+)
 
 
 @click.command("caption")
@@ -19,12 +25,16 @@ from pipelines.commands import _shared
     show_default=True,
 )
 @click.option("--n-best", type=click.IntRange(min=1), default=1, help="Captions for each image.")
-@_shared.stage_option
 @click.option(
-    "--preset",
-    type=click.Choice(["paper", "light"]),
-    help="The extractor, for a run trained on imported features.",
+    "--attention",
+    "figures",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Also draw, as a PNG for each image, where the model looked for each word.",
 )
+@click.option("--font", type=_shared.PATH, help="A font for those figures' words.")
+@_shared.stage_option
+@preset_option
 @_shared.set_option
 @click.option("--seed", type=click.IntRange(0, 2**63), default=0, help="For decode.method=sample.")
 @_shared.device_option
@@ -34,6 +44,8 @@ def command(
     runs: tuple[Path, ...],
     form: str,
     n_best: int,
+    figures: Path | None,
+    font: Path | None,
     assignments: tuple[str, ...],
     seed: int,
     as_json: bool,
@@ -43,9 +55,13 @@ def command(
     from captioner.predictor import seeded
     from captioner.settings import parse_assignments
     from extract.images import ImageError, decode_image, find_images
+    from pipelines.attention_figure import draw_attention, load_font, save_figure
     from pipelines.caption_output import format_captions
-    from pipelines.captioning import Captioner
+    from pipelines.captioning import Caption, Captioner
 
+    if font and not figures:
+        raise click.UsageError("--font is for the figures of --attention")
+    load_font(font)
     found = find_images(paths)
     captioner = Captioner.load(runs, settings=parse_assignments(assignments), **options)
     most = 1 if form == "coco" else captioner.predictor.most_candidates
@@ -54,20 +70,32 @@ def command(
             "COCO results hold one" if form == "coco" else "raise decode.beam or decode.samples"
         )
         raise click.UsageError(f"--n-best {n_best} is above the {most} on offer; {advice}")
+    if figures:
+        figures.mkdir(parents=True, exist_ok=True)
     skipped = {}
+    in_batch: deque[tuple[str, Path, Any]] = deque()
 
-    def readable() -> Iterator[tuple[str, Any]]:
+    def readable() -> Iterator[Any]:
         for image in found:
             name = _shared.printable(image.given)
             try:
-                yield name, decode_image(image.path)
+                picture = decode_image(image.path)
             except ImageError as error:
                 skipped[name] = error.cause
+                continue
+            in_batch.append((name, image.path, picture))
+            yield picture
 
-    named, pictures = itertools.tee(readable())
-    captions = captioner.caption_all(picture for _, picture in pictures)
-    pairs = zip((name for name, _ in named), captions, strict=True)
+    def captioned() -> Iterator[tuple[str, Caption]]:
+        for caption in captioner.caption_all(readable(), attention=bool(figures)):
+            name, path, picture = in_batch.popleft()
+            if figures:
+                save_figure(draw_attention(picture, caption, title=name, font=font), figures, path)
+            yield name, caption
+
     with seeded(seed, captioner.predictor.device):
-        for line in format_captions(pairs, "json" if as_json else form, n_best):
+        for line in format_captions(captioned(), "json" if as_json else form, n_best):
             click.echo(line)
+    if figures and len(skipped) < len(found):
+        click.echo(f"The figures are in {_shared.printable(figures)}", err=True)
     _shared.exit_if_skipped(skipped)

@@ -11,7 +11,7 @@ from pipelines.commands import _shared
 @_shared.device_option
 @_shared.json_option
 def command(out: Path, workers: int | None, device: str, as_json: bool) -> None:
-    """The whole flow on drawn scenes: extract, train, caption."""
+    """The whole flow on drawn scenes: extract, train, caption, report."""
     from captioner.devices import keep_freed_memory
     from pipelines.demo import run_demo
 
@@ -30,3 +30,4 @@ def command(out: Path, workers: int | None, device: str, as_json: bool) -> None:
         f"\n{right} of {len(result.scenes)} unseen scenes have every colour and shape right."
     )
     click.echo(f"The run is in {result.run}")
+    click.echo(f"Open the report in a browser: {result.report}")

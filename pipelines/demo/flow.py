@@ -1,4 +1,4 @@
-"""Draw, extract, train, and caption scenes that the model has not seen."""
+"""Draw, extract, train, caption scenes that the model has not seen, and write a report."""
 
 import json
 import logging
@@ -11,6 +11,7 @@ from extract.store.files import atomic_write, holds_other_files
 from pipelines.captioning import Captioner
 from pipelines.demo.scenes import Scene, draw_scene
 from pipelines.extraction import extract_features
+from pipelines.report import write_report
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class CaptionedScene:
 class DemoResult:
     run: Path
     scenes: list[CaptionedScene]
+    report: Path
 
 
 def run_demo(out: Path, *, workers: int | None = None, device: str = "auto") -> DemoResult:
@@ -47,17 +49,17 @@ def run_demo(out: Path, *, workers: int | None = None, device: str = "auto") -> 
     out.mkdir(parents=True, exist_ok=True)
     (out / _MARKER).touch()
     known = TRAINING_SCENES + VALIDATION_SCENES
-    logger.info("1/4 Drawing %d scenes in %s", known + UNSEEN_SCENES, out)
+    logger.info("1/5 Drawing %d scenes in %s", known + UNSEEN_SCENES, out)
     scenes = _draw(out / "images", range(known))
     unseen = _draw(out / "unseen", range(known, known + UNSEEN_SCENES))
     _write_captions(out / "captions.jsonl", scenes)
 
-    logger.info("2/4 Extracting their grid and region features")
+    logger.info("2/5 Extracting their grid and region features")
     extract_features(
         out / "images", out / "features", preset="light", workers=workers, device=device
     )
 
-    logger.info("3/4 Training BiTMulV")
+    logger.info("3/5 Training BiTMulV")
     run = out / "run"
     train(
         out / "features",
@@ -68,13 +70,16 @@ def run_demo(out: Path, *, workers: int | None = None, device: str = "auto") -> 
         device=device,
     )
 
-    logger.info("4/4 Captioning the unseen scenes")
+    logger.info("4/5 Captioning the unseen scenes")
     captions = Captioner.load(run, device=device).caption_all(unseen)
     results = [
         CaptionedScene(path, caption.text, scene.captions()[0], scene.is_described_by(caption.text))
         for (path, scene), caption in zip(unseen.items(), captions, strict=True)
     ]
-    return DemoResult(run, results)
+
+    logger.info("5/5 Writing the report")
+    report = write_report(run, out / "report.html", device=device)
+    return DemoResult(run, results, report.path)
 
 
 def _draw(folder: Path, seeds: range) -> dict[Path, Scene]:

@@ -1,0 +1,48 @@
+from typing import Any
+
+import click
+
+from pipelines.commands import _scoring, _shared
+
+
+@click.command("report")
+@click.option(
+    "--run",
+    "runs",
+    type=_shared.PATH,
+    multiple=True,
+    required=True,
+    help="A run; repeat to compare others with the first.",
+)
+@click.option("--out", type=_shared.PATH, default="report.html", show_default=True)
+@click.option("--split", type=_scoring.SPLIT, default="val", show_default=True)
+@click.option(
+    "--gallery",
+    type=click.IntRange(min=0),
+    default=200,
+    show_default=True,
+    help="The most images to show. Scores are of the whole split.",
+)
+@click.option("--images", type=_shared.PATH, help="The images' folder, if moved or imported.")
+@_shared.features_option
+@_shared.captions_option
+@_shared.stage_option
+@_scoring.metrics_option
+@_shared.set_option
+@_shared.device_option
+@_shared.json_option
+def command(assignments: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Write one HTML file of scores, curves, captions and attention."""
+    from captioner.settings import parse_assignments
+    from pipelines.report import write_report
+
+    result = write_report(settings=parse_assignments(assignments), **options)
+    if as_json:
+        _shared.echo_json(vars(result))
+    else:
+        megabytes = result.path.stat().st_size / 1e6
+        click.echo(
+            f"The report is in {_shared.printable(result.path)} ({megabytes:.1f} MB; it shows "
+            f"{result.shown:,} of the {result.split} split's {result.images:,} images)"
+        )
+    _scoring.fail_for(result.failures)

@@ -1,0 +1,63 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pipelines.commands import _shared
+from pipelines.commands.caption import preset_option
+
+
+@click.command("serve")
+@_shared.runs_option
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    show_default=True,
+    help="0 takes any free one.",
+)
+@click.option(
+    "--max-upload",
+    type=click.IntRange(min=1),
+    default=20,
+    show_default=True,
+    metavar="MB",
+    help="A larger request gets status 413.",
+)
+@click.option(
+    "--max-queue",
+    type=click.IntRange(min=1),
+    default=32,
+    show_default=True,
+    help="Requests in hand at once; one more gets status 503.",
+)
+@_shared.stage_option
+@preset_option
+@_shared.set_option
+@_shared.device_option
+@_shared.json_option
+def command(
+    runs: tuple[Path, ...],
+    host: str,
+    port: int,
+    max_upload: int,
+    max_queue: int,
+    assignments: tuple[str, ...],
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Keep a run loaded behind a web page and a JSON API."""
+    from captioner.settings import parse_assignments
+    from pipelines.captioning import Captioner
+    from pipelines.server import Limits, create_app, listen, serve, url_of
+
+    settings = parse_assignments(assignments)
+    with listen(host, port) as listener:  # first, so that a busy port wastes no loading
+        captioner = Captioner.load(runs, settings=settings, **options)
+        app = create_app(captioner, Limits(upload_bytes=max_upload * 10**6, queue=max_queue))
+        if as_json:
+            _shared.echo_json({"url": url_of(listener)})
+        else:
+            click.echo(f"Serving at {url_of(listener)} (Ctrl-C stops it)")
+        serve(app, listener)

@@ -1,0 +1,35 @@
+"""Captions and images in the form that viewer.js shows."""
+
+import base64
+import io
+from typing import Any
+
+from PIL import Image
+
+from pipelines.captioning import Caption
+
+
+def describe(caption: Caption) -> dict[str, Any]:
+    """As JSON. It is also the HTTP API's reply, whose schema is in server/schema.py."""
+    candidates = [
+        {"caption": found.text, "logprob": found.logprob, "direction": found.direction}
+        for found in caption.candidates
+    ]
+    described = {**candidates[0], "words": caption.text.split(" "), "candidates": candidates}
+    if looked := caption.attention:
+        described["attention"] = {
+            "view": looked.view,
+            "boxes": looked.boxes.astype(float).round(1).tolist(),
+            "weights": looked.weights.astype(float).round(4).tolist(),
+        }
+    return described
+
+
+def thumbnail(picture: Image.Image, side: int) -> str:
+    """A `data:` URL of a JPEG, `side` pixels at most, with none of the original's metadata."""
+    small = picture.copy()
+    small.thumbnail((side, side))
+    small.info = {}
+    encoded = io.BytesIO()
+    small.save(encoded, "JPEG", quality=80, optimize=True)
+    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()

@@ -1,0 +1,113 @@
+// An image, and sentences whose words light it up. Users' text only ever becomes text nodes.
+
+const data = JSON.parse(document.getElementById("data").textContent);
+
+const DARKEST = 0.75; // as in attention_figure.py
+const REGION_RASTER = 256;
+
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+/** The total weight of the boxes over each cell of a side x side raster, row by row. */
+function heatMap(boxes, weights, side) {
+  const heat = new Float32Array(side * side);
+  boxes.forEach((box, n) => {
+    const [left, top, right, bottom] = box.map((edge) => Math.round(edge * side));
+    for (let y = top; y < bottom; y++) {
+      for (let x = left; x < right; x++) heat[y * side + x] += weights[n];
+    }
+  });
+  return heat;
+}
+
+class Picture {
+  #shade = element("canvas", { hidden: true, width: 1, height: 1 });
+  #strongest = element("div", { hidden: true, className: "strongest" });
+
+  /** Without a `source`, attention is drawn on a blank. */
+  constructor(source, description, width, height) {
+    const image = source
+      ? element("img", { src: source, alt: description })
+      : element("div", { className: "missing note" }, "Image not found");
+    const frame = element("div", { className: "frame" }, image, this.#shade, this.#strongest);
+    frame.style.setProperty("--shape", width / height);
+    this.element = element("div", { className: "stage" }, frame);
+  }
+
+  /** `boxes` are in fractions of the image's width and height. */
+  light(view, boxes, weights) {
+    // The browser smooths a grid's few cells as it stretches them.
+    const side = view === "grid" ? Math.sqrt(boxes.length) : REGION_RASTER;
+    const heat = heatMap(boxes, weights, side);
+    const peak = heat.reduce((a, b) => Math.max(a, b)) || 1;
+    const pixels = new ImageData(side, side);
+    heat.forEach((value, n) => (pixels.data[4 * n + 3] = 255 * DARKEST * (1 - value / peak)));
+    Object.assign(this.#shade, { hidden: false, width: side, height: side });
+    this.#shade.getContext("2d").putImageData(pixels, 0, 0);
+
+    const [left, top, right, bottom] = boxes[weights.indexOf(Math.max(...weights))];
+    this.#strongest.hidden = view === "grid";
+    for (const [name, share] of Object.entries({ left, top, width: right - left, height: bottom - top })) {
+      this.#strongest.style[name] = `${100 * share}%`;
+    }
+  }
+
+  clear() {
+    this.#shade.hidden = this.#strongest.hidden = true;
+  }
+}
+
+/** Each word answers to the pointer, a tap and the focus. Arrow keys move along the sentence. */
+function sentence({ caption, words, attention, width, height }, picture) {
+  const line = element("p", { className: "sentence", dir: "auto" });
+  if (!attention) {
+    line.append(caption);
+    return line;
+  }
+  const boxes = attention.boxes.map((box) =>
+    box.map((edge, n) => Math.min(1, Math.max(0, edge / (n % 2 ? height : width)))),
+  );
+  const buttons = words.map((word, n) => element("button", { tabIndex: n ? -1 : 0 }, word));
+  const show = (chosen) => {
+    buttons.forEach((button, n) => button.classList.toggle("lit", n === chosen));
+    if (chosen < 0) picture.clear();
+    else picture.light(attention.view, boxes, attention.weights[chosen]);
+  };
+  buttons.forEach((button, n) => {
+    button.onpointerenter = button.onfocus = () => show(n);
+    button.onclick = () => button.focus(); // Safari does not, by itself
+    button.onblur = () => show(-1);
+    button.onkeydown = (event) => {
+      const step = getComputedStyle(line).direction === "rtl" ? -1 : 1;
+      const next = { ArrowLeft: n - step, ArrowRight: n + step, Home: 0, End: words.length - 1 }[event.key];
+      if (next === undefined || event.altKey || event.metaKey) return;
+      event.preventDefault();
+      buttons[next]?.focus();
+    };
+    button.addEventListener("focus", () => buttons.forEach((other) => (other.tabIndex = other === button ? 0 : -1)));
+    line.append(button, " ");
+  });
+  line.onpointerleave = () => show(buttons.indexOf(document.activeElement));
+  Object.assign(line, { role: "toolbar", ariaLabel: caption });
+  return line;
+}
+
+/** Each decoder's best sentence; nothing for a model that writes in one direction. */
+function directions({ candidates, direction: winner }) {
+  const best = ["forward", "backward"].map((name) => candidates.find((found) => found.direction === name));
+  if (!best.every(Boolean)) return "";
+  const rows = best.map(({ caption, logprob, direction }) => {
+    const won = direction === winner;
+    return element(
+      "li",
+      { className: won ? "chosen" : "" },
+      element("span", {}, direction),
+      element("span", { dir: "auto" }, caption, " ", won ? element("b", {}, "chosen") : ""),
+      element("span", { title: "Log-probability" }, logprob.toFixed(2).replace("-", "−")),
+    );
+  });
+  return element("ul", { className: "directions" }, ...rows);
+}

@@ -1,0 +1,113 @@
+"""The gallery's cards: an image, its references, and each run's caption and attention."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from captioner.data.caption_files import ImageId
+from captioner.data.features import load_batches
+from captioner.decoding import Hypothesis
+from captioner.decoding.attention import attention_weights
+from captioner.evaluation import Evaluation
+from captioner.predictor import Predictor
+from extract.store import FeatureStore
+from pipelines.captioning import Attention, Candidate, Caption, grid_boxes
+from pipelines.pages import describe, thumbnail
+from pipelines.report.pictures import Pictures
+from pipelines.report.scores import LABELS
+
+_THUMBNAIL_SIDE = 384
+_BLANK_SIZE = (400, 300)
+
+
+class Gallery:
+    """The first run that is added decides which images are shown."""
+
+    def __init__(self, limit: int, pictures: Pictures) -> None:
+        self._limit, self._pictures = limit, pictures
+        self._images: list[ImageId] | None = None
+        self.metric: str | None = None  # the score that cards show
+        self.cards: list[dict[str, Any]] = []
+
+    def add_run(self, predictor: Predictor, store: FeatureStore, evaluation: Evaluation) -> None:
+        if self._images is None:
+            self.metric = next((key for key in LABELS if key in evaluation.scores.overall), None)
+            ranked = sorted(evaluation.captions, key=lambda i: self._score(evaluation, i) or 0)
+            self._images = evenly_spaced(ranked[::-1], self._limit)
+            self.cards = [self._card(store, evaluation, image) for image in self._images]
+        keys = [evaluation.keys[image] for image in self._images]
+        candidates = [evaluation.candidates[image] for image in self._images]
+        looked = _stored_attention(predictor, store, keys, [found[0] for found in candidates])
+        view = predictor.models[0].views[0]
+        for image, card, key, found, weights in zip(
+            self._images, self.cards, keys, candidates, looked, strict=True
+        ):
+            width, height = store.image_size(key)
+            size = (width, height) if width and height else card["size"]
+            boxes = _boxes(store, key, view, weights.shape[1], size)
+            attention = None if boxes is None else Attention(view, boxes, weights)
+            described = describe(_best_of_each_direction(predictor, found, attention))
+            score = self._score(evaluation, image)
+            card["runs"].append({**described, "width": size[0], "height": size[1], "score": score})
+
+    def _card(self, store: FeatureStore, evaluation: Evaluation, image: ImageId) -> dict[str, Any]:
+        key = evaluation.keys[image]
+        picture = self._pictures.read(key)
+        return {
+            "name": key,
+            "picture": thumbnail(picture, _THUMBNAIL_SIDE) if picture else None,
+            "size": picture.size if picture else _size_without_picture(store, key),
+            "references": evaluation.references.get(image, ()),
+            "runs": [],
+        }
+
+    def _score(self, evaluation: Evaluation, image: ImageId) -> float | None:
+        return evaluation.scores.per_image.get(image, {}).get(self.metric or "")
+
+
+def evenly_spaced(ranked: Sequence[ImageId], limit: int) -> list[ImageId]:
+    """From the best to the worst, so that a sample flatters no model."""
+    places = np.linspace(0, len(ranked) - 1, min(limit, len(ranked)))
+    return [ranked[round(place)] for place in places]
+
+
+def _stored_attention(
+    predictor: Predictor, store: FeatureStore, keys: list[str], captions: list[Hypothesis]
+) -> Iterator[np.ndarray]:
+    model, size = predictor.models[0], predictor.runs[0].settings.runtime.decode_batch_size
+    spans = [slice(start, start + size) for start in range(0, len(keys), size)]
+    batches = load_batches(store, [keys[span] for span in spans], model.views, predictor.device)
+    for span, features in zip(spans, batches, strict=True):
+        yield from attention_weights(model, features, captions[span])
+
+
+def _boxes(
+    store: FeatureStore, key: str, view: str, count: int, size: tuple[int, int]
+) -> np.ndarray | None:
+    """None for imported features that do not say where in the image they are from."""
+    if view == "regions":
+        return store.read(key, [view]).boxes
+    side = math.isqrt(count)
+    return grid_boxes(*size, side) if side * side == count else None
+
+
+def _size_without_picture(store: FeatureStore, key: str) -> tuple[int, int]:
+    record = store.read(key, ["regions"])
+    if record.width and record.height:
+        return record.width, record.height
+    if record.boxes is None:
+        return _BLANK_SIZE
+    right, bottom = record.boxes[:, 2:].max(0).clip(1)
+    return math.ceil(right), math.ceil(bottom)
+
+
+def _best_of_each_direction(
+    predictor: Predictor, found: Sequence[Hypothesis], attention: Attention | None
+) -> Caption:
+    best: dict[str, Candidate] = {}
+    for h in found:
+        best.setdefault(h.direction, Candidate(predictor.text(h), h.logprob, h.direction))
+    candidates = tuple(best.values())
+    return Caption(**vars(candidates[0]), candidates=candidates, attention=attention)

@@ -1,0 +1,77 @@
+"""The table of scores: each run's intervals, and its differences from the first run."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from captioner.data.caption_files import CaptionedImage
+from captioner.errors import CaptionerError
+from captioner.evaluation import Evaluation
+from captioner.metrics.results import examples
+from captioner.metrics.significance import Difference, Interval, bootstrap_intervals, paired_test
+from captioner.predictor import Predictor
+
+LABELS = {
+    "CIDEr": "CIDEr-D",
+    "Bleu_4": "BLEU-4",
+    "Bleu_3": "BLEU-3",
+    "Bleu_2": "BLEU-2",
+    "Bleu_1": "BLEU-1",
+    "ROUGE_L": "ROUGE-L",
+    "METEOR": "METEOR",
+    "SPICE": "SPICE",
+}
+STAGE_NAMES = {"xe": "cross-entropy", "scst": "self-critical"}
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """What the page needs of a run, without its model: many of those would not fit in memory."""
+
+    name: str
+    facts: list[str]
+    evaluation: Evaluation
+    log: list[dict[str, Any]]
+
+    @classmethod
+    def of(cls, name: str, predictor: Predictor, evaluation: Evaluation) -> "Entrant":
+        run, model, decoding = predictor.runs[0], predictor.models[0], predictor.settings
+        stage = run.choose_stage(predictor.stages[0])
+        facts = [
+            f"{run.record.model}, {run.record.size} size",
+            f"{sum(parameter.numel() for parameter in model.parameters()):,} parameters",
+            " and ".join(model.views),
+            f"{STAGE_NAMES[stage]} weights of epoch {run.stages()[stage]['epoch']:.4g}",
+            f"beam {decoding.beam}" if decoding.method == "beam" else f"{decoding.method} decoding",
+            f"{evaluation.record['words']:.1f} words a caption",
+        ]
+        return cls(name, facts, evaluation, run.log())
+
+
+@dataclass(frozen=True)
+class Table:
+    metrics: dict[str, str]  # each key's label
+    intervals: list[dict[str, Interval]]  # for each run
+    differences: list[dict[str, Difference]]  # none for the first
+
+
+def tabulate(runs: Sequence[Entrant]) -> Table:
+    scored = [run.evaluation.scores for run in runs]
+    metrics = {k: label for k, label in LABELS.items() if any(k in s.overall for s in scored)}
+    if not metrics:
+        return Table({}, [], [])
+    differences = [{}, *(paired_test(scored[0], scores) for scores in scored[1:])]
+    return Table(metrics, [bootstrap_intervals(scores) for scores in scored], differences)
+
+
+def check_comparable(first: Entrant, name: str, images: Collection[CaptionedImage]) -> None:
+    ours = {image.image_id: sorted(image.captions) for image in images}
+    theirs = {
+        image: sorted(first.evaluation.references.get(image, ()))
+        for image in first.evaluation.captions
+    }
+    if unlike := [image for image in theirs | ours if ours.get(image) != theirs.get(image)]:
+        raise CaptionerError(
+            f"{first.name} and {name} differ in {len(unlike):,} image(s) of the split or their "
+            f"references ({examples(unlike)}); choose one file with --captions"
+        )

@@ -1,0 +1,14 @@
+"""A loaded run behind a web page and a JSON API. It needs the `server` extra."""
+
+from importlib.util import find_spec
+
+from captioner.errors import CaptionerError
+
+if not all(map(find_spec, ("fastapi", "python_multipart", "uvicorn"))):
+    raise CaptionerError("the server needs its extra: pip install '.[server]'")
+
+from pipelines.server.app import create_app
+from pipelines.server.listening import listen, serve, url_of
+from pipelines.server.schema import Limits
+
+__all__ = ["Limits", "create_app", "listen", "serve", "url_of"]

@@ -1,0 +1,120 @@
+"""The routes."""
+
+import functools
+import io
+import logging
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+
+from fastapi import FastAPI, HTTPException, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, JSONResponse
+
+from extract.images import ImageError, decode_image
+from pipelines.captioning import Captioner
+from pipelines.pages import describe, render, thumbnail
+from pipelines.server.batching import Batcher
+from pipelines.server.schema import REFUSALS, UPLOAD_BODY, CaptionReply, Info, Limits
+from pipelines.server.uploads import read_upload
+
+logger = logging.getLogger(__name__)
+
+_PREVIEW_SIDE = 1024
+
+
+@dataclass(frozen=True)
+class _Upload:
+    content: bytes
+    attention: bool
+    preview: bool
+
+
+def create_app(captioner: Captioner, limits: Limits | None = None) -> FastAPI:
+    """An ASGI application, to serve alone or to mount in another."""
+    limits = limits or Limits()
+    # FastAPI's own documentation pages load their scripts from the internet.
+    app = FastAPI(title="captioner", version=version("captioner"), docs_url=None, redoc_url=None)
+    batcher: Batcher[_Upload, CaptionReply] = Batcher(
+        functools.partial(_caption_uploads, captioner), captioner.batch_size
+    )
+    models = [run.record.model for run in captioner.predictor.runs]
+    page = render("server", limits.model_dump(), models=models, limits=limits)
+    queued = 0
+
+    @app.get("/", include_in_schema=False)
+    async def front_page() -> HTMLResponse:
+        return HTMLResponse(page)
+
+    @app.get("/api/info", operation_id="info")
+    async def info() -> Info:
+        """What is loaded, and the limits. It also serves as a health check."""
+        return Info(
+            models=models,
+            stages=captioner.predictor.stages,
+            batch_size=captioner.batch_size,
+            queued=queued,
+            limits=limits,
+        )
+
+    @app.post(
+        "/api/caption",
+        operation_id="caption",
+        responses=REFUSALS,
+        response_model_exclude_none=True,
+        openapi_extra={"requestBody": UPLOAD_BODY},
+    )
+    async def caption(
+        request: Request, attention: bool = False, preview: bool = False
+    ) -> CaptionReply:
+        """Caption one image. Requests that arrive together are computed as a batch."""
+        nonlocal queued
+        if queued >= limits.queue:  # before the body is read, so that memory is bounded too
+            busy = f"the queue is full ({limits.queue} in hand); try again shortly"
+            raise HTTPException(503, busy, {"Retry-After": "1"})
+        queued += 1
+        try:
+            content = await read_upload(request, limits)
+            return await _answer(batcher, _Upload(content, attention, preview))
+        finally:
+            queued -= 1
+
+    @app.exception_handler(RequestValidationError)
+    async def in_one_line(_: Request, error: RequestValidationError) -> JSONResponse:
+        causes = [f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors()]
+        return JSONResponse({"detail": "; ".join(causes)}, 422)
+
+    return app
+
+
+async def _answer(batcher: Batcher[_Upload, CaptionReply], upload: _Upload) -> CaptionReply:
+    try:
+        return await batcher.submit(upload)
+    except ImageError as error:
+        raise HTTPException(422, str(error)) from error
+    except Exception as error:  # Its message may name files, which are not the client's business.
+        logger.error("an upload could not be captioned: %r", error)
+        raise HTTPException(500, "the model failed; the server's log has the cause") from error
+
+
+def _caption_uploads(
+    captioner: Captioner, uploads: list[_Upload]
+) -> list[CaptionReply | Exception]:
+    """Images are decoded only now: a queue of pixels could be a hundred times one of files."""
+    outcomes: dict[int, CaptionReply | Exception] = {}
+    pictures = {}
+    for number, upload in enumerate(uploads):
+        try:
+            pictures[number] = decode_image(io.BytesIO(upload.content), "the upload")
+        except ImageError as error:
+            outcomes[number] = error
+    attention = any(uploads[number].attention for number in pictures)
+    captions = captioner.caption_all(pictures.values(), attention=attention)
+    for (number, picture), caption in zip(pictures.items(), captions, strict=True):
+        upload = uploads[number]
+        outcomes[number] = CaptionReply(
+            **describe(caption if upload.attention else replace(caption, attention=None)),
+            width=picture.width,
+            height=picture.height,
+            preview=thumbnail(picture, _PREVIEW_SIDE) if upload.preview else None,
+        )
+    return [outcomes[number] for number in range(len(uploads))]

@@ -1,0 +1,76 @@
+"""What the API takes and gives. These descriptions are its OpenAPI documentation."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+_FILE = {"type": "string", "format": "binary"}
+
+UPLOAD_BODY = {
+    "required": True,
+    "description": "One image file: the whole body, or the only file of a form.",
+    "content": {
+        "application/octet-stream": {"schema": _FILE},
+        "multipart/form-data": {
+            "schema": {"type": "object", "properties": {"image": _FILE}, "required": ["image"]}
+        },
+    },
+}
+
+
+class Limits(BaseModel, frozen=True, extra="forbid"):
+    upload_bytes: int = Field(default=20_000_000, gt=0, description="The largest request body.")
+    upload_seconds: float = Field(default=60, gt=0, description="How long it may take to arrive.")
+    queue: int = Field(default=32, gt=0, description="Requests in hand at once, uploads included.")
+
+
+class Info(BaseModel):
+    models: list[str] = Field(description="One, or the members of an ensemble.")
+    stages: list[str] = Field(description="Which weights each one has: xe or scst.")
+    batch_size: int = Field(description="The most requests that are computed together.")
+    queued: int = Field(description="Requests in hand now.")
+    limits: Limits
+
+
+class Sentence(BaseModel):
+    caption: str
+    logprob: float = Field(description="Natural logarithm, the end token included.")
+    direction: Literal["forward", "backward"] = Field(description="Of the decoder that wrote it.")
+
+
+class AttentionMap(BaseModel):
+    view: Literal["regions", "grid"]
+    boxes: list[tuple[float, float, float, float]] = Field(
+        description="x1, y1, x2, y2 of each region or grid cell, in pixels of the upright image."
+    )
+    weights: list[list[float]] = Field(
+        description="For each of `words`, a weight for each box. A row sums to 1, bar rounding."
+    )
+
+
+class CaptionReply(Sentence):
+    words: list[str] = Field(description="In reading order, whichever decoder wrote them.")
+    candidates: list[Sentence] = Field(description="Every direction's sentences, best first.")
+    width: int = Field(description="Of the upright image.")
+    height: int
+    attention: AttentionMap | None = Field(default=None, description="With `attention=true`.")
+    preview: str | None = Field(
+        default=None, description="With `preview=true`: the upright image, small, as a data URL."
+    )
+
+
+class Problem(BaseModel):
+    detail: str = Field(description="One line that gives the cause.")
+
+
+REFUSALS: dict[int | str, dict[str, Any]] = {
+    status: {"model": Problem, "description": description}
+    for status, description in {
+        400: "The request holds no file, or several.",
+        408: "The upload took too long.",
+        413: "The upload is too large.",
+        422: "The file is not a usable image, or a parameter is wrong.",
+        500: "The model failed on this image.",
+        503: "The queue is full; `Retry-After` says when to try again.",
+    }.items()
+}

@@ -1,0 +1,54 @@
+import sys
+
+import pytest
+
+from captioner.runs import Run
+from captioner.training.journal import Journal
+from tests.support.tiny import make_run
+
+
+def curve(run, stage, tag):
+    """As TensorBoard shows it."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(run.path / "tensorboard" / stage)).Reload()
+    return [(event.step, event.value) for event in events.Scalars(tag)]
+
+
+def logged(run, stage, kind, name):
+    entries = [e for e in run.log() if (e["stage"], e["kind"]) == (stage, kind)]
+    assert entries
+    return [(entry["step"], pytest.approx(entry[name], rel=1e-6)) for entry in entries]
+
+
+@pytest.fixture
+def run(tmp_path):
+    pytest.importorskip("tensorboard")
+    return Run(make_run(tmp_path, "att2in", scst__epochs=1))
+
+
+def test_tensorboard_shows_what_the_log_holds(run):
+    for stage, kind, name in [
+        ("xe", "train", "loss"),
+        ("xe", "val", "CIDEr"),
+        ("scst", "train", "reward"),
+        ("scst", "val", "CIDEr"),
+    ]:
+        assert curve(run, stage, f"{kind}/{name}") == logged(run, stage, kind, name)
+
+
+def test_resuming_drops_the_points_after_the_saved_state(run):
+    (step, _), *later = curve(run, "xe", "train/loss")
+    assert later
+    (events,) = (run.path / "tensorboard/xe").iterdir()
+    events.rename(events.with_name("events.out.tfevents.0"))  # they are read in order of name
+    journal = Journal(run, "xe", step, validated=step)
+    journal.write("train", step + 1, 1.5, {"loss": 9.0})
+    journal.close()
+    assert curve(run, "xe", "train/loss") == logged(run, "xe", "train", "loss")
+
+
+def test_training_does_without_tensorboard(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    run = Run(make_run(tmp_path, "att2in"))
+    assert run.log() and not (run.path / "tensorboard").exists()
