@@ -189,8 +189,7 @@ def _images_of(run: Run, split: Any, source: Path) -> list[CaptionedImage]:
     """The run's own file is divided as in training; another without splits is taken whole."""
     inputs = run.record.inputs
     if file_digest(source) == run.record.captions_digest or source == inputs["captions"]:
-        files = {name: inputs[name] for name in ("val", "test") if name in inputs}
-        return read_splits({**files, "captions": source}, run.settings.data.split_seed)[split]
+        return read_splits({**inputs, "captions": source}, run.settings.data.split_seed)[split]
     images = read_captions(source).images
     if all(image.split is None for image in images):
         logger.info("%s gives no splits, so all its %d images are used", source, len(images))

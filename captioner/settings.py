@@ -96,7 +96,7 @@ def _convert(key: str, value: Any, kind: Any) -> Any:
         if isinstance(value, str) and kind is not str:
             converted = _BOOLEANS[value.lower()] if kind is bool else kind(value)
         elif (kind is float and type(value) is int) or (kind is str and isinstance(value, Path)):
-            converted = kind(value)
+            converted = str(value) if isinstance(value, Path) else float(value)
     except (KeyError, ValueError):
         pass
     if type(converted) is not kind or (kind is float and not math.isfinite(converted)):

@@ -77,6 +77,7 @@ class Extractor:
         """One view's records of upright RGB images, given by key."""
         self.load(view)
         pictures = list(images.values())
+        arrays: list[dict[str, Any]]
         with exact_inference():
             if view == "grid":
                 assert self._grid
@@ -85,7 +86,7 @@ class Extractor:
                 assert self._detector
                 arrays = [vars(regions) for regions in self._detector(pictures)]
         return [
-            ViewRecord(key, **fields, width=image.width, height=image.height)  # type: ignore[arg-type]
+            ViewRecord(key, **fields, width=image.width, height=image.height)
             for (key, image), fields in zip(images.items(), arrays, strict=True)
         ]
 

@@ -19,7 +19,7 @@ def fold_batch_norm(network: nn.Module) -> nn.Module:
             network = fuse(network, inplace=True)
         except torch.fx.proxy.TraceError:
             logger.warning("this backbone cannot be traced, so it runs unfolded, a little slower")
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network.to(memory_format=torch.channels_last)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Where a network's weights are, and what identifies them."""
 
 import hashlib
-import pickle
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,8 +57,10 @@ def read_state_dict(path: Path) -> dict[str, torch.Tensor]:
         pass
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError) as error:
-        raise ExtractError(f"{path}: not a safetensors or plain torch weights file") from error
+    except Exception as error:  # On a damaged file, torch raises whatever it trips over.
+        raise ExtractError(
+            f"{path}: damaged or cut short, or not a safetensors or plain torch weights file"
+        ) from error
     if isinstance(state, dict):
         state = state.get("state_dict", state.get("model", state))
     if not isinstance(state, dict) or not all(torch.is_tensor(v) for v in state.values()):

@@ -61,7 +61,7 @@ class Cursor:
 
     def __init__(self, ensemble: Ensemble, k: int, options: StepOptions) -> None:
         self._members, self._options = ensemble.members, options
-        self._skips_dead = ensemble.device.type == "cpu"
+        self._skips_dead = _skips_dead_rows(ensemble.device)
         self._steps = 0
         self._states: list[State] = []
         self.rows = Packing.of_counts([k] * ensemble.images, ensemble.device)
@@ -97,6 +97,10 @@ class Cursor:
         self._steps += 1
         self.attention = steps[0].attention
         return _mean_probability([step.log_probs for step in steps])
+
+
+def _skips_dead_rows(device: torch.device) -> bool:
+    return device.type == "cpu"
 
 
 def _mean_probability(log_probs: list[Tensor]) -> Tensor:

@@ -80,7 +80,7 @@ class _DecoderLayer(DecoderLayer):
         self.dropout = nn.Dropout(settings.dropout)
 
     def forward(self, words: Tensor, attend_to_words: Attend, attend_to_image: Attend) -> Tensor:
-        blocks = (attend_to_words, attend_to_image, self.feed_forward)
+        blocks: list[Attend] = [attend_to_words, attend_to_image, self.feed_forward]
         for norm, block in zip(self.norms, blocks, strict=True):
             words = words + self.dropout(block(norm(words)))
         return words

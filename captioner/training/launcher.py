@@ -18,7 +18,7 @@ from captioner.devices import keep_freed_memory, pick_device
 from captioner.errors import CaptionerError
 from captioner.training.job import TrainingResult, train
 from captioner.training.team import RENDEZVOUS_VARIABLE, Team, deferred_signals
-from extract.errors import ExtractError
+from extract.store import StoreError
 
 _POLL_SECONDS = 0.2
 
@@ -71,7 +71,7 @@ def _child(
     keep_freed_memory()
     try:
         result = train(**options)
-    except (CaptionerError, ExtractError, OSError, KeyboardInterrupt) as error:
+    except (CaptionerError, StoreError, OSError, KeyboardInterrupt) as error:
         outcomes.put(error)
         raise SystemExit(1) from error
     if rank == 0:

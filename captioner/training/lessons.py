@@ -47,7 +47,7 @@ def count_terms(model: CaptionModel, lessons: Sequence[Lesson]) -> Counter[str]:
 
 
 class LessonLoss(nn.Module):
-    """A lesson's part of the batch's loss. A module, so that DistributedDataParallel can wrap it."""
+    """A lesson's part of the batch's loss. A module, for DistributedDataParallel to wrap."""
 
     def __init__(self, model: CaptionModel) -> None:
         super().__init__()

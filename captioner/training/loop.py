@@ -8,7 +8,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import NoReturn
@@ -102,7 +102,7 @@ class StageLoop:
         progress = self._progress
         self._journal = Journal(self._run, self._stage, progress.step, progress.validated)
 
-    def _batches(self) -> Iterator[tuple[Pieces, float]]:
+    def _batches(self) -> Generator[tuple[Pieces, float], None, None]:
         """This process's pieces of each remaining batch, and their weight."""
         team, settings = self._team, self._settings
         while self._progress.step < self._last_step:
@@ -119,7 +119,7 @@ class StageLoop:
             for plan, counts in plans:
                 started = time.monotonic()
                 loaded = [(keys, next(features)) for keys in plan]
-                self._sums.update({"waiting": time.monotonic() - started})  # type: ignore[dict-item]
+                self._sums.update({"waiting": time.monotonic() - started})
                 yield loaded, float(counts)
 
     def _update(self, pieces: Pieces, weight: float) -> None:
@@ -232,7 +232,7 @@ class StageLoop:
 
     def _diverged(self) -> NoReturn:
         raise CaptionerError(
-            f"{self._run.path}: the loss is not finite by {self._stage} step {self._progress.step}; "
-            f"what was saved before is intact. Try a new run with a lower "
+            f"{self._run.path}: the loss is not finite by {self._stage} step {self._progress.step};"
+            f" what was saved before is intact. Try a new run with a lower "
             f"{self._stage}.learning_rate, or with {self._stage}.clip_norm"
         )

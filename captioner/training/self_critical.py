@@ -1,6 +1,6 @@
 """The second stage: raise the CIDEr-D of the model's own sentences (Rennie et al. 2017)."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -52,7 +52,7 @@ class SelfCritical:
         self, model: CaptionModel, keys: Sequence[str], features: Features, epoch: int
     ) -> Lesson:
         sentences, advantages = {}, {}
-        sums: Counter[str] = Counter()
+        sums: dict[str, float] = defaultdict(float)
         for direction, ensemble in encode([model], features).items():
             drawn = search(ensemble, self._search)
             if not all(drawn):
@@ -64,12 +64,10 @@ class SelfCritical:
             advantages[direction] = gains.to(ensemble.device, non_blocking=True)
             words = [[h.words for h in found] for found in drawn]
             sentences[direction] = Sentences.of(words, direction, ensemble.device)
-            sums.update(
-                sentences=len(flat),
-                reward=sum(_flat(rewards)),  # type: ignore[call-overload]
-                words=sum(len(h.words) for h in flat),
-                bad_endings=sum(h.words[-1] in self._bad_endings for h in flat),
-            )
+            sums["sentences"] += len(flat)
+            sums["reward"] += sum(_flat(rewards))
+            sums["words"] += sum(len(h.words) for h in flat)
+            sums["bad_endings"] += sum(h.words[-1] in self._bad_endings for h in flat)
         return Lesson(features, sentences, advantages, sums=sums)
 
     def _baselines(

@@ -15,7 +15,7 @@ from torch import distributed
 
 from captioner.devices import pick_device
 from captioner.errors import CaptionerError
-from extract.errors import ExtractError
+from extract.store import StoreError
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ class Team:
         outcome: Any = None
         try:
             outcome = work() if self.leads else None
-        except (CaptionerError, ExtractError, OSError) as error:
+        except (CaptionerError, StoreError, OSError) as error:
             if self.size == 1:
                 raise
             outcome = error

@@ -24,8 +24,12 @@ class Updater:
         self._scaler = torch.amp.GradScaler(team.device.type, enabled=self._dtype == torch.float16)
         matrices = [p for p in model.parameters() if p.ndim > 1]
         vectors = [p for p in model.parameters() if p.ndim <= 1]
+        groups: list[dict[str, Any]] = [
+            {"params": matrices},
+            {"params": vectors, "weight_decay": 0},
+        ]
         self._optimiser = torch.optim.AdamW(  # plain Adam, where the decay is 0
-            [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}],
+            groups,
             betas=(0.9, settings.beta2),
             weight_decay=settings.weight_decay,
             fused=True,

@@ -45,16 +45,16 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[FoundImage]:
 
 
 def _walk(root: Path) -> Iterator[str]:
-    """Follows links, enters no folder twice, and passes over hidden names such as `._a.jpg`."""
-    visited: set[tuple[int, int]] = set()
-    folders, linked_folders = [root], []
+    """Follows links, but into no folder twice and none above the root. Hidden names are left."""
+    visited = {_identity(parent) for parent in root.parents}
+    folders = [root]
+    linked_folders: list[Path] = []
     while folders or linked_folders:
         # Links wait till last, so that an image is known by its real name where it has one.
         folder = folders.pop() if folders else linked_folders.pop()
-        status = folder.stat()
-        if (status.st_dev, status.st_ino) in visited:
+        if folder != root and _identity(folder) in visited:
             continue
-        visited.add((status.st_dev, status.st_ino))
+        visited.add(_identity(folder))
         children = sorted(child for child in folder.iterdir() if not child.name.startswith("."))
         subfolders = []
         for child in children:
@@ -64,3 +64,8 @@ def _walk(root: Path) -> Iterator[str]:
                 yield child.relative_to(root).as_posix()
         for child in reversed(subfolders):
             (linked_folders if child.is_symlink() else folders).append(child)
+
+
+def _identity(folder: Path) -> tuple[int, int]:
+    status = folder.stat()
+    return status.st_dev, status.st_ino

@@ -18,7 +18,7 @@ def normalised_batch(
     std: Sequence[float] = IMAGENET_STD,
 ) -> torch.Tensor:
     """Whole images resized to `size` (width, height): [B, 3, H, W], channels last."""
-    pixels = np.stack([image.resize(size, Image.Resampling.BILINEAR) for image in images])
+    pixels = np.stack([np.asarray(i.resize(size, Image.Resampling.BILINEAR)) for i in images])
     batch = torch.from_numpy(pixels).to(device).float().div_(255)  # [B, H, W, 3]
     batch.sub_(torch.tensor(mean, device=device)).div_(torch.tensor(std, device=device))
     return batch.permute(0, 3, 1, 2)

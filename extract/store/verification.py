@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -51,8 +52,8 @@ def _read_shard(store: Path, shard: str) -> tuple[list[ViewRecord], str | None]:
         except DamagedShardError as error:
             fault = fault or error.cause
         else:
-            size = {"width": entry.width, "height": entry.height}
-            sound.append(ViewRecord(entry.key, **arrays, **size, origin=entry.origin))
+            fields: dict[str, Any] = {**arrays, "width": entry.width, "height": entry.height}
+            sound.append(ViewRecord(entry.key, **fields, origin=entry.origin))
     return sound, fault
 
 

@@ -1,6 +1,5 @@
 """Checkpoints: told apart by content, and checked key by key."""
 
-import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,10 +45,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         start = file.read(32)
     is_safetensors = start[7:9] == b"\0{"
     if is_safetensors or start.startswith(_ZIP_MAGIC) or _OLD_TORCH_MAGIC in start:
-        try:
-            state = read_state_dict(path)
-        except (OSError, struct.error) as error:  # how torch meets some files that were cut short
-            raise ExtractError(f"{path}: damaged or cut short ({error})") from error
+        state = read_state_dict(path)
     else:
         state = read_pickled_state(path)
     return check_state(state, str(path))

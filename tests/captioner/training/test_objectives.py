@@ -1,0 +1,210 @@
+"""The self-critical gradients, on a policy whose every derivative is known."""
+
+import math
+
+import pytest
+import torch
+from pycocoevalcap.cider.cider_scorer import CiderScorer
+from torch import nn
+from torch.testing import assert_close
+
+from captioner.data.sentences import Sentences, oriented
+from captioner.data.vocabulary import END, UNKNOWN, Vocabulary
+from captioner.decoding import Hypothesis
+from captioner.decoding.ensemble import encode
+from captioner.metrics.cider import CiderD
+from captioner.models import CaptionModel, Decoder, ModelSettings
+from captioner.models.interface import Prediction, Step
+from captioner.recipes.settings import CrossEntropySettings, SelfCriticalSettings, StageSettings
+from captioner.training.cross_entropy import CrossEntropy, with_sampled_inputs
+from captioner.training.lessons import LessonLoss, count_terms
+from captioner.training.schedules import learning_rate, validation_due
+from captioner.training.self_critical import Reward, SelfCritical
+from tests.support.models import build, random_features, stepwise
+
+VOCABULARY = Vocabulary(["a", "dog", "runs", "cat"])
+REFERENCES = {
+    "one": [(2, 3, 4, END), (3, 4, END)],
+    "two": [(2, 5, END), (5, 4, 2, END)],
+    "three": [(4, 4, 3, END)],
+}
+KEYS = list(REFERENCES)
+
+
+class Bigrams(Decoder):
+    """The next word's logits are a row of a table."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(6, 6))
+
+    def prepare(self, memory):
+        return None
+
+    def forward(self, context, sentences):
+        return Prediction(self.table[sentences.inputs])
+
+    def start(self, context, rows):
+        return {}
+
+    def step(self, context, state, tokens, rows, options):
+        return Step(self.table[tokens].log_softmax(-1), state, None)
+
+
+class ToyPolicy(CaptionModel):
+    def __init__(self):
+        super().__init__(ModelSettings())
+        self.decoders.extend([Bigrams(), Bigrams()])
+
+    def encode(self, features):
+        return None
+
+
+def official_reward(key, words):
+    """pycocoevalcap's CIDEr-D, with the end token written as a word."""
+    scorer = CiderScorer()
+    for references in REFERENCES.values():
+        scorer += " ".join(map(str, (*words, END))), [" ".join(map(str, r)) for r in references]
+    return scorer.compute_score()[1][KEYS.index(key)]
+
+
+def lesson_of(model, baseline):
+    reward = Reward(REFERENCES, CiderD.from_corpus(REFERENCES.values()))
+    objective = SelfCritical(
+        SelfCriticalSettings(baseline=baseline, samples=3), reward, VOCABULARY, 4
+    )
+    with torch.no_grad():
+        return objective.lesson(model, KEYS, random_features(), 0)
+
+
+def drawn_sentences(sentences):
+    """[image][sample], in the decoder's order."""
+    flat = [tuple(tokens[:-1].tolist()) for tokens in sentences.targets.split(sentences.lengths)]
+    return [flat[n : n + 3] for n in range(0, 9, 3)]
+
+
+def policy(table, previous, first):
+    logits = table[previous].detach().clone()
+    logits[[UNKNOWN, END] if first else [UNKNOWN]] = -math.inf
+    return logits.softmax(0)
+
+
+def greedy(table):
+    words = []
+    while len(words) < 4:
+        word = policy(table, words[-1] if words else END, not words).argmax().item()
+        if word == END:
+            break
+        words.append(word)
+    return tuple(words)
+
+
+@pytest.mark.parametrize("baseline", ["greedy", "beam", "others"])
+def test_self_critical_gradient(baseline):
+    torch.manual_seed(1)
+    model = ToyPolicy()
+    lesson = lesson_of(model, baseline)
+    LessonLoss(model)(lesson, count_terms(model, [lesson])).backward()
+    for direction, decoder in model.directions.items():
+        expected, tokens = torch.zeros(6, 6), 0
+        for key, samples in zip(KEYS, drawn_sentences(lesson.sentences[direction]), strict=True):
+            rewards = [official_reward(key, oriented(words, direction)) for words in samples]
+            for words, reward in zip(samples, rewards, strict=True):
+                base = {
+                    "greedy": official_reward(key, oriented(greedy(decoder.table), direction)),
+                    "beam": sum(rewards) / 3,
+                    "others": (sum(rewards) - reward) / 2,
+                }[baseline]
+                for at, (previous, word) in enumerate(
+                    zip((END, *words), (*words, END), strict=True)
+                ):
+                    slope = torch.eye(6)[word] - policy(decoder.table, previous, at == 0)
+                    expected[previous] -= (reward - base) * slope
+                    tokens += 1
+        assert expected[2:, END].abs().max() > 1e-3  # the end token is learned too
+        assert_close(decoder.table.grad, expected / tokens / 2)
+
+
+def test_logged_reward_length_and_bad_endings():
+    torch.manual_seed(2)
+    lesson = lesson_of(ToyPolicy(), "others")
+    drawn = [
+        (key, oriented(words, direction))
+        for direction, sentences in lesson.sentences.items()
+        for key, samples in zip(KEYS, drawn_sentences(sentences), strict=True)
+        for words in samples
+    ]
+    assert lesson.sums == {
+        "sentences": 18,
+        "reward": pytest.approx(sum(official_reward(*pair) for pair in drawn)),
+        "words": sum(len(words) for _, words in drawn),
+        "bad_endings": sum(words[-1] == 2 for _, words in drawn),
+    }
+
+
+def test_a_sentence_cut_short_loses_the_end_tokens_reward():
+    reward = Reward(REFERENCES, CiderD.from_corpus(REFERENCES.values()))
+    ends_well, cut_short = reward("one", [Hypothesis(w, 0, "backward") for w in [(3, 4), (2, 3)]])
+    assert ends_well == pytest.approx(official_reward("one", (3, 4)))
+    assert cut_short < ends_well
+
+
+def test_predict_forward_adds_its_second_heads_cross_entropy_on_the_samples():
+    model = build("lbpf", vocabulary=6, sharpen=2)
+    lesson = lesson_of(model, "greedy")
+    lesson.advantages["forward"].zero_()
+    loss = LessonLoss(model)(lesson, count_terms(model, [lesson]))
+    terms = []
+    for image, samples in enumerate(drawn_sentences(lesson.sentences["forward"])):
+        for words in samples:
+            features = random_features(keep=[image])
+            mixed, p2 = (stepwise([model], features, words, lookahead=n).exp() for n in (1, 0))
+            p3 = (mixed - p2)[1:]
+            terms += [-row[y].log() for row, y in zip(p3, (*words[1:], END), strict=True)]
+    assert_close(loss.detach(), sum(terms) / len(terms))
+
+
+@pytest.mark.parametrize("probability", [0.0, 0.3, 1.0])
+def test_scheduled_sampling_feeds_back_the_models_own_words(probability):
+    model = ToyPolicy()
+    model.decoders[0].table.data = 100 * torch.eye(6).roll(1, 1)  # always the next id
+    sentences = Sentences.of([[(5,) * 4] * 100, [(5,) * 2], [(5,) * 3] * 50])
+    torch.manual_seed(0)
+    with torch.no_grad():
+        mixed = with_sampled_inputs(
+            encode([model], random_features())["forward"], sentences, probability
+        )
+    later, changed = sentences.positions > 0, mixed.inputs != sentences.inputs
+    assert torch.equal(mixed.targets, sentences.targets)
+    assert not changed[~later].any()
+    assert torch.equal(mixed.inputs[changed], (mixed.inputs.roll(1)[changed] + 1) % 6)
+    assert changed[later].float().mean().item() == pytest.approx(probability, abs=0.06)
+
+
+def test_scheduled_sampling_rises_in_steps_to_its_limit():
+    objective = CrossEntropy(CrossEntropySettings(sampling_increase=0.05), {})
+    probabilities = [objective.sampling_probability(epoch) for epoch in (0, 4, 5, 14, 99)]
+    assert probabilities == pytest.approx([0, 0, 0.05, 0.1, 0.25])
+
+
+@pytest.mark.parametrize(
+    ("settings", "step", "plateaus", "factor"),
+    [
+        ({"decay": 0.65}, 299, 0, 1),
+        ({"decay": 0.65}, 300, 0, 0.65),
+        ({"decay": 0.65}, 650, 5, 0.65**2),
+        ({"schedule": "plateau", "decay": 0.5}, 650, 3, 0.125),
+        ({"schedule": "noam", "warmup_steps": 100}, 24, 0, 0.25),
+        ({"schedule": "noam", "warmup_steps": 100}, 399, 0, 0.5),
+        ({"schedule": "cosine", "warmup_steps": 200}, 99, 0, 0.5),
+        ({"schedule": "cosine", "warmup_steps": 200}, 600, 0, 0.5),
+    ],
+)
+def test_learning_rates(settings, step, plateaus, factor):
+    stage = StageSettings(epochs=10, learning_rate=2.0, **settings)
+    assert learning_rate(stage, step, 100, plateaus) == pytest.approx(2 * factor)
+
+
+def test_validation_every_half_epoch():
+    stage = StageSettings(validations_per_epoch=2)
+    assert [step for step in range(15) if validation_due(stage, step, 7)] == [4, 7, 11, 14]

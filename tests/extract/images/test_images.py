@@ -1,0 +1,141 @@
+import io
+import os
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from extract.errors import ExtractError
+from extract.images import ImageError, decode_image, decoding, find_images
+
+PICTURE = np.kron(
+    np.array([[[250, 0, 0], [0, 250, 0]], [[0, 0, 250], [9, 9, 9]]]), np.ones((16, 24, 1))
+)
+PICTURE = PICTURE.astype(np.uint8)
+
+
+def decoded(image, form="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, form, **options)
+    return np.asarray(decode_image(file, "test"))
+
+
+def distance(a, b):
+    return np.abs(np.asarray(a, float) - np.asarray(b, float)).mean()
+
+
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, 1), (8, 3)])
+def test_exif_rotation_is_applied_once(form, orientation, turns):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    assert (
+        distance(decoded(Image.fromarray(np.rot90(PICTURE, turns)), form, exif=exif), PICTURE) < 12
+    )
+
+
+def test_broken_exif_is_passed_over():
+    assert distance(decoded(Image.fromarray(PICTURE), exif=b"Exif\0\0nonsense"), PICTURE) == 0
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(32896, np.uint16), (32896, np.int32), (0.502, np.float32), (128, np.float32)],
+)
+def test_deep_grey_keeps_its_tone(value, dtype):
+    assert (decoded(Image.fromarray(np.full((4, 4), value, dtype)), "TIFF") == 128).all()
+
+
+@pytest.mark.parametrize(("mode", "form"), [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "GIF")])
+def test_transparency_shows_white_not_the_hidden_colour(mode, form):
+    assert (decoded(Image.new(mode, (4, 4)), form) == 255).all()
+
+
+def test_cmyk():
+    assert distance(decoded(Image.fromarray(PICTURE).convert("CMYK"), "JPEG"), PICTURE) < 5
+
+
+def png_claiming(width, height):
+    file = io.BytesIO()
+    Image.new("L", (1, 1)).save(file, "PNG")
+    header = b"IHDR" + struct.pack(">II", width, height) + file.getvalue()[24:29]
+    return (
+        file.getvalue()[:12] + header + struct.pack(">I", zlib.crc32(header)) + file.getvalue()[33:]
+    )
+
+
+def half_a_jpeg():
+    file = io.BytesIO()
+    Image.effect_noise((64, 64), 50).save(file, "JPEG")
+    return file.getvalue()[:1000]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "not an image"),
+        (b"<html>404</html>", "not an image"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image"),
+        (half_a_jpeg(), "truncated"),
+        (png_claiming(12000, 12000), "limit is 120,000,000 pixels"),
+        (png_claiming(90000, 90000), "limit is 120,000,000 pixels"),
+        (png_claiming(5100, 100), "limit is 50 to 1"),
+    ],
+    ids=range(7),
+)
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_unusable_files_name_their_cause(tmp_path, data, cause):
+    (tmp_path / "bad.jpg").write_bytes(data)
+    with pytest.raises(ImageError, match=f"bad.jpg: .*{cause}"):
+        decode_image(tmp_path / "bad.jpg")
+
+
+def test_a_pipe_is_refused_not_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "pipe.jpg")
+    with pytest.raises(ImageError, match="not a regular file"):
+        decode_image(tmp_path / "pipe.jpg")
+
+
+def test_heic_without_the_extra_names_it(shared_data, monkeypatch):
+    monkeypatch.setattr(decoding, "_readable_formats", lambda: ("JPEG",))
+    with pytest.raises(ImageError, match=r"\[heic\]"):
+        decode_image(shared_data / "images" / "hopper.heif")
+
+
+def test_awkward_real_files(shared_data):
+    found = find_images([shared_data / "images"])
+    assert len(found) == len(list((shared_data / "images").iterdir()))
+    images = {image.relative: decode_image(image.path) for image in found}
+    assert {image.mode for image in images.values()} == {"RGB"}
+    for name in ("Landscape_3.jpg", "Landscape_6.jpg"):
+        assert distance(images[name], images["Landscape_1.jpg"]) < 5
+    for name in ("hopper.avif", "hopper.heif", "hopper_orientation_6.webp"):
+        assert distance(images[name], images["hopper.bmp"]) < 8
+    assert distance(images["hopper_gray.jpg"].convert("L"), images["hopper.bmp"].convert("L")) < 5
+    for name in ("pil123rgba.png", "pil123p.png", "transparent.webp"):
+        assert images[name].getpixel((0, 0)) == (255, 255, 255)
+    with Image.open(shared_data / "images" / "16bit.cropped.tif") as deep:
+        assert distance(images["16bit.cropped.tif"].convert("L"), np.asarray(deep) / 257) < 0.5
+    for name in ("tiff_16bit_RGB.tiff", "pil_sample_cmyk.jpg"):
+        assert 5 < np.mean(images[name]) < 250, name
+
+
+def test_walking(tmp_path):
+    names = ["a.JPG", "b/a.JPG", "b/c/d.png", os.fsdecode(b"caf\xe9.jpg")]
+    for name in [*names, "._a.JPG", ".thumbnails/x.jpg", "notes.txt"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+        (tmp_path / name).touch()
+    (tmp_path / "b" / "loop").symlink_to(tmp_path)
+    (tmp_path / "alias").symlink_to(tmp_path / "b")
+    (tmp_path / "self").symlink_to(tmp_path / "self")
+    found = find_images([tmp_path, tmp_path / "a.JPG", tmp_path / "b"])
+    assert sorted(image.relative for image in found) == sorted(names)
+
+
+def test_missing_and_empty_folders(tmp_path):
+    with pytest.raises(ExtractError, match="nowhere: no such file or folder"):
+        find_images([tmp_path / "nowhere"])
+    with pytest.raises(ExtractError, match="no image files found"):
+        find_images([tmp_path])

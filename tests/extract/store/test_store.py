@@ -1,0 +1,218 @@
+import json
+import multiprocessing
+import os
+import pickle
+import random
+import shutil
+
+import lmdb
+import numpy as np
+import psutil
+import pytest
+
+from extract.store import FeatureStore, KeyMatcher, StoreError, StoreWriter, ViewInfo, ViewRecord
+from extract.store.shards import MAX_OPEN_SHARDS
+from extract.store.verification import verify_store
+
+INFO = ViewInfo(512, "float16", {"backbone": "one"})
+
+
+def features_of(number):
+    return np.random.default_rng(number).normal(size=(1 + number % 7, 512)).astype(np.float16)
+
+
+def add(path, numbers, view="regions", shift=0):
+    with StoreWriter(path) as writer:
+        writer.ensure_view(view, INFO)
+        writer.add_shard(view, (ViewRecord(f"{n}.jpg", features_of(n + shift)) for n in numbers))
+
+
+@pytest.fixture
+def store(tmp_path):
+    add(tmp_path / "store", range(6))
+    add(tmp_path / "store", range(6, 12))
+    return tmp_path / "store"
+
+
+def first_shard(store):
+    return min(store.glob("regions/*.lmdb"))
+
+
+def test_every_field_comes_back(tmp_path):
+    side = {"boxes": np.arange(12.0).reshape(3, 4), "scores": np.array([0.5, 0.25, 1])}
+    side |= {"class_ids": np.array([7, 8, 1599]), "attribute_ids": np.array([0, 1, 2])}
+    key = "é/" + "long" * 300 + ".jpg"
+    with StoreWriter(tmp_path) as writer:
+        writer.ensure_view("regions", INFO)
+        writer.add_shard("regions", [ViewRecord(key, features_of(2), **side, width=5, height=9)])
+    record = FeatureStore(tmp_path)[key]
+    np.testing.assert_array_equal(record.regions, features_of(2), strict=True)
+    for name, array in side.items():
+        np.testing.assert_array_equal(getattr(record, name), array)
+    assert (record.grid, record.width, record.height) == (None, 5, 9)
+
+
+def test_it_is_a_mapping_in_which_the_later_generation_wins(store):
+    add(store, [3], shift=1)
+    add(store, [3, 50], view="grid")
+    opened = FeatureStore(store)
+    assert len(opened) == 13
+    assert opened.get("nothing") is None
+    np.testing.assert_array_equal(opened["3.jpg"].regions, features_of(4))
+    np.testing.assert_array_equal(opened["3.jpg"].grid, features_of(3))
+    assert opened["50.jpg"].regions is None
+
+
+def test_a_shard_is_an_ordinary_lmdb_file(store):
+    with lmdb.open(str(first_shard(store)), subdir=False, readonly=True, lock=False) as database:
+        assert database.stat()["entries"] == 6
+
+
+@pytest.mark.parametrize(("value", "message"), [(7e4, "overflow float16"), (np.nan, "NaN")])
+def test_what_float16_cannot_hold_is_refused_and_leaves_nothing(store, value, message):
+    before = sorted(store.rglob("*"))
+    with StoreWriter(store) as writer, pytest.raises(StoreError, match=f"bad.jpg: .*{message}"):
+        records = [
+            ViewRecord("ok.jpg", features_of(0)),
+            ViewRecord("bad.jpg", np.full((1, 512), value)),
+        ]
+        writer.add_shard("regions", records)
+    assert sorted(store.rglob("*")) == before
+
+
+def test_another_extractor_is_refused_but_another_provenance_is_not(store):
+    with StoreWriter(store) as writer:
+        writer.ensure_view("regions", ViewInfo(512, "float16", INFO.identity, {"device": "cuda"}))
+        with pytest.raises(StoreError, match="backbone is one, not two"):
+            writer.ensure_view("regions", ViewInfo(512, "float16", {"backbone": "two"}))
+
+
+def test_two_writers_are_refused_while_readers_go_on(store):
+    with StoreWriter(store):
+        with pytest.raises(StoreError, match="another process is writing"):
+            add(store, [99])
+        assert len(FeatureStore(store)) == 12
+
+
+def test_somebodys_folder_is_not_taken_over(tmp_path):
+    (tmp_path / "thesis.tex").touch()
+    with pytest.raises(StoreError, match="not a feature store"):
+        add(tmp_path, [0])
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+def test_a_later_format_is_refused(store):
+    manifest = json.loads((store / "store.json").read_text())
+    (store / "store.json").write_text(json.dumps({**manifest, "version": 99}))
+    with pytest.raises(StoreError, match="later release"):
+        FeatureStore(store)
+
+
+def _send_record(store, queue):
+    queue.put(store["5.jpg"].regions)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_forked_and_pickled_readers(store):
+    opened = FeatureStore(store)
+    expected = opened["5.jpg"].regions  # the parent now has the shard open
+    context = multiprocessing.get_context("fork")
+    queue = context.Queue()
+    child = context.Process(target=_send_record, args=(opened, queue))
+    child.start()
+    np.testing.assert_array_equal(queue.get(timeout=60), expected)
+    child.join()
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(opened))["5.jpg"].regions, expected)
+
+
+def test_open_files_are_bounded(tmp_path):
+    with StoreWriter(tmp_path) as writer:
+        writer.ensure_view("grid", INFO)
+        for number in range(MAX_OPEN_SHARDS + 40):
+            writer.add_shard("grid", [ViewRecord(str(number), features_of(0))])
+    assert (
+        sum(len(record.grid) for record in FeatureStore(tmp_path).values()) == MAX_OPEN_SHARDS + 40
+    )
+    shards = [file for file in psutil.Process().open_files() if file.path.endswith(".lmdb")]
+    assert len(shards) == MAX_OPEN_SHARDS
+
+
+def test_no_damage_gives_wrong_features_or_a_crash(store, tmp_path):
+    """Seeded cuts and overwrites, half of them aimed at LMDB's page headers."""
+    generator, original = random.Random(0), first_shard(store).read_bytes()
+    noticed = 0
+    for trial in range(300):
+        data = bytearray(original)
+        at = generator.randrange(len(data))
+        if trial % 2:
+            at = min(at // 4096 * 4096 + generator.randrange(24), len(data) - 1)
+        if trial % 10 == 0:
+            del data[at : generator.choice([None, at + 4096])]
+        else:
+            data[at] ^= generator.randrange(1, 256)
+        (tmp_path / "new").write_bytes(data)
+        (tmp_path / "new").replace(first_shard(store))
+        try:
+            opened = FeatureStore(store)
+            for number in range(12):
+                np.testing.assert_array_equal(opened[f"{number}.jpg"].regions, features_of(number))
+        except StoreError as error:
+            assert first_shard(store).name in str(error)
+            noticed += 1
+    assert noticed > 150  # the rest fell on bytes that nothing reads
+
+
+def test_a_shard_cut_or_removed_while_open_is_an_error(store):
+    opened, shard = FeatureStore(store), first_shard(store)
+    assert opened["5.jpg"].regions is not None
+    os.truncate(shard, 9000)
+    with pytest.raises(StoreError, match=f"{shard.name}: the shard is truncated"):
+        opened["5.jpg"]
+    shard.unlink()
+    with pytest.raises(StoreError, match=f"{shard.name}: the shard is missing"):
+        opened["5.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "lost"), [("alter", [3]), ("cut", range(6)), ("remove", range(6))]
+)
+def test_repair_drops_only_what_is_damaged(store, damage, lost):
+    shard = first_shard(store)
+    data = shard.read_bytes()
+    shard.unlink()
+    if damage != "remove":
+        altered = data.replace(features_of(3).tobytes()[:64], bytes(64))
+        shard.write_bytes(altered if damage == "alter" else data[:-1])
+    assert list(verify_store(store).damage) == [f"regions/{shard.name}"]
+    assert verify_store(store, repair=True).repaired
+    assert not verify_store(store).damage
+    assert set(FeatureStore(store)) == {f"{n}.jpg" for n in range(12) if n not in lost}
+    assert len(list(store.glob("damaged/*"))) == (damage != "remove")
+
+
+def test_a_moved_store_opens_and_a_commit_needs_no_ledger_line(store, tmp_path):
+    moved = shutil.move(store, tmp_path / "elsewhere")
+    (moved / "regions" / "ledger.txt").write_text(first_shard(moved).name + "\n000002-00")
+    assert len(FeatureStore(moved)) == 12
+
+
+@pytest.mark.parametrize(
+    ("name", "image_id", "keys"),
+    [
+        ("cat.jpg", None, ["cat.jpg"]),
+        ("photos/cat.jpg", None, ["cat.jpg"]),
+        ("dog.png", None, ["sub/dog.jpg"]),
+        ("dog", None, ["sub/dog.jpg"]),
+        ("42", 42, ["COCO_val2014_000000000042.jpg"]),
+        ("000000000042.jpg", None, ["COCO_val2014_000000000042.jpg"]),
+        ("val2014/COCO_val2014_000000000007.jpg", 7, ["7"]),
+        ("data/val/x.jpg", None, ["val/x.jpg"]),
+        ("train/x.jpg", None, ["x.jpg"]),
+        ("other/x.jpg", None, ["x.jpg", "val/x.jpg"]),
+        ("bird.jpg", None, []),
+    ],
+)
+def test_matching(name, image_id, keys, tmp_path):
+    paths = dict.fromkeys(["cat.jpg", "sub/dog.jpg", "COCO_val2014_000000000042.jpg", "7"])
+    paths |= {"x.jpg": tmp_path / "train/x.jpg", "val/x.jpg": tmp_path / "val/x.jpg"}
+    assert KeyMatcher(paths).match(name, image_id) == keys

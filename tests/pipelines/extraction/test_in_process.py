@@ -1,0 +1,216 @@
+import json
+import os
+import shutil
+import unicodedata
+
+import numpy as np
+import pytest
+import torch
+
+from captioner.errors import CaptionerError
+from extract.extractor import Extractor
+from extract.store import FeatureStore
+from pipelines.extraction import estimates, extract_features
+from pipelines.extraction.resources import Allocation, allocate
+from tests.support.commands import error_of, run_command
+from tests.support.processes import small_disk
+from tests.support.tiny import GRID_SETTINGS, as_options, make_images
+
+OPTIONS = ["--views", "grid", "--workers", "0", "--device", "cpu", *as_options(GRID_SETTINGS)]
+
+
+def extract(paths, store, **changes):
+    settings = GRID_SETTINGS | {key.replace("__", "."): value for key, value in changes.items()}
+    result = extract_features(
+        paths, store, views=["grid"], workers=0, device="cpu", settings=settings
+    )
+    return result.extracted, result.unchanged, len(result.skipped)
+
+
+@pytest.fixture
+def images(tmp_path):
+    make_images(tmp_path / "images", 6)
+    return tmp_path / "images"
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+def test_only_new_and_changed_images_are_extracted_again(images, store):
+    assert extract(images, store) == (6, 0, 0)
+    os.utime(images / "000.png", (0, 0))
+    assert extract(images, store) == (0, 6, 0)
+    shutil.copy(images / "002.png", images / "001.png")
+    shutil.copy(images / "002.png", images / "new.png")
+    assert extract(images, store) == (2, 5, 0)
+    opened = FeatureStore(store)
+    assert len(opened) == 7
+    np.testing.assert_allclose(opened["001.png"].grid, opened["002.png"].grid, atol=2e-3)
+
+
+def test_a_moved_folder_is_recognised_even_with_a_changed_image(images, store, tmp_path):
+    extract(images, store)
+    moved = shutil.move(images, tmp_path / "moved")
+    shutil.copy(moved / "002.png", moved / "001.png")
+    assert extract(moved, store) == (1, 5, 0)
+    assert len(FeatureStore(store)) == 6
+    assert FeatureStore(store).image_path("000.png") == moved / "000.png"
+
+
+def test_a_copy_and_a_lone_file_are_not_stored_twice(images, store, tmp_path):
+    extract(images, store)
+    assert extract(shutil.copytree(images, tmp_path / "copy"), store) == (0, 6, 0)
+    assert extract(images / "003.png", store) == (0, 1, 0)
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+def test_equal_names_in_different_folders_are_both_kept(images, store, tmp_path, calls):
+    folders = [tmp_path / "train", tmp_path / "val"]
+    for folder, source in zip(folders, ("000.png", "001.png"), strict=True):
+        folder.mkdir()
+        shutil.copy(images / source, folder / "x.png")
+    for paths in [folders] if calls == 1 else [folders[:1], folders[1:]]:
+        extract(paths, store)
+    opened = FeatureStore(store)
+    assert set(opened) == {"train/x.png" if calls == 1 else "x.png", "val/x.png"}
+    assert sorted(record.width for record in opened.values()) == [64, 80]
+    assert extract(folders, store) == (0, 2, 0)
+
+
+def test_awkward_names(images, store):
+    names = [unicodedata.normalize("NFD", "é.png"), os.fsdecode(b"\xff.png"), "UP.PNG", "png.jpg"]
+    for path, name in zip(sorted(images.iterdir()), names, strict=False):
+        path.rename(images / name)
+    assert extract(images, store) == (6, 0, 0)
+    assert {"é.png", "%FF.png", "UP.PNG", "png.jpg"} < set(FeatureStore(store))
+    assert extract(images, store) == (0, 6, 0)
+
+
+def test_features_do_not_depend_on_batch_mates(images, tmp_path):
+    for size in (1, 4):
+        extract(images, tmp_path / str(size), batch_size=size, store__dtype="float32")
+    for key, record in FeatureStore(tmp_path / "1").items():
+        np.testing.assert_allclose(record.grid, FeatureStore(tmp_path / "4")[key].grid, atol=1e-5)
+
+
+def test_running_out_of_gpu_memory_halves_the_batch(images, store, monkeypatch):
+    tried, real = [], Extractor.__call__
+
+    def with_little_memory(self, view, batch):
+        tried.append(len(batch))
+        if len(batch) > 2:
+            raise torch.OutOfMemoryError
+        return real(self, view, batch)
+
+    monkeypatch.setattr(Extractor, "__call__", with_little_memory)
+    assert extract(images, store, batch_size=6) == (6, 0, 0)
+    assert tried == [6, 3, 1, 1, 1, 1, 1, 1]
+
+
+def test_a_corrupt_image_is_listed_and_the_status_is_3(images, store):
+    (images / "003.png").write_bytes(b"not a picture")
+    (images / "gone.png").symlink_to("nowhere")
+    result = run_command("extract", images, "--out", store, *OPTIONS, "--json", status=3)
+    assert json.loads(result.stdout)["extracted"] == 5
+    assert "003.png: not an image" in result.stderr
+    assert "gone.png: cannot be read" in result.stderr
+    assert "MB of disk is needed" in result.stderr
+    listed = run_command("inspect", store, "--list").stdout.splitlines()
+    assert json.loads(listed[0]) == {"image": "000.png", "width": 64, "height": 48, "regions": None}
+    assert json.loads(run_command("inspect", store, "--json").stdout)["images"] == len(listed) == 5
+
+
+def test_after_repair_just_the_damaged_images_are_redone(images, store):
+    extract(images, store, store__shard_size=2)
+    shard = min(store.glob("grid/*.lmdb"))
+    os.truncate(shard, 5000)
+    assert f"{shard.name}: the shard is truncated" in error_of(
+        "extract", images, "--out", store, *OPTIONS
+    )
+    assert shard.name in run_command("verify", store, status=1).stdout
+    run_command("verify", store, "--repair")
+    assert extract(images, store) == (2, 4, 0)
+    assert json.loads(run_command("verify", store, "--json").stdout)["records"] == 6
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["--set", "grid.size=96"], 1, "another extractor (size is 64, not 96)"),
+        (["--set", "grid.sise=96"], 2, "did you mean 'grid.size'"),
+        (["--set", "grid.size=big"], 2, "must be a whole number"),
+        (["--set", "grid.backbone=nonesuch"], 1, "no model called 'nonesuch'"),
+        (["--set", "grid.weights=gone.pth"], 1, "gone.pth: no such weights file"),
+        (["--views", "depth"], 2, "choose from grid, regions"),
+        (["--device", "cuda:99"], 1, "torch sees"),
+        (["--address", "127.0.0.1:1"], 2, "runs without Ray"),
+        (["nowhere"], 1, "nowhere: no such file or folder"),
+    ],
+)
+def test_bad_requests(images, store, arguments, status, message):
+    extract(images, store)
+    assert message in error_of(
+        "extract", images, "--out", store, *OPTIONS, *arguments, status=status
+    )
+    assert len(FeatureStore(store)) == 6
+
+
+def test_a_full_and_then_read_only_disk(tmp_path, monkeypatch):
+    make_images(tmp_path / "images", 30)
+    store = tmp_path / "disk" / "store"
+    command = [
+        "extract",
+        tmp_path / "images",
+        "--out",
+        store,
+        *OPTIONS,
+        "--set",
+        "store.shard_size=4",
+    ]
+    with small_disk(tmp_path / "disk", "200k") as remount:
+        assert "of disk is needed" in error_of(*command)
+        monkeypatch.setattr(estimates, "check_disk", lambda *_: None)  # as if it filled meanwhile
+        message = error_of(*command)
+        assert str(store) in message
+        assert "No space left" in message or "full or read-only disk" in message
+        assert not list(store.rglob("*.partial"))
+        remount("ro")
+        assert "Read-only file system" in error_of(*command)
+        kept = json.loads(run_command("verify", store, "--json").stdout)["records"]
+        assert 0 < kept < 30
+        remount("rw,size=9m")
+        assert extract(tmp_path / "images", store) == (30 - kept, kept, 0)
+
+
+GPU_NODES = [{"CPU": 16, "GPU": 4}, {"CPU": 2, "GPU": 4}, {"CPU": 64}]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "request_", "expected"),
+    [
+        ([{"CPU": 8}, {"CPU": 3}], ("auto",), Allocation(11, 1, 0)),
+        ([{"CPU": 8}], ("cpu", 2), Allocation(2, 4, 0)),
+        ([{"CPU": 32, "memory": 8 << 30}], ("cpu",), Allocation(4, 8, 0)),
+        (GPU_NODES, ("auto",), Allocation(8, 0.5, 1)),
+        (GPU_NODES, ("auto", None, 0.5), Allocation(16, 0.25, 0.5)),
+        ([{"CPU": 12, "GPU": 1}], ("cuda", 3), Allocation(3, 4, 0.33)),
+    ],
+)
+def test_allocation(nodes, request_, expected):
+    assert allocate(nodes, *request_) == expected
+
+
+@pytest.mark.parametrize(
+    ("nodes", "request_"),
+    [
+        ([{"CPU": 2}], ("cpu", 3)),
+        ([{"CPU": 2}], ("cuda",)),
+        ([{}], ("auto",)),
+        (GPU_NODES, ("cuda", 9, 1)),
+    ],
+)
+def test_what_can_never_be_scheduled_is_an_error(nodes, request_):
+    with pytest.raises(CaptionerError, match="Ray has"):
+        allocate(nodes, *request_)

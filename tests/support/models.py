@@ -1,0 +1,67 @@
+"""Untrained models and random batches."""
+
+import numpy as np
+import torch
+
+from captioner.data.features import stack_features, to_device
+from captioner.data.sentences import Sentences, oriented
+from captioner.data.vocabulary import END
+from captioner.decoding.ensemble import Cursor, encode
+from captioner.models import Sizes, architecture
+from captioner.models.interface import StepOptions
+from captioner.recipes import load_recipe, model_names
+from captioner.settings import with_changes
+
+CPU = torch.device("cpu")
+FEATURE_WIDTH = 10
+
+# Every model, and each of BiTMulV's ablations.
+VARIANTS = {name: (name, {"views": "regions"}) for name in model_names() if name != "bitmulv"} | {
+    f"bitmulv-{views}-{directions}": ("bitmulv", {"views": views, "directions": directions})
+    for views in ("grid", "regions", "both")
+    for directions in (1, 2)
+}
+VARIANTS["bitmulv-feed-forward"] = ("bitmulv", {"feed_forward": 24, "feature_norm": False})
+VARIANTS["lbpf-grid"] = ("lbpf", {"views": "grid"})
+
+
+def build(name, vocabulary=11, seed=0, sharpen=1.0, **changes):
+    """`sharpen` scales the matrices, so that an untrained model has opinions."""
+    recipe = load_recipe(name, "small")
+    settings = with_changes(recipe.settings.model, {"width": 16, **changes})
+    torch.manual_seed(seed)
+    sizes = Sizes(vocabulary, dict.fromkeys(("grid", "regions"), FEATURE_WIDTH))
+    model = architecture(recipe.architecture).Model(settings, sizes).eval()
+    for parameter in model.parameters():
+        if parameter.ndim > 1:
+            parameter.data *= sharpen
+    return model
+
+
+def random_features(region_counts=(3, 7, 1), keep=None, device=CPU):
+    """`keep` picks some of the images, which are the same as in the whole batch."""
+    generator = np.random.default_rng(0)
+    counts = {"regions": region_counts, "grid": [49] * len(region_counts)}
+    arrays = {
+        view: [generator.normal(size=(n, FEATURE_WIDTH)).astype(np.float32) for n in sizes]
+        for view, sizes in counts.items()
+    }
+    if keep is not None:
+        arrays = {view: [images[n] for n in keep] for view, images in arrays.items()}
+    return to_device(stack_features(arrays), device)
+
+
+def teacher_forced(model, features, captions, direction="forward"):
+    """Log-probabilities [tokens, vocabulary]."""
+    decoder = model.directions[direction]
+    context = decoder.prepare(model.encode(features))
+    return decoder(context, Sentences.of(captions, direction)).logits.log_softmax(-1)
+
+
+@torch.no_grad()
+def stepwise(models, features, words, direction="forward", **options):
+    """Log-probabilities [len(words) + 1, vocabulary] for one image, one step at a time."""
+    cursor = Cursor(encode(models, features)[direction], 1, StepOptions(**options))
+    alive = torch.ones(1, 1, dtype=torch.bool)
+    tokens = (END, *oriented(words, direction))
+    return torch.cat([cursor.advance(torch.tensor([[token]]), alive) for token in tokens])
