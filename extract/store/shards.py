@@ -24,7 +24,7 @@ from extract.store.records import Entry, Origin, StoreError, ViewRecord, decode,
 
 SHARD_SUFFIX = ".lmdb"
 SHARD_VERSION = 1
-MAX_OPEN_SHARDS = 256  # well under the usual limit of 1,024 open files
+MAX_OPEN_SHARDS = 512  # well under the usual limit of 1,024 open files
 
 _MAGIC = b"CAPSHARD"
 _FOOTER = struct.Struct("<QI8s")  # the trailer's length, its CRC-32, the magic
@@ -90,7 +90,8 @@ class _OpenShards:
     """
 
     def __init__(self) -> None:
-        self._databases: OrderedDict[tuple[int, int], tuple[Any, tuple[int, int]]] = OrderedDict()
+        self._databases: OrderedDict[tuple[int, int], Any] = OrderedDict()
+        self._checked: dict[tuple[int, int], tuple[int, ...]] = {}  # spares checking on reopening
         self.renew_lock()
 
     def renew_lock(self) -> None:
@@ -101,17 +102,20 @@ class _OpenShards:
             status = path.stat()
         except FileNotFoundError as error:
             raise DamagedShardError(path, "the shard is missing") from error
-        inode, version = (status.st_dev, status.st_ino), (status.st_size, status.st_mtime_ns)
+        inode = status.st_dev, status.st_ino
+        version = status.st_size, status.st_mtime_ns, status.st_ctime_ns
         with self._lock:
-            if inode in self._databases and self._databases[inode][1] != version:
-                self._databases.pop(inode)[0].close()  # changed while open: check it afresh
-            if inode not in self._databases:
+            if self._checked.get(inode) != version:
+                if inode in self._databases:  # changed while open
+                    self._databases.pop(inode).close()
                 _check_tree(path)
-                self._databases[inode] = _open_database(path, readonly=True), version
+                self._checked[inode] = version
+            if inode not in self._databases:
+                self._databases[inode] = _open_database(path, readonly=True)
                 if len(self._databases) > MAX_OPEN_SHARDS:
-                    self._databases.popitem(last=False)[1][0].close()
+                    self._databases.popitem(last=False)[1].close()
             self._databases.move_to_end(inode)
-            with self._databases[inode][0].begin() as transaction:
+            with self._databases[inode].begin() as transaction:
                 return transaction.get(key)
 
 

@@ -20,7 +20,7 @@ SETTINGS = {
     "model.width": 128,
     "model.decoder_layers": 1,
     "model.dropout": 0.1,
-    "xe.epochs": 30,
+    "xe.epochs": 20,
     "xe.learning_rate": 2e-3,
     "decode.max_words": 9,
 }

@@ -9,6 +9,7 @@ from extract.errors import ExtractError
 from extract.extractor import ExtractorSpec
 from extract.grid import GRID_SIDE
 from extract.planning import Plan
+from extract.store.shards import MAX_OPEN_SHARDS
 
 logger = logging.getLogger(__name__)
 
@@ -16,7 +17,8 @@ _CORE_GFLOPS = 50  # about what one recent core sustains on these networks
 _GPU_GFLOPS = 5000  # only sizes shards
 _TYPICAL_REGIONS = 36
 _SHARD_SECONDS = 60  # the work that a kill can lose
-_MAX_SHARD_IMAGES = 256
+_SHARD_IMAGES = 256
+_HUGE_JOB_SHARD_IMAGES = 1024  # a shard waits in memory until its commit
 _LONG_RUN_SECONDS = 1200
 
 
@@ -46,10 +48,14 @@ def warn_if_long(spec: ExtractorSpec, plan: Plan, cores: int) -> None:
 
 
 def shard_size(spec: ExtractorSpec, view: str, images: int, workers: int, *, gpu: bool) -> int:
-    """About a minute's work, and small enough to keep every worker busy."""
+    """About a minute's work, or less to keep every worker busy.
+
+    A large job gets larger shards, so that a reader can keep those of both views open.
+    """
     by_time = _SHARD_SECONDS * (_GPU_GFLOPS if gpu else _CORE_GFLOPS) / spec.gflop(view)
     by_workers = max(8, math.ceil(images / (4 * workers)))
-    automatic = max(1, min(int(by_time), by_workers, _MAX_SHARD_IMAGES))
+    few_files = min(math.ceil(2 * images / MAX_OPEN_SHARDS), _HUGE_JOB_SHARD_IMAGES)
+    automatic = max(few_files, min(int(by_time), by_workers, _SHARD_IMAGES))
     return spec.settings.store.shard_size or automatic
 
 
