@@ -1,0 +1,99 @@
+"""Installs as a user makes them, and the promises of the Docker files."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+ROOT = Path(__file__).resolve().parents[1]
+PACKAGES = ("captioner", "extract", "pipelines")
+PATIENCE = 3600  # seconds
+
+
+def run(*command, cwd, status=0):
+    environment = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VIRTUAL_ENV")}
+    done = subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=PATIENCE
+    )
+    assert done.returncode == status, done.stderr[-4000:]
+    return done
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=folder)
+    (built,) = folder.glob("captioner-*.whl")
+    return built
+
+
+@pytest.fixture
+def programs(tmp_path):
+    """The bin folder of an empty environment, which is removed: torch fills gigabytes."""
+    run(sys.executable, "-m", "venv", "environment", cwd=tmp_path)
+    yield tmp_path / "environment/bin"
+    shutil.rmtree(tmp_path / "environment")
+
+
+@pytest.mark.slow
+def test_the_wheel_holds_every_file_of_the_packages_and_nothing_else(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        packed = {name for name in archive.namelist() if ".dist-info/" not in name}
+    files = [path for name in PACKAGES for path in (ROOT / name).rglob("*") if path.is_file()]
+    sources = {path.relative_to(ROOT).as_posix() for path in files}
+    assert packed == {name for name in sources if "__pycache__" not in name}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_a_clean_install_runs_the_demo(source, request, tmp_path):
+    if source == "git" and not os.environ.get("CAPTIONER_TEST_GIT_INSTALL"):
+        pytest.skip("set CAPTIONER_TEST_GIT_INSTALL=1 to install the last commit by its git URL")
+    target = request.getfixturevalue("wheel") if source == "wheel" else f"git+{ROOT.as_uri()}"
+    programs, work = request.getfixturevalue("programs"), tmp_path / "work"
+    work.mkdir()
+    run(programs / "pip", "install", "--no-compile", target, cwd=work)
+    for name in PACKAGES:
+        (work / f"{name}.py").write_text(f"raise SystemExit('imported a stray {name}.py')\n")
+
+    demo = json.loads(run(programs / "captioner", "demo", "--json", cwd=work).stdout)
+
+    right = [scene["right"] for scene in demo["scenes"]]
+    assert sum(right) > len(right) / 2, demo["scenes"]
+    assert "data:image/jpeg" in (work / demo["report"]).read_text("utf-8")
+    refusal = run(programs / "captioner", "serve", "--run", demo["run"], cwd=work, status=1)
+    assert "[server]" in refusal.stderr
+
+
+def compose_services(name):
+    return yaml.safe_load((ROOT / "docker" / name).read_text())["services"]
+
+
+def test_the_cluster_publishes_no_port_and_asks_for_a_token():
+    for name in ("compose.yaml", "compose.cuda.yaml"):
+        for service in compose_services(name).values():
+            assert not {"ports", "network_mode", "privileged"} & service.keys()
+    for service in compose_services("compose.yaml").values():
+        assert service["environment"]["RAY_AUTH_MODE"] == "token"
+        assert service["environment"]["RAY_AUTH_TOKEN"].startswith("${RAY_AUTH_TOKEN:?")
+
+
+@pytest.mark.slow
+def test_the_installed_ray_knows_the_cluster_s_options():
+    only_parse = """
+import sys
+from ray.scripts.scripts import start
+print(start.make_context("start", sys.argv[1:]).params["head"])
+"""
+    for name, service in compose_services("compose.yaml").items():
+        words = [*service["entrypoint"], *service["command"]]
+        assert words[:2] == ["ray", "start"]
+        options = [word.replace("${CAPTIONER_WORKER_CPUS:-2}", "2") for word in words[2:]]
+        parsed = run(sys.executable, "-c", only_parse, *options, cwd=ROOT)
+        assert parsed.stdout.split()[-1] == str(name == "head")
