@@ -81,6 +81,7 @@ def write_report(
         table=scores.tabulate(entrants),
         charts=curves.chart_runs([run.log for run in entrants]),
         split=split,
+        other_captions=Path(captions).name if captions else None,
         total=total,
         shown=len(shown.cards),
         sort_metric=shown.metric and scores.LABELS[shown.metric],

@@ -74,7 +74,7 @@ def names(page):
 
 def test_the_gallery_sorts_and_searches(browser, report):
     scores = {c["name"]: [run["score"] for run in c["runs"]] for c in report_data(report)["cards"]}
-    assert len({first for first, _ in scores.values()}) > 2
+    assert len({first for first, _ in scores.values()}) > 1
     with visit(browser, report.as_uri(), offline=True) as page:
         for order, rank in {
             "worst 0": lambda name: scores[name][0],

@@ -3,12 +3,15 @@ import io
 import json
 import re
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 from PIL import Image
 
+from captioner.data.caption_files import CaptionedImage
 from captioner.metrics.significance import bootstrap_intervals
 from extract.extractor import Extractor
 from extract.store import StoreWriter, ViewInfo, ViewRecord
@@ -16,6 +19,7 @@ from pipelines import Captioner, CaptionerError, FeatureStore, evaluate, write_r
 from pipelines.commands import main
 from pipelines.report.curves import chart_runs, round_ticks
 from pipelines.report.gallery import evenly_spaced
+from pipelines.report.pictures import Pictures
 from tests.support.pages import MARKUP, report_data
 from tests.support.tiny import WIDTH, make_image_run, make_images, make_run, train_tiny
 
@@ -125,6 +129,17 @@ def test_imported_records_find_their_images_and_get_thumbnails(runs, tmp_path, o
     make_images(tmp_path / "others", 2)
     with pytest.raises(CaptionerError, match="holds none of the split's images"):
         write_report(runs[0], out, images=tmp_path / "others")
+
+
+def test_moved_namesakes_are_told_apart_by_their_folders(tmp_path):
+    names = {"001.png": "train", "val/001.png": "val"}
+    for width, folder in enumerate(names.values(), 10):
+        (tmp_path / folder).mkdir()
+        Image.new("RGB", (width, 10)).save(tmp_path / folder / "001.png")
+    store = SimpleNamespace(image_path=lambda key: Path("/gone", names[key], "001.png"))
+    pictures = Pictures(tmp_path)
+    pictures.locate(store, {key: CaptionedImage(key, key, "val", ()) for key in names})
+    assert [pictures.read(key).width for key in names] == [10, 11]
 
 
 @pytest.mark.parametrize("boxes", [None, np.array([[0, 0, 30, 20], [5, 5, 90, 60]])])
