@@ -3,6 +3,8 @@
 import ctypes
 import platform
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -25,6 +27,14 @@ def pick_device(name: str = "auto") -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
         raise CaptionerError(f"--device {name}: torch sees {count} GPUs; use --device cpu")
     return device
+
+
+@contextmanager
+def explaining_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise CaptionerError(f"out of GPU memory; {advice}") from error
 
 
 def keep_freed_memory() -> None:

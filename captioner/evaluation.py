@@ -19,6 +19,7 @@ from captioner.metrics import DEFAULT_METRICS, Scores, check_metrics, score_capt
 from captioner.metrics.results import write_results
 from captioner.predictor import Predictor, RunPaths, seeded
 from captioner.runs import Run
+from captioner.settings import flatten, with_changes
 from extract.store import FeatureStore
 from extract.store.files import atomic_write, exclusive_folder
 
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
+_READING_SETTINGS = ("data.skip_missing", "runtime.decode_batch_size", "seed")
 SPLITS = ("train", "val", "test")
 # A caption that ends on one of these was cut short: the known ailment of self-critical training.
 BAD_ENDINGS = frozenset(
@@ -59,7 +61,10 @@ def evaluate(
 ) -> Evaluation:
     """Caption a split with a run, or with several as an ensemble, and score the captions."""
     check_metrics(metrics)
-    predictor = Predictor.load(run, stage=stage, device=device, settings=settings)
+    changes = flatten(settings or {})
+    reading = {key: changes.pop(key) for key in _READING_SETTINGS if key in changes}
+    predictor = Predictor.load(run, stage=stage, device=device, settings=changes)
+    predictor.runs[0].settings = with_changes(predictor.runs[0].settings, reading)
     store, images = open_split(predictor, split, captions, features)
     return evaluate_images(predictor, store, images, split, metrics)
 

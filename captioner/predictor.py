@@ -9,7 +9,7 @@ import torch
 
 from captioner.data.features import Features, load_batches
 from captioner.decoding import DecodeSettings, Hypothesis, generate
-from captioner.devices import pick_device
+from captioner.devices import explaining_memory, pick_device
 from captioner.errors import CaptionerError, SettingsError
 from captioner.models import CaptionModel
 from captioner.runs import Run
@@ -51,7 +51,8 @@ class Predictor:
     def __call__(self, features: Features) -> list[list[Hypothesis]]:
         """Each image's candidates, best first."""
         cider = self.runs[0].cider if self.settings.ranking == "consensus" else None
-        return generate(self.models, features, self.settings, cider)
+        with explaining_memory("lower decode.beam, or runtime.decode_batch_size"):
+            return generate(self.models, features, self.settings, cider)
 
     @property
     def most_candidates(self) -> int:

@@ -1,7 +1,6 @@
 """Giving each image file its key, and finding what a store still lacks."""
 
-import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from extract.errors import ExtractError
 from extract.images import FoundImage
 from extract.store import FeatureStore, KeyMatcher, Origin
 from extract.store.matching import as_key
+from extract.store.origins import is_unchanged
 
 _MOVE_SAMPLE = 32  # files compared to recognise a moved folder
 
@@ -29,11 +29,6 @@ class Plan:
     todo: dict[str, list[PlannedImage]]  # by view
 
 
-def digest_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
-
-
 def plan_extraction(store: FeatureStore, found: Sequence[FoundImage], views: Sequence[str]) -> Plan:
     origins = {
         key: entry.origin
@@ -51,44 +46,39 @@ def plan_extraction(store: FeatureStore, found: Sequence[FoundImage], views: Seq
             entry = store.entries(view).get(key)
             origin = entry.origin if entry else None
             if origin and origin not in verdicts:
-                verdicts[origin] = _is_unchanged(image.path, origin)
+                verdicts[origin] = is_unchanged(image.path, origin)
             if not (origin and verdicts[origin]):
                 planned = PlannedImage(key, image.path, source_of[image.folder], image.relative)
                 todo[view].append(planned)
     return Plan(sources, len(keys), todo)
 
 
-def _is_unchanged(path: Path, origin: Origin, *, trust_time: bool = True) -> bool:
-    try:
-        status = path.stat()
-        if status.st_size != origin.size:
-            return False
-        same_time = trust_time and status.st_mtime_ns == origin.mtime_ns
-        return same_time or digest_of(path) == origin.digest
-    except OSError:
-        return False  # The worker will say why it cannot be read.
-
-
 def _updated_sources(
     known: list[Path], origins: dict[str, Origin], found: Sequence[FoundImage]
 ) -> list[Path]:
-    """A new folder takes the place of an old one whose files have moved to it."""
-    sources = list(known)
-    for folder in dict.fromkeys(image.folder for image in found):
-        if folder in sources:
-            continue
-        names = {image.relative for image in found if image.folder == folder}
-        namesakes = [origin for origin in origins.values() if origin.path in names]
-        for index in sorted({origin.source for origin in namesakes}):
-            sample = [origin for origin in namesakes if origin.source == index][:_MOVE_SAMPLE]
-            gone = not any((sources[index] / origin.path).exists() for origin in sample)
-            same = sum(_is_unchanged(folder / o.path, o, trust_time=False) for o in sample)
-            if gone and 2 * same >= len(sample):
+    """A new folder takes the place of an old one whose files have all left, if it has them now."""
+    given: dict[Path, set[str]] = defaultdict(set)
+    for image in found:
+        given[image.folder].add(image.relative)
+    held: dict[int, list[Origin]] = defaultdict(list)
+    for origin in origins.values():
+        held[origin.source].append(origin)
+    vacated = {
+        index: {origin.path: origin for origin in files}
+        for index, files in held.items()
+        if known[index] not in given and not any((known[index] / o.path).exists() for o in files)
+    }
+    sources, in_use = list(known), {known[index] for index in held}
+    for folder in (folder for folder in given if folder not in in_use):
+        for index, files in vacated.items():
+            sample = sorted(given[folder] & files.keys())[:_MOVE_SAMPLE]
+            same = sum(is_unchanged(folder / n, files[n], trust_time=False) for n in sample)
+            if same and 2 * same >= len(sample):
                 sources[index] = folder
+                del vacated[index]
                 break
-        else:
-            sources.append(folder)
-    return sources
+    listed = set(sources)
+    return sources + [folder for folder in given if folder not in listed]
 
 
 def _assign_keys(
@@ -113,7 +103,7 @@ def _assign_keys(
             keys[matches[0]] = image
             continue
         for key in _candidate_keys(image, plain=namesakes[name] == 1):
-            is_copy = key in origins and _is_unchanged(image.path, origins[key], trust_time=False)
+            is_copy = key in origins and is_unchanged(image.path, origins[key], trust_time=False)
             if key not in keys and (key not in store or is_copy):
                 keys[key] = image
                 break

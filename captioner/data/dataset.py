@@ -79,6 +79,7 @@ def find_features(
             f"{source}: {len(ambiguous)} name(s) are ambiguous in {store.path} "
             f"({_examples(ambiguous)}); give each image once, with its folder"
         )
+    _warn_of_namesakes(claims, store, views[0], source)
     if missing:
         message = (
             f"{source}: {len(missing)} of {len(images)} images have no {' and '.join(views)} "
@@ -100,6 +101,24 @@ def file_digest(path: Path) -> str:
 def with_split(splits: Mapping[Split, Iterable[CaptionedImage]]) -> list[CaptionedImage]:
     """All the images, each marked with the split that it is in."""
     return [replace(image, split=split) for split, images in splits.items() for image in images]
+
+
+def _warn_of_namesakes(
+    claims: Mapping[str, list[CaptionedImage]], store: FeatureStore, view: str, source: Path
+) -> None:
+    """The key 001.jpg may be train's, where the name meant what is stored as val/001.jpg."""
+    unclaimed = (entry for entry in store.entries(view).values() if entry.key not in claims)
+    rivals = {entry.origin.path: entry.key for entry in unclaimed if entry.origin}
+    doubtful = [
+        f"{key}, not {rivals[key]}"
+        for key, [image] in claims.items()
+        if key in rivals and image.name == key
+    ]
+    if doubtful:
+        logger.warning(
+            "%s: %d name(s) occur in two folders, and mean the first one extracted (%s)",
+            *(source, len(doubtful), _examples(doubtful)),
+        )
 
 
 def _draw_from_train(

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
+from captioner.devices import explaining_memory
 from captioner.errors import SettingsError
+from captioner.metrics.scoring import FEW_IMAGES_FOR_CIDER
 from captioner.runs import Run
 from captioner.runs.record import RECORD_NAME
 from captioner.training import preparation
@@ -68,7 +70,8 @@ def train(
         team.by_leader(lambda: stack.enter_context(exclusive_folder(out)))
         team.by_leader(lambda: preparation.open_or_create(out, model, size, recipe, inputs, corpus))
         run = Run(out)
-        with deferred_signals(team), torch.random.fork_rng(devices=[]):
+        advice = "resume with a higher xe.accumulation or scst.accumulation"
+        with deferred_signals(team), torch.random.fork_rng(devices=[]), explaining_memory(advice):
             _train_stages(run, corpus, team, init_stage)
     return TrainingResult(out, run.choose_stage(), {str(k): v for k, v in run.stages().items()})
 
@@ -83,6 +86,12 @@ def _train_stages(run: Run, corpus: Corpus, team: Team, init_stage: str | None) 
         team.device if team.size == 1 else f"{team.size} x {team.device.type}",
         *(len(corpus.keys), len(corpus.validation), len(vocabulary.words)),
     )
+    if len(corpus.validation) < FEW_IMAGES_FOR_CIDER:
+        logger.warning("with so few validation images, CIDEr-D is a poor guide to the best weights")
+    if settings.decode.direction not in ("all", *model.directions):
+        raise SettingsError(
+            f"decode.direction: this model has no {settings.decode.direction} decoder"
+        )
     cross_entropy = CrossEntropy(settings.xe, corpus.sentences(vocabulary))
     StageLoop(run, "xe", model, cross_entropy, corpus, team).run()
     if settings.scst.epochs:

@@ -12,15 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.multiprocessing
+from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from captioner.devices import keep_freed_memory, pick_device
 from captioner.errors import CaptionerError
 from captioner.training.job import TrainingResult, train
-from captioner.training.team import RENDEZVOUS_VARIABLE, Team, deferred_signals
+from captioner.training.team import RENDEZVOUS_VARIABLE, Team, TeamLostError, deferred_signals
 from extract.store import StoreError
 
 _POLL_SECONDS = 0.2
+_GRACE_SECONDS = 10  # for the others to report, once one has failed
 
 
 def train_in_processes(processes: int, *, device: str = "auto", **options: Any) -> TrainingResult:
@@ -38,12 +39,15 @@ def train_in_processes(processes: int, *, device: str = "auto", **options: Any) 
     with tempfile.TemporaryDirectory(prefix="captioner-") as folder, deferred_signals(parent):
         arguments = (processes, Path(folder) / "rendezvous", threads, options, outcomes)
         children = torch.multiprocessing.spawn(_child, arguments, processes, join=False)
+        reports: list[Any] = []
         try:
             _wait(children, parent)
-        except torch.multiprocessing.ProcessExitedException as error:
-            if outcomes.empty():
-                raise CaptionerError(f"{error}; run the same command to resume") from error
-    outcome = outcomes.get()
+        except (ProcessExitedException, ProcessRaisedException) as error:
+            cause = str(error).strip().splitlines()[-1]
+            reports.append(CaptionerError(f"a training process failed: {cause}"))
+    while not outcomes.empty():
+        reports.insert(0, outcomes.get())
+    outcome = min(reports, key=lambda report: isinstance(report, TeamLostError))
     if isinstance(outcome, BaseException):
         raise outcome
     return outcome
@@ -51,7 +55,7 @@ def train_in_processes(processes: int, *, device: str = "auto", **options: Any) 
 
 def _wait(children: Any, parent: Team) -> None:
     passed_on = False
-    while not children.join(_POLL_SECONDS):
+    while not children.join(_POLL_SECONDS, grace_period=_GRACE_SECONDS):
         if parent.stop_signal and not passed_on:
             passed_on = True
             for process in children.processes:

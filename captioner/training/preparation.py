@@ -18,9 +18,10 @@ from captioner.models.layers.embedding import WordEmbedding
 from captioner.recipes import STAGES, Recipe, TrainSettings, load_recipe
 from captioner.runs import Run, RunRecord
 from captioner.runs.record import RECORD_NAME
-from captioner.runs.run import FREQUENCIES_NAME, VOCABULARY_NAME
+from captioner.runs.run import FREQUENCIES_NAME, LOG_NAME, VOCABULARY_NAME
 from captioner.settings import flatten, read_settings_file, with_changes
 from captioner.training.corpus import Corpus
+from captioner.training.journal import TENSORBOARD_FOLDER
 from extract.store import ViewInfo
 from extract.store.files import remove_partial_files
 
@@ -37,9 +38,10 @@ def resolve_recipe(
         if base.record.model != model:
             raise SettingsError(f"{base.path}: is a run of {base.record.model}, not of {model}")
         settings = replace(settings, model=base.settings.model, data=base.settings.data)
-    if config:
-        settings = with_changes(settings, read_settings_file(config), config)
-    settings = with_changes(settings, changes)
+    from_file = read_settings_file(config) if config else {}
+    settings = with_changes(with_changes(settings, from_file, config), changes)
+    if "decode.max_words" not in {*from_file, *flatten(changes)}:
+        settings = with_changes(settings, {"decode.max_words": settings.data.max_words})
     if not (settings.xe.epochs or base):
         raise SettingsError(
             "xe.epochs is 0, so there are no weights to start from; pass --init RUN"
@@ -48,7 +50,12 @@ def resolve_recipe(
 
 
 def check_folder(out: Path) -> None:
-    ours = {VOCABULARY_NAME, FREQUENCIES_NAME}  # from a start that was killed
+    ours = {
+        VOCABULARY_NAME,
+        FREQUENCIES_NAME,
+        LOG_NAME,
+        TENSORBOARD_FOLDER,
+    }  # from a start that was killed
     if out.exists() and not (out / RECORD_NAME).exists():
         names = {child.name for child in out.iterdir()} if out.is_dir() else {out.name}
         if any(name not in ours and not name.startswith(".") for name in names):
@@ -71,15 +78,22 @@ def open_or_create(
         data_digest=corpus.digest(),
         tokenizer_version=TOKENIZER_VERSION,
     )
-    if (out / RECORD_NAME).exists():
+    if any(out.glob("*.safetensors")):  # With no weights yet, there is nothing to continue.
         old = Run(out)
         if differences := _differences(old, record):
             raise CaptionerError(
                 f"{out}: was started otherwise ({'; '.join(differences)}); resume it as it was, "
                 "or name a new --out"
             )
+        if old.state_path("scst").exists() and record.settings.xe.epochs > old.settings.xe.epochs:
+            logger.warning(
+                "self-critical training has begun from the earlier weights, and stays on them; "
+                "for the new ones, start a run with --init %s --stage xe --set xe.epochs=0",
+                out,
+            )
         replace(record, word_vectors=old.record.word_vectors, tuned=old.record.tuned).write(out)
         return
+    (out / RECORD_NAME).unlink(missing_ok=True)
     if "init" in inputs:
         base = Run(inputs["init"])
         _check_base(base, record)
@@ -131,6 +145,7 @@ def _changed_settings(run: Run, settings: TrainSettings) -> list[str]:
         for key in was
         if was[key] != now[key]
         and not key.startswith(free)
+        and not key.endswith(".accumulation")
         and not (key in ("xe.epochs", "scst.epochs") and now[key] > was[key])
     ]
 

@@ -23,6 +23,10 @@ RENDEZVOUS_VARIABLE = "CAPTIONER_RENDEZVOUS"  # set by our launcher; torchrun se
 _TIMEOUT = timedelta(hours=1)  # the others wait while the leader reads a large caption file
 
 
+class TeamLostError(CaptionerError):
+    """A consequence of another process's failure, not the cause."""
+
+
 @dataclass
 class Team:
     device: torch.device
@@ -39,7 +43,10 @@ class Team:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        distributed.all_gather_object(values, value, group=self.host_group)
+        try:
+            distributed.all_gather_object(values, value, group=self.host_group)
+        except RuntimeError as error:
+            raise TeamLostError("another training process has stopped; see its error") from error
         return values
 
     def total(self, counts: Mapping[str, float]) -> dict[str, float]:

@@ -1,12 +1,13 @@
 """The one image loader: any file to the upright, correctly toned RGB picture."""
 
 import functools
+import struct
 import warnings
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from extract.errors import ExtractError
 
@@ -17,6 +18,15 @@ BACKGROUND = (255, 255, 255, 255)
 # Raster formats only: some of Pillow's others, such as EPS, hand the file to an interpreter.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM", "HEIF")
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class ImageError(ExtractError):
@@ -36,6 +46,8 @@ def decode_image(source: Path | BinaryIO, name: str | None = None) -> Image.Imag
     try:
         if not isinstance(source, Path):
             return _decode(source, name)
+        if source.is_dir():
+            raise ImageError(name, "a folder that cannot be read")
         if not source.is_file():
             raise ImageError(name, "not a regular file")
         with source.open("rb") as file:
@@ -55,9 +67,12 @@ def upright_rgb(image: Image.Image, name: str = "image") -> Image.Image:
         raise ImageError(name, f"is {width}x{height}; the limit is {MAX_ASPECT_RATIO} to 1")
     image.load()
     try:
-        image = ImageOps.exif_transpose(image)
-    except (SyntaxError, ValueError, TypeError):
-        image = image.copy()  # Broken EXIF gives no orientation, as in any viewer.
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, TypeError, struct.error):
+        turn = None  # Broken EXIF gives no orientation, as in any viewer.
+    # Not ImageOps.exif_transpose: it rewrites the other tags, and fails if one is mistyped.
+    image = image.copy() if turn is None else image.transpose(turn)
+    image.info = {key: value for key, value in image.info.items() if key == "transparency"}
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image)
     if image.has_transparency_data:

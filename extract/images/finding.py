@@ -55,10 +55,16 @@ def _walk(root: Path) -> Iterator[str]:
         if folder != root and _identity(folder) in visited:
             continue
         visited.add(_identity(folder))
-        children = sorted(child for child in folder.iterdir() if not child.name.startswith("."))
+        try:
+            children = sorted(child for child in folder.iterdir() if child.name[0] != ".")
+        except OSError:
+            if folder == root:
+                raise
+            yield folder.relative_to(root).as_posix()  # to be listed with the unreadable images
+            continue
         subfolders = []
         for child in children:
-            if child.is_dir():
+            if os.path.isdir(child):  # noqa: PTH112 (never raises)
                 subfolders.append(child)
             elif child.suffix.lower() in IMAGE_SUFFIXES:
                 yield child.relative_to(root).as_posix()

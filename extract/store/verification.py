@@ -6,8 +6,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from extract.store.manifest import Manifest, list_shards, write_ledger
-from extract.store.records import ViewRecord
+from extract.store.manifest import Manifest, generation_of, list_shards, write_ledger
+from extract.store.origins import is_unchanged
+from extract.store.records import Entry, ViewRecord
 from extract.store.shards import DamagedShardError, read_arrays, read_entries, write_shard
 from extract.store.writer import StoreWriter
 
@@ -24,8 +25,8 @@ class Verification:
 
 def verify_store(store: Path, *, repair: bool = False) -> Verification:
     """Read every record. To repair is to drop the damaged ones, so that they are made again."""
-    views = Manifest.read(store).views
-    shards = [shard for view in views for shard in list_shards(store, view)]
+    manifest = Manifest.read(store)
+    shards = [shard for view in manifest.views for shard in list_shards(store, view)]
     result = Verification(shards=len(shards))
     for shard in tqdm(shards, desc="Verifying", unit="shard", disable=None, leave=False):
         sound, fault = _read_shard(store, shard)
@@ -35,7 +36,7 @@ def verify_store(store: Path, *, repair: bool = False) -> Verification:
     if repair and result.damage:
         with StoreWriter(store):
             for shard in result.damage:
-                _set_aside(store, shard, views[Path(shard).parent.name].dtype)
+                _set_aside(store, shard, manifest)
         result.repaired = True
     return result
 
@@ -57,12 +58,45 @@ def _read_shard(store: Path, shard: str) -> tuple[list[ViewRecord], str | None]:
     return sound, fault
 
 
-def _set_aside(store: Path, shard: str, dtype: str) -> None:
+def _set_aside(store: Path, shard: str, manifest: Manifest) -> None:
     """Move the shard to `damaged/`, and put its sound records back under the same name."""
-    path, view = store / shard, Path(shard).parent.name
     sound, _ = _read_shard(store, shard)
-    if path.exists():
+    _drop_superseded(store, shard, {record.key for record in sound}, manifest)
+    if (store / shard).exists():
         (store / DAMAGED_FOLDER).mkdir(exist_ok=True)
-        path.replace(store / DAMAGED_FOLDER / shard.replace("/", "-"))
-    if not write_shard(path, sound, dtype):
+        (store / shard).replace(store / DAMAGED_FOLDER / shard.replace("/", "-"))
+    _rewrite(store, shard, sound, manifest)
+
+
+def _drop_superseded(store: Path, shard: str, sound: set[str], manifest: Manifest) -> None:
+    """Otherwise an image's older record would come back in place of the lost one."""
+    listed = _entries(store, shard)
+    lost = {entry.key for entry in listed} - sound
+
+    def is_stale(entry: Entry) -> bool:
+        if listed or not entry.origin:
+            return entry.key in lost
+        # The lost keys are unknown, but a record is only superseded when its file changes.
+        file = Path(manifest.sources[entry.origin.source]) / entry.origin.path
+        return file.exists() and not is_unchanged(file, entry.origin)
+
+    for older in list_shards(store, Path(shard).parent.name):
+        if generation_of(older) >= generation_of(shard):
+            break
+        if stale := {entry.key for entry in _entries(store, older) if is_stale(entry)}:
+            records, _ = _read_shard(store, older)
+            _rewrite(store, older, [r for r in records if r.key not in stale], manifest)
+
+
+def _entries(store: Path, shard: str) -> list[Entry]:
+    try:
+        return read_entries(store, shard)
+    except DamagedShardError:
+        return []
+
+
+def _rewrite(store: Path, shard: str, records: list[ViewRecord], manifest: Manifest) -> None:
+    view = Path(shard).parent.name
+    if not write_shard(store / shard, records, manifest.views[view].dtype):
         write_ledger(store, view, [other for other in list_shards(store, view) if other != shard])
+        (store / shard).unlink(missing_ok=True)

@@ -1,12 +1,15 @@
 """Options and output conventions that several commands share."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import click
 
 EXIT_SKIPPED = 3
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 PATH = click.Path(path_type=Path)
 
@@ -29,7 +32,7 @@ def comma_separated(text: str) -> list[str]:
 
 def printable(path: Path | str) -> str:
     """A file name on one line, even if it is not UTF-8 or holds control characters."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(path))
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(path))
 
 
 def exit_if_skipped(skipped: dict[str, str]) -> None:

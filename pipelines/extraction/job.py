@@ -151,8 +151,10 @@ def _run_on_ray(
 ) -> None:
     if address is None:  # Ray counts GPUs that this build of torch may be unable to use.
         device = pick_device("cuda" if gpus_per_worker and device == "auto" else device).type
+    # Left to itself, Ray also heeds a container's CPU quota.
+    cpus = max(usable_cpus(), workers) if workers else None
     with ExitStack() as stack:
-        stack.enter_context(ray_session(address, max(usable_cpus(), workers or 0)))
+        stack.enter_context(ray_session(address, cpus))
         from pipelines.extraction.ray_pool import RayPool, live_nodes  # after Ray is confined
 
         allocation = allocate(live_nodes(), device, workers, gpus_per_worker)

@@ -76,12 +76,12 @@ class RayPool:
             for actor in [*self._idle, *(call.actor for call in self._calls.values())]:
                 ray.kill(actor)
 
-    def _start_worker(self) -> None:
+    def _start_worker(self, *, rehearse: bool = False) -> None:
         share = self._allocation
         actor = ray.remote(num_cpus=share.cpus, num_gpus=share.gpus)(RayWorker).remote()
         device = "cuda" if share.gpus else "cpu"
         call = actor.start.remote(
-            self._spec, device, share.threads, self._writer.path, self._probes
+            self._spec, device, share.threads, self._writer.path, self._probes, rehearse
         )
         self._calls[call] = _Call(actor, since=time.monotonic())
 
@@ -97,7 +97,7 @@ class RayPool:
         except _WORKER_LOST as error:
             ray.kill(call.actor)
             self._recover(call, error)
-            self._start_worker()
+            self._start_worker(rehearse=True)
             return
         except ray.exceptions.RayTaskError as error:
             ray.kill(call.actor)
@@ -140,6 +140,7 @@ class RayPool:
         elif images and call.crashes + 1 < _CRASHES_TO_BLAME_AN_IMAGE:
             self._queue.appendleft((ShardJob(view, images), call.crashes + 1))
         elif images:
+            self._deaths = 0
             self._on_done(ShardJob(view, images), {images[0].path: "it crashes its worker"})
 
     def _watch(self) -> None:

@@ -71,8 +71,12 @@ def _initialise(options: dict[str, Any]) -> None:
 
     try:
         ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
-    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-        raise CaptionerError(f"Ray ({options['address']}) cannot be used: {error}") from error
+    except (
+        Exception
+    ) as error:  # Ray raises the bare class when a busy machine starts it too slowly.
+        raise CaptionerError(
+            f"Ray ({options['address']}) cannot be used: {error} Try again, or with --workers 0"
+        ) from error
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

@@ -5,6 +5,7 @@ import socket
 from pathlib import Path
 
 import torch
+from PIL import Image
 
 from captioner.devices import keep_freed_memory
 from extract.errors import ExtractError
@@ -23,9 +24,18 @@ class RayWorker:
     """A Ray actor. It keeps its networks, and so its GPU, from one shard to the next."""
 
     def start(
-        self, spec: ExtractorSpec, device: str, threads: int, store: Path, images: list[Path]
+        self,
+        spec: ExtractorSpec,
+        device: str,
+        threads: int,
+        store: Path,
+        images: list[Path],
+        rehearse: bool = False,
     ) -> None:
-        """Check what this node can see, then load the networks."""
+        """Check what this node can see, then load the networks.
+
+        After a crash, a rehearsal on a blank picture tells a broken worker from a bad image.
+        """
         unseen = [path for path in [*(store / v for v in spec.views), *images] if not path.exists()]
         if unseen:
             raise ExtractError(
@@ -39,6 +49,8 @@ class RayWorker:
         extractor = Extractor(spec, torch.device(device))
         for view in spec.views:
             extractor.load(view)
+            if rehearse:
+                extractor(view, {"blank": Image.new("RGB", (640, 480))})
         self._worker = make_shard_worker(extractor, torch.device(device), threads)
 
     def run(self, job: ShardJob, shard: Path) -> dict[Path, str]:

@@ -49,14 +49,14 @@ def test_paths_and_pil_images_give_the_same(grid_run):
 
 def test_formats_skips_and_awkward_names(grid_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("=SUM(1,2).png", "COCO_val2014_000000000042.png"):
+    for name in ("=SUM(1,2)\u202fAM.png", "COCO_val2014_000000000042.png"):
         shutil.copy(grid_run.parent / "images" / "000.png", name)
     (tmp_path / "broken.jpg").write_text("no")
     command = ["caption", ".", "--run", grid_run]
     result = run_command(*command, "--format", "csv", "--n-best", 2, status=3)
     assert "Skipped broken.jpg: not an image" in result.stderr
     rows = list(csv.DictReader(io.StringIO(result.stdout)))
-    assert [row["image"] for row in rows[:2]] == ["'=SUM(1,2).png"] * 2
+    assert [row["image"] for row in rows[:2]] == ["'=SUM(1,2)\u202fAM.png"] * 2
     assert rows[0]["caption"] != rows[1]["caption"]
     results = json.loads(run_command(*command, "--format", "coco", status=3).stdout)
     assert results[1] == {"image_id": 42, "caption": rows[2]["caption"]}

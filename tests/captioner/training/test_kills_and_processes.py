@@ -140,6 +140,7 @@ def alone(data, tmp_path_factory):
 def assert_matches(folder, alone):
     """Adam turns rounding in a gradient that should be 0 into a whole step: hence the median."""
     for ours, theirs in zip(curve(folder), curve(alone), strict=True):
+        assert (ours.pop("stage"), ours.pop("kind")) == (theirs.pop("stage"), theirs.pop("kind"))
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
     for stage in ("xe", "scst"):
         ours, theirs = (
@@ -175,6 +176,14 @@ def test_stopping_several_processes_saves_and_leaves_none(data, tmp_path):
         run.popen.terminate()
         assert "stopped and saved at xe" in run.finish(130)
         wait_for(lambda: not run.family(), timeout=60)
+
+
+def test_one_process_failing_stops_all_with_its_own_error(tmp_path):
+    data = make_data(tmp_path)
+    shard = min(data[0].glob("grid/*.lmdb"))
+    shard.write_bytes(shard.read_bytes().replace(b'{"key": "005.jpg"', b'{"key": "00?.jpg"'))
+    with training(data, tmp_path, LONG, "--processes", 2) as run:
+        assert "the record of 005.jpg is damaged" in run.finish(1)
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from captioner.predictor import Predictor
 from captioner.runs import Run
 from captioner.runs.tensors import read_tensors
 from captioner.training import loop
+from captioner.training.preparation import resolve_recipe
 from extract.store import StoreError
 from extract.store.files import exclusive_folder
 from tests.support.commands import error_of, run_command
@@ -175,6 +177,28 @@ def test_a_diverging_run_stops_with_its_saved_work_intact(data, tmp_path, monkey
         train_tiny(*data, tmp_path / "run", xe__epochs=4)
     assert last_weights(tmp_path / "run").isfinite().all()
     assert evaluate(tmp_path / "run").captions
+
+
+def test_a_request_that_cannot_work_fails_at_once_and_can_be_corrected(data, tmp_path):
+    with pytest.raises(CaptionerError, match="no backward decoder"):
+        train_tiny(*data, tmp_path / "run", model__directions=1, decode__direction="backward")
+    assert not Run(tmp_path / "run").log()
+    assert train_tiny(*data, tmp_path / "run", model__directions=1).stages
+
+
+def test_decoding_follows_the_training_length_unless_it_is_set():
+    for changes, words in [({}, 50), ({"decode.max_words": 20}, 20)]:
+        recipe = resolve_recipe("lbpf", "paper", None, {"data.max_words": 50, **changes}, None)
+        assert recipe.settings.decode.max_words == words
+
+
+def test_out_of_gpu_memory_says_how_to_resume(data, tmp_path, monkeypatch):
+    train_tiny(*data, tmp_path / "run", xe__epochs=1)
+    with monkeypatch.context() as patch, pytest.raises(CaptionerError, match=r"xe\.accumulation"):
+        patch.setattr(loop.Updater, "update", Mock(side_effect=torch.OutOfMemoryError))
+        train_tiny(*data, tmp_path / "run")
+    train_tiny(*data, tmp_path / "run", xe__accumulation=2)
+    assert Run(tmp_path / "run").log()[-1]["epoch"] == 2
 
 
 def test_two_writers_are_refused(trained):

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from extract.errors import ExtractError
 from extract.images import ImageError, decode_image, decoding, find_images
@@ -34,6 +34,21 @@ def test_exif_rotation_is_applied_once(form, orientation, turns):
     assert (
         distance(decoded(Image.fromarray(np.rot90(PICTURE, turns)), form, exif=exif), PICTURE) < 12
     )
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("tag", [271, 282, 296])
+def test_a_mistyped_tag_does_not_spoil_the_orientation(orientation, tag):
+    turn = struct.pack("<HHIHH", 0x0112, 3, 1, orientation, 0)
+    mistyped = struct.pack("<HHI", tag, 11 if tag == 271 else 2, 1 if tag == 271 else 3) + b"72\0\0"
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + turn + mistyped + bytes(4)
+    expected = Image.fromarray(PICTURE)
+    expected.getexif()[0x0112] = orientation
+    file = io.BytesIO()
+    Image.fromarray(PICTURE).save(file, "PNG", exif=exif)
+    upright = decode_image(file)
+    assert distance(upright, ImageOps.exif_transpose(expected)) == 0
+    assert distance(decoding.upright_rgb(upright), upright) == 0
 
 
 def test_broken_exif_is_passed_over():
@@ -132,6 +147,23 @@ def test_walking(tmp_path):
     (tmp_path / "self").symlink_to(tmp_path / "self")
     found = find_images([tmp_path, tmp_path / "a.JPG", tmp_path / "b"])
     assert sorted(image.relative for image in found) == sorted(names)
+
+
+def test_an_unreadable_subfolder_is_one_more_skip(tmp_path, monkeypatch):
+    (tmp_path / "lost+found").mkdir()
+    (tmp_path / "a.jpg").touch()
+    iterdir = type(tmp_path).iterdir
+
+    def guarded(folder):  # Permissions do not stop root, who runs CI.
+        if folder.name == "lost+found":
+            raise PermissionError
+        return iterdir(folder)
+
+    monkeypatch.setattr(type(tmp_path), "iterdir", guarded)
+    image, folder = find_images([tmp_path])
+    assert image.relative == "a.jpg"
+    with pytest.raises(ImageError, match="a folder that cannot be read"):
+        decode_image(folder.path)
 
 
 def test_missing_and_empty_folders(tmp_path):

@@ -216,3 +216,13 @@ def test_matching(name, image_id, keys, tmp_path):
     paths = dict.fromkeys(["cat.jpg", "sub/dog.jpg", "COCO_val2014_000000000042.jpg", "7"])
     paths |= {"x.jpg": tmp_path / "train/x.jpg", "val/x.jpg": tmp_path / "val/x.jpg"}
     assert KeyMatcher(paths).match(name, image_id) == keys
+
+
+def test_another_file_is_not_taken_for_a_missing_one(tmp_path):
+    for folder in ("train", "val"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "001.jpg").touch()
+    matcher = KeyMatcher({"001.jpg": tmp_path / "train" / "001.jpg"})
+    assert matcher.match("val/001.jpg") == matcher.match("zebra.jpg", 1) == []
+    assert matcher.match("elsewhere/001.jpg") == ["001.jpg"]
+    assert KeyMatcher({"1": None}).match("zebra.jpg", 1) == ["1"]

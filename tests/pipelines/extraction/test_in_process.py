@@ -59,6 +59,30 @@ def test_a_moved_folder_is_recognised_even_with_a_changed_image(images, store, t
     assert FeatureStore(store).image_path("000.png") == moved / "000.png"
 
 
+def test_moving_one_image_does_not_move_its_folder(images, store, tmp_path):
+    extract(images, store)
+    (tmp_path / "val").mkdir()
+    shutil.move(images / "000.png", tmp_path / "val")
+    shutil.copy(images / "001.png", images / "new.png")
+    assert extract(tmp_path / "val", store) == (0, 1, 0)
+    assert extract([images, tmp_path / "val"], store) == (1, 6, 0)
+    assert FeatureStore(store).image_path("001.png") == images / "001.png"
+
+
+@pytest.mark.parametrize("damage", ["remove", "alter"])
+def test_repair_does_not_bring_an_images_old_features_back(images, store, damage):
+    extract(images, store)
+    shutil.copy(images / "002.png", images / "001.png")
+    extract(images, store)
+    shard, features = max(store.glob("grid/*.lmdb")), FeatureStore(store)["001.png"].grid.tobytes()
+    data = shard.read_bytes()
+    shard.unlink()
+    if damage == "alter":
+        shard.write_bytes(data.replace(features, features[::-1]))
+    run_command("verify", store, "--repair")
+    assert sorted(FeatureStore(store)) == [f"00{n}.png" for n in (0, 2, 3, 4, 5)]
+
+
 def test_a_copy_and_a_lone_file_are_not_stored_twice(images, store, tmp_path):
     extract(images, store)
     assert extract(shutil.copytree(images, tmp_path / "copy"), store) == (0, 6, 0)
