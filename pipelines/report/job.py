@@ -62,13 +62,14 @@ def write_report(
     entrants: list[scores.Entrant] = []
     for name, path in zip(_short_names(paths), paths, strict=True):
         predictor = Predictor.load(path, stage=stage, device=device, settings=settings)
+        facts = scores.facts_of(predictor)  # now, since training may yet replace the weights
         store, wanted = open_split(predictor, split, captions, features)
         if entrants:
             scores.check_comparable(entrants[0], name, wanted.values())
         else:
             pictures.locate(store, wanted)
         evaluation = evaluate_images(predictor, store, wanted, split, metrics)
-        entrants.append(scores.Entrant.of(name, predictor, evaluation))
+        entrants.append(scores.Entrant(name, facts, evaluation, predictor.runs[0].log()))
         shown.add_run(predictor, store, evaluation)
     pictures.warn_of_missing()
 

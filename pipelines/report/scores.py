@@ -33,19 +33,17 @@ class Entrant:
     evaluation: Evaluation
     log: list[dict[str, Any]]
 
-    @classmethod
-    def of(cls, name: str, predictor: Predictor, evaluation: Evaluation) -> "Entrant":
-        run, model, decoding = predictor.runs[0], predictor.models[0], predictor.settings
-        stage = run.choose_stage(predictor.stages[0])
-        facts = [
-            f"{run.record.model}, {run.record.size} size",
-            f"{sum(parameter.numel() for parameter in model.parameters()):,} parameters",
-            " and ".join(model.views),
-            f"{STAGE_NAMES[stage]} weights of epoch {run.stages()[stage]['epoch']:.4g}",
-            f"beam {decoding.beam}" if decoding.method == "beam" else f"{decoding.method} decoding",
-            f"{evaluation.record['words']:.1f} words a caption",
-        ]
-        return cls(name, facts, evaluation, run.log())
+
+def facts_of(predictor: Predictor) -> list[str]:
+    run, model, decoding = predictor.runs[0], predictor.models[0], predictor.settings
+    stage = run.choose_stage(predictor.stages[0])
+    return [
+        f"{run.record.model}, {run.record.size} size",
+        f"{sum(parameter.numel() for parameter in model.parameters()):,} parameters",
+        " and ".join(model.views),
+        f"{STAGE_NAMES[stage]} weights of epoch {run.stages()[stage]['epoch']:.4g}",
+        f"beam {decoding.beam}" if decoding.method == "beam" else f"{decoding.method} decoding",
+    ]
 
 
 @dataclass(frozen=True)
