@@ -86,11 +86,14 @@ class Captioner:
         self, images: Iterable[ImageSource], *, attention: bool = False
     ) -> Iterator[Caption]:
         """Captions in order, computed in batches."""
+        if isinstance(images, str | os.PathLike | Image):
+            images = [images]
         batch = []
-        for image in images:
-            batch.append(
-                upright_rgb(image) if isinstance(image, Image) else decode_image(Path(image))
-            )
+        for number, image in enumerate(images, 1):
+            if isinstance(image, Image):
+                batch.append(upright_rgb(image, f"image {number}"))
+            else:
+                batch.append(decode_image(Path(image)))
             if len(batch) == self.batch_size:
                 yield from self._caption_batch(batch, attention)
                 batch = []

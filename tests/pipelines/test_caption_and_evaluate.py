@@ -45,6 +45,7 @@ def test_paths_and_pil_images_give_the_same(grid_run):
     captioner, path = Captioner.load(grid_run), grid_run.parent / "images" / "001.png"
     with Image.open(path) as image:
         assert captioner.caption(image.convert("RGBA")) == captioner.caption(str(path))
+    assert list(captioner.caption_all(str(path))) == [captioner.caption(path)]
 
 
 def test_formats_skips_and_awkward_names(grid_run, tmp_path, monkeypatch):
