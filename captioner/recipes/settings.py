@@ -75,10 +75,12 @@ class SelfCriticalSettings(StageSettings):
     baseline: Literal["greedy", "beam", "others"] = "greedy"
     samples: int = 5  # for each image and direction; the width, for a beam
     dropout: bool = False  # in the pass that computes the gradient
+    auxiliary_weight: float = 1.0  # of a decoder's own loss, such as Predict Forward's on p3
     lookahead: float = -1.0  # λ for this stage's weights; negative keeps decode.lookahead
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require(self.auxiliary_weight >= 0, "auxiliary_weight must not be negative")
         least = 1 if self.baseline == "greedy" else 2
         require(least <= self.samples <= 1000, f"samples must be from {least} to 1000")
 

@@ -24,6 +24,7 @@ class Lesson:
     sentences: dict[Direction, Sentences]
     advantages: dict[Direction, Tensor] | None = None  # [sentences], for self-critical training
     label_smoothing: float = 0.0
+    auxiliary_weight: float = 1.0
     sums: Mapping[str, float] = field(default_factory=dict)  # to log, divided by "sentences"
 
 
@@ -70,7 +71,7 @@ class LessonLoss(nn.Module):
                 total = -(lesson.advantages[direction] * _policy_log_probs(logits, sentences)).sum()
             loss = total / counts[direction]
             if auxiliary is not None:
-                loss = loss + auxiliary / counts[f"{direction} auxiliary"]
+                loss = loss + lesson.auxiliary_weight * auxiliary / counts[f"{direction} auxiliary"]
             losses.append(loss)
         return torch.stack(losses).mean()
 

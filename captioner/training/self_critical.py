@@ -37,7 +37,7 @@ class SelfCritical:
     def __init__(
         self, settings: SelfCriticalSettings, reward: Reward, vocabulary: Vocabulary, max_words: int
     ) -> None:
-        self.dropout = settings.dropout
+        self.dropout, self._weight = settings.dropout, settings.auxiliary_weight
         self._baseline, self._reward = settings.baseline, reward
         self._bad_endings = set(vocabulary.encode(w for w in BAD_ENDINGS if w in vocabulary))
         self._search = DecodeSettings(
@@ -68,7 +68,7 @@ class SelfCritical:
             sums["reward"] += sum(_flat(rewards))
             sums["words"] += sum(len(h.words) for h in flat)
             sums["bad_endings"] += sum(h.words[-1] in self._bad_endings for h in flat)
-        return Lesson(features, sentences, advantages, sums=sums)
+        return Lesson(features, sentences, advantages, auxiliary_weight=self._weight, sums=sums)
 
     def _baselines(
         self, ensemble: Ensemble, keys: Sequence[str], rewards: list[list[float]]

@@ -68,10 +68,10 @@ def official_reward(key, words):
     return scorer.compute_score()[1][KEYS.index(key)]
 
 
-def lesson_of(model, baseline):
+def lesson_of(model, baseline, **changes):
     reward = Reward(REFERENCES, CiderD.from_corpus(REFERENCES.values()))
     objective = SelfCritical(
-        SelfCriticalSettings(baseline=baseline, samples=3), reward, VOCABULARY, 4
+        SelfCriticalSettings(baseline=baseline, samples=3, **changes), reward, VOCABULARY, 4
     )
     with torch.no_grad():
         return objective.lesson(model, KEYS, random_features(), 0)
@@ -149,9 +149,10 @@ def test_a_sentence_cut_short_loses_the_end_tokens_reward():
     assert cut_short < ends_well
 
 
-def test_predict_forward_adds_its_second_heads_cross_entropy_on_the_samples():
+@pytest.mark.parametrize("weight", [1.0, 0.25])
+def test_predict_forward_adds_its_second_heads_cross_entropy_on_the_samples(weight):
     model = build("lbpf", vocabulary=6, sharpen=2)
-    lesson = lesson_of(model, "greedy")
+    lesson = lesson_of(model, "greedy", auxiliary_weight=weight)
     lesson.advantages["forward"].zero_()
     loss = LessonLoss(model)(lesson, count_terms(model, [lesson]))
     terms = []
@@ -161,7 +162,7 @@ def test_predict_forward_adds_its_second_heads_cross_entropy_on_the_samples():
             mixed, p2 = (stepwise([model], features, words, lookahead=n).exp() for n in (1, 0))
             p3 = (mixed - p2)[1:]
             terms += [-row[y].log() for row, y in zip(p3, (*words[1:], END), strict=True)]
-    assert_close(loss.detach(), sum(terms) / len(terms))
+    assert_close(loss.detach(), weight * sum(terms) / len(terms))
 
 
 @pytest.mark.parametrize("probability", [0.0, 0.3, 1.0])
