@@ -10,6 +10,7 @@ import torch
 
 from captioner.runs import Run
 from captioner.runs.tensors import read_tensors
+from extract.store import FeatureStore, StoreWriter, ViewRecord
 from tests.support.processes import CLI, Process, loopback_namespace, wait_for
 from tests.support.tiny import as_options, make_data, tiny_settings
 
@@ -180,10 +181,12 @@ def test_stopping_several_processes_saves_and_leaves_none(data, tmp_path):
 
 def test_one_process_failing_stops_all_with_its_own_error(tmp_path):
     data = make_data(tmp_path)
-    shard = min(data[0].glob("grid/*.lmdb"))
+    with StoreWriter(data[0]) as writer:  # a shard that only one process will read
+        writer.add_shard("grid", [ViewRecord("005.jpg", FeatureStore(data[0])["005.jpg"].grid)])
+    shard = max(data[0].glob("grid/*.lmdb"))
     shard.write_bytes(shard.read_bytes().replace(b'{"key": "005.jpg"', b'{"key": "00?.jpg"'))
     with training(data, tmp_path, LONG, "--processes", 2) as run:
-        assert "the record of 005.jpg is damaged" in run.finish(1)
+        assert f"{shard.name}: the shard's structure fails" in run.finish(1)
 
 
 @pytest.mark.gpu

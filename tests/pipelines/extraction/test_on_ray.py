@@ -125,7 +125,7 @@ def test_a_local_ray_stays_on_loopback_and_ignores_a_users_extract_py(undisturbe
     installed = [*loopback_namespace(), *trace, f"{sys.exec_prefix}/bin/captioner"]
     with extraction(undisturbed / "images", tmp_path, "--workers", 2, prefix=installed) as run:
         assert "60 extracted" in run.finish()
-        wait_for(lambda: not run.family(), timeout=60)
+        wait_for(lambda: not run.family())
     calls = (tmp_path / "trace").read_text()
     addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', calls))
     assert {"127.0.0.1"} <= addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
@@ -142,7 +142,7 @@ def test_killing_the_driver_and_then_a_worker(undisturbed, tmp_path, env):
             run.until(lambda: len(shards(tmp_path)) > len(committed))  # noqa: B023
             time.sleep(generator.uniform(0, 0.8))
             run.popen.kill()
-            wait_for(lambda: not run.family(), timeout=120)
+            wait_for(lambda: not run.family())
         assert committed.items() < shards(tmp_path).items()
         committed = shards(tmp_path)
     with extraction(images, tmp_path, "--workers", 1, env=env) as run:
@@ -150,7 +150,7 @@ def test_killing_the_driver_and_then_a_worker(undisturbed, tmp_path, env):
         time.sleep(generator.uniform(0, 0.8))
         workers(run.family())[0].kill()
         assert "a worker died" in run.finish()
-        wait_for(lambda: not run.family(), timeout=120)
+        wait_for(lambda: not run.family())
     assert committed.items() < shards(tmp_path).items()
     assert_same_and_tidy(tmp_path, undisturbed)
 
@@ -200,7 +200,7 @@ def test_a_two_node_cluster(undisturbed, tmp_path, env):
                 process.kill()
             assert "60 extracted" in run.finish()
         assert committed.items() < shards(tmp_path).items()
-        wait_for(lambda: not workers(cluster.family()), timeout=120)
+        wait_for(lambda: not workers(cluster.family()))
     assert_same_and_tidy(tmp_path, undisturbed)
 
 
