@@ -1,16 +1,17 @@
 """How opening, resuming and reading grow with a store: `python -m benchmarks.store_scale`.
 
-Each store is measured in a fresh process, in CPU time, with the usual limit of 1,024 open files.
+Each store has its own process, with the usual limit of 1,024 open files. The two are timed in turn,
+the small one ten times over, so that a machine's changing speed affects both alike.
 Linux only, since memory is read from /proc.
 """
 
+import functools
 import multiprocessing
 import re
 import resource
-import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 import click
@@ -22,7 +23,7 @@ from extract.store import VIEWS, FeatureStore, Origin, StoreWriter, ViewInfo, Vi
 
 WIDTH = 32
 ROWS = {"grid": 49, "regions": 36}
-REPEATS = 3
+ROUNDS = 3
 
 
 def build(folder: Path, images: int, shard_size: int) -> None:
@@ -44,44 +45,45 @@ def build(folder: Path, images: int, shard_size: int) -> None:
                 writer.add_shard(view, (ViewRecord(o.path, features, origin=o) for o in part))
 
 
-def measure(folder: Path) -> dict[str, float]:
+@functools.cache
+def _opened(folder: Path) -> tuple[FeatureStore, list[str], float]:
+    """The store, its keys shuffled, and the memory in use before anything is read."""
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard_limit))
     store = FeatureStore(folder / "store")
     keys = list(store)
     np.random.default_rng(0).shuffle(keys)
+    return store, keys, _private_megabytes()
 
-    def resume() -> None:
-        with StoreWriter(store.path):
-            plan = plan_extraction(
-                FeatureStore(store.path), find_images([folder / "images"]), VIEWS
-            )
-        assert not any(plan.todo.values())
 
-    def read_epoch() -> None:
-        for key in keys:
-            store[key]
+def cpu_seconds(folder: Path, work: str, times: int) -> float:
+    """The mean over `times` runs."""
+    store, keys, _ = _opened(folder)
+    start = time.process_time()
+    for _ in range(times):
+        if work == "epoch":
+            for key in keys:
+                store[key]
+        elif work == "open":
+            FeatureStore(store.path)
+        else:
+            with StoreWriter(store.path):
+                found = find_images([folder / "images"])
+                assert not any(
+                    plan_extraction(FeatureStore(store.path), found, VIEWS).todo.values()
+                )
+    return (time.process_time() - start) / times
 
-    before = _private_megabytes()
-    read = _cpu_seconds(read_epoch)
-    growth = _private_megabytes() - before
+
+def footprint(folder: Path) -> dict[str, float]:
+    """After an epoch."""
+    _, keys, before = _opened(folder)
+    cpu_seconds(folder, "epoch", 1)
     return {
-        "open s": _cpu_seconds(lambda: FeatureStore(store.path)),
-        "resume s": _cpu_seconds(resume),
-        "epoch s": read,
         "open files": len(list(Path("/proc/self/fd").iterdir())),
         "MB read": len(keys) * sum(ROWS.values()) * WIDTH * 2 / 1e6,
-        "MB gained": growth,
+        "MB gained": _private_megabytes() - before,
     }
-
-
-def _cpu_seconds(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(REPEATS):
-        start = time.process_time()
-        work()
-        times.append(time.process_time() - start)
-    return statistics.median(times)
 
 
 def _private_megabytes() -> float:
@@ -97,26 +99,29 @@ def main(images: int) -> None:
     from pipelines.extraction.estimates import shard_size
 
     spec = ExtractorSpec(preset("paper"), {})
-    cases = {
-        f"{count:,} images": (count, shard_size(spec, "regions", count, 1, gpu=True))
-        for count in (images // 10, images)
-    }
-    cases[f"{images // 10:,} in shards of 8"] = images // 10, 8
-    rows = {}
-    for name, (count, size) in cases.items():
-        with tempfile.TemporaryDirectory() as folder:
-            build(Path(folder), count, size)
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                rows[name] = {
-                    "shards": 2 * -(-count // size),
-                    **pool.apply(measure, [Path(folder)]),
-                }
-    small, large, _ = rows.values()
-    click.echo(f"{'':24}" + "".join(f"{column:>12}" for column in small))
-    for name, row in rows.items():
-        click.echo(f"{name:24}" + "".join(f"{value:12.4g}" for value in row.values()))
-    ratios = (f"{key} x{large[key] / small[key]:.1f}" for key in ("open s", "resume s", "epoch s"))
-    click.echo(f"For 10 times the images: {', '.join(ratios)}")
+    small = images // 10
+    cases = [(n, shard_size(spec, "regions", n, 1, gpu=True)) for n in (small, images)]
+    with ExitStack() as stack:
+        root, stores = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
+        for number, (count, size) in enumerate([*cases, (small, 8)]):
+            build(folder := root / str(number), count, size)
+            process = stack.enter_context(multiprocessing.get_context("spawn").Pool(1))
+            stores.append((process, folder))
+            used = ", ".join(f"{k} {v:.4g}" for k, v in process.apply(footprint, [folder]).items())
+            click.echo(f"{count:,} images in {2 * -(-count // size):,} shards: {used}")
+        for work in ("open", "resume", "epoch"):
+            rounds = [
+                [
+                    process.apply(cpu_seconds, [folder, work, times])
+                    for (process, folder), times in zip(stores, (10, 1), strict=False)
+                ]
+                for _ in range(ROUNDS)
+            ]
+            seconds, ratios = np.median(rounds, 0), sorted(b / a for a, b in rounds)
+            click.echo(
+                f"{work}: {seconds[0]:.2f} s and {seconds[1]:.2f} s, "
+                f"x{np.median(ratios):.1f} ({ratios[0]:.1f} to {ratios[-1]:.1f})"
+            )
 
 
 if __name__ == "__main__":

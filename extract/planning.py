@@ -8,6 +8,7 @@ from pathlib import Path
 from extract.errors import ExtractError
 from extract.images import FoundImage
 from extract.store import FeatureStore, KeyMatcher, Origin
+from extract.store.bulk import collector_paused
 from extract.store.matching import as_key
 from extract.store.origins import is_unchanged
 
@@ -29,6 +30,7 @@ class Plan:
     todo: dict[str, list[PlannedImage]]  # by view
 
 
+@collector_paused()
 def plan_extraction(store: FeatureStore, found: Sequence[FoundImage], views: Sequence[str]) -> Plan:
     origins = {
         key: entry.origin

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from extract.errors import ExtractError
+from extract.store.bulk import collector_paused
 
 # JPEG XL is listed though Pillow lacks it, so that such files are reported and not passed over.
 IMAGE_SUFFIXES = frozenset(
@@ -25,6 +26,7 @@ class FoundImage:
         return self.folder / self.relative
 
 
+@collector_paused()
 def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[FoundImage]:
     """The files named and the images under the folders named, in order, each once."""
     found: dict[Path, FoundImage] = {}
@@ -56,14 +58,14 @@ def _walk(root: Path) -> Iterator[str]:
             continue
         visited.add(_identity(folder))
         try:
-            children = sorted(child for child in folder.iterdir() if child.name[0] != ".")
+            children = sorted(folder.iterdir(), key=lambda child: child.name)
         except OSError:
             if folder == root:
                 raise
             yield folder.relative_to(root).as_posix()  # to be listed with the unreadable images
             continue
         subfolders = []
-        for child in children:
+        for child in (child for child in children if not child.name.startswith(".")):
             if os.path.isdir(child):  # noqa: PTH112 (never raises)
                 subfolders.append(child)
             elif child.suffix.lower() in IMAGE_SUFFIXES:

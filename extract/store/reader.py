@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from extract.store.bulk import collector_paused
 from extract.store.manifest import Manifest, ViewInfo, list_shards
 from extract.store.records import Entry, Record
 from extract.store.shards import read_arrays, read_entries
@@ -16,6 +17,7 @@ class FeatureStore(Mapping[str, Record]):
     It takes no locks, works on a read-only disk, and may be forked or pickled into workers.
     """
 
+    @collector_paused()
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
         manifest = Manifest.read(Path(path))
