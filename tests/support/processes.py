@@ -46,8 +46,9 @@ class Process:
     def family(self):
         found = []
         for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get("TEST_MARK") == self._mark:
+            # As raw bytes, since Ray's process titles overwrite part of the environment.
+            with contextlib.suppress(OSError):
+                if self._mark.encode() in Path(f"/proc/{process.pid}/environ").read_bytes():
                     found.append(process)
         return found
 
