@@ -3,12 +3,12 @@
 import hashlib
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from captioner.data.caption_files import CaptionedImage, Split, read_captions
-from captioner.errors import CaptionerError
+from captioner.errors import CaptionerError, examples
 from extract.store import FeatureStore, KeyMatcher
 
 logger = logging.getLogger(__name__)
@@ -77,16 +77,16 @@ def find_features(
     if ambiguous:
         raise CaptionerError(
             f"{source}: {len(ambiguous)} name(s) are ambiguous in {store.path} "
-            f"({_examples(ambiguous)}); give each image once, with its folder"
+            f"({examples(ambiguous)}); give each image once, with its folder"
         )
     _warn_of_namesakes(claims, store, views[0], source)
     if missing:
         message = (
             f"{source}: {len(missing)} of {len(images)} images have no {' and '.join(views)} "
-            f"features in {store.path} ({_examples(missing)})"
+            f"features in {store.path} ({examples(missing)})"
         )
         if not claims:
-            raise CaptionerError(f"{message}; the store's keys look like {_examples(store)}")
+            raise CaptionerError(f"{message}; the store's keys look like {examples(store)}")
         if not skip_missing:
             raise CaptionerError(f"{message}; extract them, or pass --set data.skip_missing=true")
         logger.warning("%s, and are left out", message)
@@ -117,7 +117,7 @@ def _warn_of_namesakes(
     if doubtful:
         logger.warning(
             "%s: %d name(s) occur in two folders, and mean the first one extracted (%s)",
-            *(source, len(doubtful), _examples(doubtful)),
+            *(source, len(doubtful), examples(doubtful)),
         )
 
 
@@ -132,8 +132,3 @@ def _draw_from_train(
     for split in drawn:
         splits[split], order = order[:count], order[count:]
     splits["train"] = order
-
-
-def _examples(names: Collection[str]) -> str:
-    first = [name for name, _ in zip(names, range(3), strict=False)]
-    return ", ".join(first) + (", ..." if len(names) > 3 else "")

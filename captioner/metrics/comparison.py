@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from captioner.data.caption_files import CaptionedImage, CaptionFile, read_captions
-from captioner.errors import CaptionerError, SettingsError
-from captioner.metrics.results import examples, read_results
+from captioner.errors import CaptionerError, SettingsError, examples
+from captioner.metrics.results import read_results
 from captioner.metrics.score_files import ScoredResults, score_results
 from captioner.metrics.scoring import DEFAULT_METRICS, check_metrics
 from captioner.metrics.significance import (

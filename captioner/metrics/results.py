@@ -2,14 +2,14 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from captioner.data.caption_files import CaptionedImage, ImageId
 from captioner.data.caption_files.collector import EntryError, clean_caption, clean_id
 from captioner.data.text_files import parse_json, read_text
-from captioner.errors import CaptionerError
+from captioner.errors import CaptionerError, examples
 from captioner.metrics.scoring import Scores
 
 __all__ = ["read_results", "write_per_image", "write_results"]
@@ -81,10 +81,6 @@ def match_results(
             extra.append(key)
     _refuse_duplicates([image for image, _ in pairs], path)
     return dict(pairs), extra
-
-
-def examples(ids: Collection[ImageId]) -> str:
-    return ", ".join(map(str, list(ids)[:3])) + (", ..." if len(ids) > 3 else "")
 
 
 def _refuse_duplicates(ids: list[ImageId], path: Path) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from extract.store import FeatureStore, ViewRecord
-from extract.store.shards import read_arrays
+from extract.store.shards import read_record
 
 # Arrays of a region record that only our own npz and HDF5 exports hold, under these names.
 LABELS = ("scores", "class_ids", "attribute_ids", "attribute_scores")
@@ -51,6 +51,4 @@ def grid_cells(grid: np.ndarray) -> np.ndarray:
 
 
 def stored_record(store: FeatureStore, view: str, key: str) -> ViewRecord:
-    entry = store.entries(view)[key]
-    arrays = read_arrays(store.path, entry)
-    return ViewRecord(key, **arrays, width=entry.width, height=entry.height, origin=entry.origin)
+    return read_record(store.path, store.entries(view)[key])

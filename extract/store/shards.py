@@ -83,6 +83,14 @@ def read_arrays(store: Path, entry: Entry) -> dict[str, np.ndarray]:
         raise DamagedShardError(path, f"the record of {entry.key} is damaged ({error})") from error
 
 
+def read_record(store: Path, entry: Entry) -> ViewRecord:
+    """The record as it was written."""
+    arrays = read_arrays(store, entry)
+    return ViewRecord(
+        entry.key, **arrays, width=entry.width, height=entry.height, origin=entry.origin
+    )
+
+
 class _OpenShards:
     """The process's open databases, by inode, since py-lmdb opens a file only once.
 

@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
 from extract.store.manifest import Manifest, generation_of, list_shards, write_ledger
 from extract.store.origins import is_unchanged
 from extract.store.records import Entry, ViewRecord
-from extract.store.shards import DamagedShardError, read_arrays, read_entries, write_shard
+from extract.store.shards import DamagedShardError, read_entries, read_record, write_shard
 from extract.store.writer import StoreWriter
 
 DAMAGED_FOLDER = "damaged"
@@ -49,12 +48,9 @@ def _read_shard(store: Path, shard: str) -> tuple[list[ViewRecord], str | None]:
     sound, fault = [], None
     for entry in entries:
         try:
-            arrays = read_arrays(store, entry)
+            sound.append(read_record(store, entry))
         except DamagedShardError as error:
             fault = fault or error.cause
-        else:
-            fields: dict[str, Any] = {**arrays, "width": entry.width, "height": entry.height}
-            sound.append(ViewRecord(entry.key, **fields, origin=entry.origin))
     return sound, fault
 
 
