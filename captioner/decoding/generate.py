@@ -14,11 +14,13 @@ from captioner.decoding.settings import DecodeSettings
 from captioner.errors import CaptionerError, SettingsError
 from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel
+from captioner.models.layers.linear import repeated_calls
 
 
 def search(ensemble: Ensemble, settings: DecodeSettings) -> list[list[Hypothesis]]:
     """Each image's sentences in one direction."""
-    return (beam_search if settings.method == "beam" else sample)(ensemble, settings)
+    with repeated_calls():
+        return (beam_search if settings.method == "beam" else sample)(ensemble, settings)
 
 
 @torch.no_grad()

@@ -11,7 +11,9 @@ from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
 from captioner.models.interface import CaptionModel, ModelSettings, Sizes, State, StepOptions
 from captioner.models.layers.attention import AttentionOnAttention, KeysValues, MultiHeadAttention
+from captioner.models.layers.dropout import Dropout
 from captioner.models.layers.embedding import WordEmbedding, rectified
+from captioner.models.layers.linear import Linear
 from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder, lstm_update
 
 
@@ -32,7 +34,7 @@ class _Context(NamedTuple):
 class Model(CaptionModel):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__(settings)
-        projection = nn.Linear(sizes.features[settings.views], settings.width)
+        projection = Linear(sizes.features[settings.views], settings.width)
         self.projection = rectified(projection, settings.dropout)
         layer = _RefinerLayer(settings)  # As in the authors' code, all start alike.
         self.refiner = nn.Sequential(
@@ -67,7 +69,7 @@ class _RefinerLayer(nn.Module):
         self.norm = _UnbiasedLayerNorm(settings.width)
         self.attention = _attention(settings)
         self.gate = AttentionOnAttention(settings.width, settings.gate_dropout)
-        self.dropout = nn.Dropout(settings.attention_dropout)
+        self.dropout = Dropout(settings.attention_dropout)
 
     def forward(self, vectors: Vectors) -> Vectors:
         normed = vectors.with_rows(self.norm(vectors.rows))
@@ -81,14 +83,14 @@ class _Decoder(RecurrentDecoder):
         width = settings.width
         self.embedding = rectified(WordEmbedding(sizes, width), settings.dropout)
         # The LSTM, cut by input so that only the recurrent part runs at every step.
-        self.word_gates = nn.Linear(width, 4 * width)
-        self.recurrent_gates = nn.Linear(2 * width, 4 * width)
+        self.word_gates = Linear(width, 4 * width)
+        self.recurrent_gates = Linear(2 * width, 4 * width)
         nn.init.uniform_(self.recurrent_gates.weight, -(width**-0.5), width**-0.5)  # as LSTMCell
         self.norm = _UnbiasedLayerNorm(width)
         self.attention = _attention(settings)
         self.gate = AttentionOnAttention(width)
-        self.dropout = nn.Dropout(settings.dropout)
-        self.output = nn.Linear(width, sizes.vocabulary)
+        self.dropout = Dropout(settings.dropout)
+        self.output = Linear(width, sizes.vocabulary)
 
     def prepare(self, memory: Vectors) -> _Context:
         return _Context(self.attention.keys_values(memory), memory.mean())

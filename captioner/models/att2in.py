@@ -9,7 +9,9 @@ from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
 from captioner.models.interface import CaptionModel, ModelSettings, Sizes, State, StepOptions
 from captioner.models.layers.attention import AdditiveAttention, AdditiveSource
+from captioner.models.layers.dropout import Dropout
 from captioner.models.layers.embedding import WordEmbedding
+from captioner.models.layers.linear import Linear
 from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder
 
 
@@ -22,7 +24,7 @@ class Settings(ModelSettings):
 class Model(CaptionModel):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__(settings)
-        self.projection = nn.Linear(sizes.features[settings.views], settings.width)
+        self.projection = Linear(sizes.features[settings.views], settings.width)
         self.decoders.append(_Decoder(settings, sizes))
 
     def encode(self, features: Features) -> Vectors:
@@ -39,11 +41,11 @@ class _Decoder(RecurrentDecoder):
         self.everywhere = settings.attend_everywhere
         self.embedding = WordEmbedding(sizes, width)
         self.attention = AdditiveAttention(width, settings.attention_width)
-        self.from_word = nn.Linear(width, 5 * width)
-        self.from_hidden = nn.Linear(width, 5 * width, bias=False)
-        self.from_image = nn.Linear(width, (5 if self.everywhere else 2) * width, bias=False)
-        self.dropout = nn.Dropout(settings.dropout)
-        self.output = nn.Linear((2 if self.everywhere else 1) * width, sizes.vocabulary)
+        self.from_word = Linear(width, 5 * width)
+        self.from_hidden = Linear(width, 5 * width, bias=False)
+        self.from_image = Linear(width, (5 if self.everywhere else 2) * width, bias=False)
+        self.dropout = Dropout(settings.dropout)
+        self.output = Linear((2 if self.everywhere else 1) * width, sizes.vocabulary)
 
     def prepare(self, memory: Vectors) -> AdditiveSource:
         return self.attention.source(memory)

@@ -13,7 +13,9 @@ from captioner.data.features import Features
 from captioner.data.packing import Vectors
 from captioner.models.interface import CaptionModel, ModelSettings, Sizes
 from captioner.models.layers.attention import AttentionOnAttention, MultiHeadAttention
+from captioner.models.layers.dropout import Dropout
 from captioner.models.layers.embedding import WordEmbedding
+from captioner.models.layers.linear import Linear
 from captioner.models.layers.transformer_decoder import (
     Attend,
     DecoderLayer,
@@ -52,9 +54,9 @@ class Model(CaptionModel):
         self.projections = nn.ModuleDict(
             {
                 view: nn.Sequential(
-                    nn.Linear(sizes.features[view], width),
+                    Linear(sizes.features[view], width),
                     nn.LayerNorm(width) if settings.feature_norm else nn.Identity(),
-                    nn.Dropout(settings.feature_dropout),
+                    Dropout(settings.feature_dropout),
                 )
                 for view in self.views
             }
@@ -65,7 +67,7 @@ class Model(CaptionModel):
         self.embedding = WordEmbedding(sizes, width, std=width**-0.5)
         for _ in range(settings.directions):
             layers = [_DecoderLayer(settings) for _ in range(settings.decoder_layers)]
-            output = nn.Linear(width, sizes.vocabulary)
+            output = Linear(width, sizes.vocabulary)
             self.decoders.append(
                 TransformerDecoder(self.embedding.forward, layers, output, settings.dropout)
             )
@@ -83,7 +85,7 @@ class Model(CaptionModel):
 class _AddAndNorm(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.dropout = nn.Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout)
         self.norm = nn.LayerNorm(settings.width)
 
     def forward(self, rows: Tensor, update: Tensor) -> Tensor:

@@ -8,7 +8,9 @@ from captioner.data.features import Features
 from captioner.data.packing import Vectors
 from captioner.models.interface import CaptionModel, ModelSettings, Sizes
 from captioner.models.layers.attention import MultiHeadAttention
+from captioner.models.layers.dropout import Dropout
 from captioner.models.layers.embedding import WordEmbedding, rectified
+from captioner.models.layers.linear import Linear
 from captioner.models.layers.transformer_decoder import (
     Attend,
     DecoderLayer,
@@ -31,7 +33,7 @@ class Model(CaptionModel):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__(settings)
         width = settings.width
-        projection = nn.Linear(sizes.features[settings.views], width)
+        projection = Linear(sizes.features[settings.views], width)
         self.projection = rectified(projection, settings.feature_dropout)
         self.encoder = nn.ModuleList(
             _EncoderLayer(settings) for _ in range(settings.encoder_layers)
@@ -39,7 +41,7 @@ class Model(CaptionModel):
         self.norm = nn.LayerNorm(width)
         self.embedding = WordEmbedding(sizes, width, std=(2 / (sizes.vocabulary + width)) ** 0.5)
         layers = [_DecoderLayer(settings) for _ in range(settings.decoder_layers)]
-        output = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, sizes.vocabulary))
+        output = nn.Sequential(nn.LayerNorm(width), Linear(width, sizes.vocabulary))
         self.decoders.append(
             TransformerDecoder(self.embedding.forward, layers, output, settings.dropout)
         )
@@ -62,7 +64,7 @@ class _EncoderLayer(nn.Module):
         self.attention = MultiHeadAttention(settings.width, settings.heads, settings.dropout)
         self.feed_forward = feed_forward(settings.width, settings.inner_width, settings.dropout)
         self.norms = nn.ModuleList(nn.LayerNorm(settings.width) for _ in range(2))
-        self.dropout = nn.Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout)
 
     def forward(self, vectors: Vectors) -> Vectors:
         normed = vectors.with_rows(self.norms[0](vectors.rows))
@@ -77,7 +79,7 @@ class _DecoderLayer(DecoderLayer):
         super().__init__(settings.width, settings.heads, settings.dropout)
         self.feed_forward = feed_forward(settings.width, settings.inner_width, settings.dropout)
         self.norms = nn.ModuleList(nn.LayerNorm(settings.width) for _ in range(3))
-        self.dropout = nn.Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout)
 
     def forward(self, words: Tensor, attend_to_words: Attend, attend_to_image: Attend) -> Tensor:
         blocks: list[Attend] = [attend_to_words, attend_to_image, self.feed_forward]

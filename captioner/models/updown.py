@@ -24,7 +24,9 @@ from captioner.models.interface import (
     StepOptions,
 )
 from captioner.models.layers.attention import AdditiveAttention, AdditiveSource
+from captioner.models.layers.dropout import Dropout
 from captioner.models.layers.embedding import WordEmbedding, rectified
+from captioner.models.layers.linear import Linear
 from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder, lstm_update
 
 
@@ -50,8 +52,8 @@ class Model(CaptionModel):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__(settings)
         features = sizes.features[settings.views]
-        self.projection = rectified(nn.Linear(features, settings.width), settings.dropout)
-        self.mean_projection = rectified(nn.Linear(features, settings.width), settings.dropout)
+        self.projection = rectified(Linear(features, settings.width), settings.dropout)
+        self.mean_projection = rectified(Linear(features, settings.width), settings.dropout)
         self.decoders.append(_Decoder(settings, sizes))
 
     def encode(self, features: Features) -> _Memory:
@@ -60,25 +62,39 @@ class Model(CaptionModel):
         return _Memory(vectors.with_rows(self.projection(vectors.rows)), mean)
 
 
+class _LstmCell(nn.Module):
+    """torch's LSTMCell, made of layers that know about `repeated_calls`."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.from_input, self.from_hidden = Linear(inputs, 4 * width), Linear(width, 4 * width)
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -(width**-0.5), width**-0.5)
+
+    def forward(self, inputs: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        hidden, cell = state
+        return lstm_update(self.from_input(inputs) + self.from_hidden(hidden), cell)
+
+
 class _Decoder(RecurrentDecoder):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__()
         width = self.width = settings.width
         self.embedding = rectified(WordEmbedding(sizes, width), settings.dropout)
         # The attention LSTM, cut by input so that only the recurrent part runs at every step.
-        self.word_gates = nn.Linear(width, 4 * width, bias=False)
-        self.mean_gates = nn.Linear(width, 4 * width)
-        self.recurrent_gates = nn.Linear(2 * width, 4 * width)
+        self.word_gates = Linear(width, 4 * width, bias=False)
+        self.mean_gates = Linear(width, 4 * width)
+        self.recurrent_gates = Linear(2 * width, 4 * width)
         nn.init.uniform_(self.recurrent_gates.weight, -(width**-0.5), width**-0.5)  # as LSTMCell
         self.attention = AdditiveAttention(width, settings.attention_width)
-        self.language_lstm = nn.LSTMCell(2 * width, width)
-        self.dropout = nn.Dropout(settings.dropout)
-        self.logit1 = nn.Linear(width, sizes.vocabulary)
-        self.logit2 = nn.Linear(width, sizes.vocabulary) if settings.predict_forward else None
+        self.language_lstm = _LstmCell(2 * width, width)
+        self.dropout = Dropout(settings.dropout)
+        self.logit1 = Linear(width, sizes.vocabulary)
+        self.logit2 = Linear(width, sizes.vocabulary) if settings.predict_forward else None
         self.predicts_ahead = settings.predict_forward
         self.look_back = None
         if settings.look_back:
-            self.look_back = nn.Linear(width, settings.attention_width, bias=False)
+            self.look_back = Linear(width, settings.attention_width, bias=False)
 
     def prepare(self, memory: _Memory) -> _Context:
         return _Context(self.attention.source(memory.vectors), self.mean_gates(memory.mean))

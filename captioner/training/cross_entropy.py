@@ -11,6 +11,7 @@ from captioner.decoding.ensemble import Cursor, Ensemble, encode
 from captioner.decoding.sampling import draw
 from captioner.models import CaptionModel
 from captioner.models.interface import StepOptions
+from captioner.models.layers.linear import repeated_calls
 from captioner.recipes.settings import CrossEntropySettings
 from captioner.training.lessons import Lesson
 
@@ -40,6 +41,7 @@ class CrossEntropy:
         return Lesson(features, sentences, label_smoothing=self._settings.label_smoothing)
 
 
+@repeated_calls()
 def with_sampled_inputs(ensemble: Ensemble, sentences: Sentences, probability: float) -> Sentences:
     """Scheduled sampling (Bengio et al. 2015): some inputs become the model's own draws.
 

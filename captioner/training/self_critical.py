@@ -15,6 +15,7 @@ from captioner.decoding.generate import search
 from captioner.evaluation import BAD_ENDINGS
 from captioner.metrics.cider import CiderD, Prepared
 from captioner.models import CaptionModel
+from captioner.models.layers.linear import repeated_calls
 from captioner.recipes.settings import SelfCriticalSettings
 from captioner.training.lessons import Lesson
 
@@ -54,11 +55,12 @@ class SelfCritical:
         sentences, advantages = {}, {}
         sums: dict[str, float] = defaultdict(float)
         for direction, ensemble in encode([model], features).items():
-            drawn = search(ensemble, self._search)
-            if not all(drawn):
-                raise FloatingPointError
-            rewards = [self._reward(key, found) for key, found in zip(keys, drawn, strict=True)]
-            baselines = self._baselines(ensemble, keys, rewards)
+            with repeated_calls():
+                drawn = search(ensemble, self._search)
+                if not all(drawn):
+                    raise FloatingPointError
+                rewards = [self._reward(*image) for image in zip(keys, drawn, strict=True)]
+                baselines = self._baselines(ensemble, keys, rewards)
             flat = [h for found in drawn for h in found]
             gains = torch.tensor(_flat(rewards)) - torch.tensor(_flat(baselines))
             advantages[direction] = gains.to(ensemble.device, non_blocking=True)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from captioner.models.interface import Sizes
+from captioner.models.layers.dropout import Dropout
+from captioner.models.layers.linear import Linear
 
 
 class WordEmbedding(nn.Module):
@@ -16,7 +18,7 @@ class WordEmbedding(nn.Module):
         self.table = nn.Embedding(sizes.vocabulary, sizes.word_vectors or width)
         self.projection: nn.Module = nn.Identity()
         if sizes.word_vectors:
-            self.projection = projection = nn.Linear(sizes.word_vectors, width)
+            self.projection = projection = Linear(sizes.word_vectors, width)
             nn.init.normal_(projection.weight, std=std / math.sqrt(sizes.word_vectors))
             nn.init.zeros_(projection.bias)
         else:
@@ -34,4 +36,4 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 
 
 def rectified(layer: nn.Module, dropout: float) -> nn.Sequential:
-    return nn.Sequential(layer, nn.ReLU(), nn.Dropout(dropout))
+    return nn.Sequential(layer, nn.ReLU(), Dropout(dropout))

@@ -10,6 +10,7 @@ from torch import Tensor
 from captioner.data.packing import Packing
 from captioner.data.sentences import Sentences
 from captioner.models.interface import Decoder, Prediction, State, Step, StepOptions
+from captioner.models.layers.linear import repeated_calls
 
 
 class Recurrence(NamedTuple):
@@ -63,9 +64,12 @@ class RecurrentDecoder(Decoder):
         images = sentences.tokens_by_image.group[tokens]
         state = self.start(context, everyone)
         outputs = []
-        for inputs in self.inputs(context, sentences.inputs[tokens], images).split(counts):
-            rows = Packing(slots[: len(inputs)], everyone.groups, everyone.slots)
-            state = {name: value[: len(inputs)] for name, value in state.items()}
-            state, output, _ = self.recur(context, state, inputs, rows, options)
-            outputs.append(output)
+        steps = self.inputs(context, sentences.inputs[tokens], images).split(counts)
+        with repeated_calls():
+            for inputs in steps:
+                rows = Packing(slots[: len(inputs)], everyone.groups, everyone.slots)
+                if len(inputs) < len(next(iter(state.values()))):
+                    state = {name: value[: len(inputs)] for name, value in state.items()}
+                state, output, _ = self.recur(context, state, inputs, rows, options)
+                outputs.append(output)
         return torch.cat(outputs).index_select(0, tokens.argsort())

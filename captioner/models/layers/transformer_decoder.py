@@ -12,15 +12,15 @@ from captioner.data.packing import Packing, Vectors
 from captioner.data.sentences import Sentences
 from captioner.models.interface import Decoder, Prediction, State, Step, StepOptions
 from captioner.models.layers.attention import KeysValues, MultiHeadAttention
+from captioner.models.layers.dropout import Dropout
 from captioner.models.layers.embedding import sinusoids
+from captioner.models.layers.linear import Linear
 
 Attend = Callable[[Tensor], Tensor]  # [rows, width] to [rows, width]
 
 
 def feed_forward(width: int, inner: int, dropout: float) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Linear(width, inner), nn.ReLU(), nn.Dropout(dropout), nn.Linear(inner, width)
-    )
+    return nn.Sequential(Linear(width, inner), nn.ReLU(), Dropout(dropout), Linear(inner, width))
 
 
 class DecoderLayer(nn.Module, ABC):
@@ -47,7 +47,7 @@ class TransformerDecoder(Decoder):
         """`embed` is a function, not a submodule, so that two decoders can share one table."""
         super().__init__()
         self._embed = embed
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.layers = nn.ModuleList(layers)
         self.output = output
 

@@ -41,7 +41,13 @@ def test_parameter_counts(name, tokens, count):
 def lbpf_by_hand(model, regions, words, *, detach=True, carry_h3=False):
     """p2 and p3 [T, vocabulary] for one sentence."""
     decoder = model.decoders[0]
-    attention, lstm2 = decoder.attention, decoder.language_lstm
+    attention, cell = decoder.attention, decoder.language_lstm
+
+    def lstm2(*inputs):
+        weights = {"weight_ih": cell.from_input.weight, "weight_hh": cell.from_hidden.weight}
+        weights |= {"bias_ih": cell.from_input.bias, "bias_hh": cell.from_hidden.bias}
+        return torch.func.functional_call(nn.LSTMCell(32, 16), weights, inputs)
+
     v = model.projection[0](regions).relu()
     mean = model.mean_projection[0](regions.mean(0)).relu()
     from_h2, from_h1 = decoder.recurrent_gates.weight.chunk(2, 1)
