@@ -1,0 +1,54 @@
+"""What reduced precision does to features: `python -m benchmarks.precision_error IMAGES`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import click
+import numpy as np
+import torch
+from torchvision.ops import box_iou
+
+from captioner.devices import pick_device
+from extract.extractor import Extractor, ExtractorSpec
+from extract.images import decode_image, find_images
+from extract.settings import PRESETS, Precision
+from extract.store import VIEWS, ViewRecord
+
+SAME_BOX = 0.9  # intersection over union
+
+
+def compare(reduced: ViewRecord, exact: ViewRecord) -> tuple[float, float]:
+    """The share of the exact rows that are found again, and the relative error in those."""
+    ours, theirs = reduced.features, exact.features
+    if exact.boxes is not None:
+        overlap, match = box_iou(torch.tensor(exact.boxes), torch.tensor(reduced.boxes)).max(1)
+        found = (overlap >= SAME_BOX).numpy()
+        ours, theirs = ours[match.numpy()[found]], theirs[found]
+    error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+    return len(theirs) / len(exact.features), float(error)
+
+
+@click.command()
+@click.argument("folder", type=click.Path(exists=True, path_type=Path))
+@click.option("--preset", type=click.Choice(list(PRESETS)), default="light", show_default=True)
+@click.option("--count", type=click.IntRange(1), default=8, show_default=True)
+@click.option("--device", default="auto")
+def main(folder: Path, preset: str, count: int, device: str) -> None:
+    images = {str(found.path): decode_image(found.path) for found in find_images([folder])[:count]}
+
+    def records(view: str, precision: Precision) -> list[ViewRecord]:
+        spec = ExtractorSpec.resolve(replace(PRESETS[preset], precision=precision), [view])
+        return Extractor(spec, pick_device(device))(view, images)
+
+    click.echo("| View | Precision | Rows found again | Relative error: mean | worst |")
+    click.echo("|---|---|---|---|---|")
+    for view in VIEWS:
+        exact = records(view, "float32")
+        for precision in ("float16", "bfloat16"):
+            found, errors = np.array(list(map(compare, records(view, precision), exact))).T
+            figures = f"{found.mean():.1%} | {errors.mean():.2%} | {errors.max():.2%}"
+            click.echo(f"| {view} | {precision} | {figures} |")
+
+
+if __name__ == "__main__":
+    main()

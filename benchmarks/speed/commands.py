@@ -1,0 +1,83 @@
+"""Whole commands, start-up included."""
+
+import json
+import shutil
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from benchmarks.speed.contestant import ROOT, Done, Setup, Work
+
+_CAPTIONER = [sys.executable, str(ROOT / "cli.py")]
+_METRICS = ("Bleu_4", "ROUGE_L", "CIDEr")
+_PYCOCOEVALCAP = """
+import json, sys
+from pycocoevalcap.bleu.bleu import Bleu
+from pycocoevalcap.cider.cider import Cider
+from pycocoevalcap.rouge.rouge import Rouge
+from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
+
+results, references = (json.load(open(path)) for path in sys.argv[1:])
+found = {row["image_id"]: [row] for row in results}
+wanted = {image: [] for image in found}
+for row in references["annotations"]:
+    wanted.get(row["image_id"], []).append(row)
+pair = PTBTokenizer().tokenize(wanted), PTBTokenizer().tokenize(found)
+bleu, rouge, cider = (metric().compute_score(*pair)[0] for metric in (Bleu, Rouge, Cider))
+print(json.dumps({"Bleu_4": bleu[3], "ROUGE_L": rouge, "CIDEr": cider, "images": len(found)}))
+"""
+
+
+def score(setup: Setup, official: bool = False) -> Work:
+    results, references = (f"{setup.scoring}/{name}.json" for name in ("results", "references"))
+    command = [*_CAPTIONER, "score", results, "--captions", references, "--json"]
+    if official:
+        command = [sys.executable, "-c", _PYCOCOEVALCAP, results, references]
+
+    def work(_: int) -> Done:
+        output, megabytes = _run(command, watch_seconds=0.1)
+        scores = json.loads(output[output.rindex("\n{") if official else 0 :])
+        return Done(scores["images"], [scores[name] for name in _METRICS], megabytes=megabytes)
+
+    return work
+
+
+def extract(setup: Setup, precision: str = "float32") -> Work:
+    from benchmarks.speed.photographs import photographs
+    from extract.store import FeatureStore
+
+    folder, store = photographs(setup)[0].parent, Path(setup.scratch) / f"grid-{precision}"
+    command = [*_CAPTIONER, "extract", str(folder), "--out", str(store), "--views", "grid"]
+    command += ["--set", "grid.weights=random", "--set", f"precision={precision}"]
+
+    def work(number: int) -> Done:
+        if number == 0:  # nothing to warm up: every run starts cold
+            return Done(0)
+        _, megabytes = _run([*command, "--device", setup.device], watch_seconds=5)
+        images = len(FeatureStore(store))
+        shutil.rmtree(store)
+        return Done(images, megabytes=megabytes)
+
+    return work
+
+
+def _run(command: list[str], watch_seconds: float) -> tuple[str, float]:
+    """Its output, and the most memory seen in all its processes, shared pages counted once."""
+    totals, ended = [0], threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(watch_seconds):
+            with suppress(psutil.Error):
+                family = psutil.Process().children(recursive=True)
+                totals.append(sum(process.memory_full_info().pss for process in family))
+
+    threading.Thread(target=watch, daemon=True).start()
+    finished = subprocess.run(command, capture_output=True, text=True)
+    ended.set()
+    if finished.returncode:
+        sys.exit(finished.stderr)
+    return finished.stdout, max(totals) / 1e6

@@ -1,0 +1,117 @@
+"""Feature networks on their own, and the plain ways to run them. All weights are random."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+from torchvision import models, ops, transforms
+
+from benchmarks.speed.contestant import Done, Setup, Work
+from benchmarks.speed.photographs import photographs
+from captioner.devices import keep_freed_memory
+from extract.extractor import Extractor, ExtractorSpec
+from extract.images.tensors import IMAGENET_MEAN, IMAGENET_STD
+from extract.inference import exact_inference, fold_batch_norm
+from extract.packed_convolution import pack_convolutions
+from extract.regions.detector import select_regions
+from extract.regions.visual_genome.checkpoint import Checkpoint
+from extract.regions.visual_genome.confidence import CLASS_IOU
+from extract.regions.visual_genome.labels import LabelHeads
+from extract.regions.visual_genome.layouts import MILVLG
+from extract.regions.visual_genome.preprocess import preprocess
+from extract.regions.visual_genome.proposals import with_end_pixel
+from extract.regions.visual_genome.seeded import seeded_state
+from extract.settings import ExtractSettings, RegionSettings
+
+_SHARE_TIMED = 8  # a steady rate needs only part of the images; the warm-up, far fewer
+
+
+def plain_loop(setup: Setup) -> Work:
+    """torchvision's ResNet-101 on one JPEG at a time, into .npy files."""
+    network = torch.nn.Sequential(*list(models.resnet101().children())[:-2])
+    network.eval().to(setup.device)
+    steps = transforms.Resize((224, 224)), transforms.ToTensor()
+    prepare = transforms.Compose([*steps, transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD)])
+    paths = photographs(setup)
+
+    def work(number: int) -> Done:
+        some = paths[::_SHARE_TIMED] if number else paths[:2]
+        for path in some:
+            with exact_inference():
+                pixels = prepare(Image.open(path).convert("RGB"))[None].to(setup.device)
+                np.save(Path(setup.scratch) / path.stem, network(pixels)[0].cpu().numpy())
+        return Done(len(some))
+
+    return work
+
+
+def bare_network(setup: Setup) -> Work:
+    """The ResNet-101 that `extract` runs, on batches that are already tensors."""
+    keep_freed_memory()
+    network = timm.create_model("resnet101", num_classes=0, global_pool="")
+    network = pack_convolutions(fold_batch_norm(network).to(setup.device))
+    pixels = torch.randn(8 if setup.device == "cpu" else 64, 3, 224, 224, device=setup.device)
+    pixels = pixels.contiguous(memory_format=torch.channels_last)
+
+    def work(number: int) -> Done:
+        batches = max(1, setup.image_count // _SHARE_TIMED // len(pixels)) if number else 1
+        with exact_inference():
+            for _ in range(batches):
+                network(pixels)
+        return Done(batches * len(pixels))
+
+    return work
+
+
+def detector(setup: Setup) -> Work:
+    keep_freed_memory()
+    spec = ExtractorSpec.resolve(ExtractSettings(regions=_settings(setup)), ["regions"])
+    extractor = Extractor(spec, torch.device(setup.device))
+    return _detecting(setup, lambda image: extractor("regions", {"image": image})[0].features)
+
+
+def stock_detector(setup: Setup) -> Work:
+    """detectron2's modules as they come: all proposals through res5, and an NMS for each class."""
+    from extract.regions.visual_genome.on_detectron2 import Detectron2Network
+
+    settings, device = _settings(setup), torch.device(setup.device)
+    checkpoint = Checkpoint(MILVLG, seeded_state(MILVLG))
+    network = Detectron2Network(checkpoint, settings.proposals, device)
+    heads = LabelHeads(checkpoint, device)
+
+    @exact_inference()
+    def detect(image: Image.Image) -> np.ndarray:
+        pixels, scale = preprocess(image, settings.min_size, settings.max_size)
+        feature_map = network.feature_map(pixels.to(device))
+        proposals, _ = network.propose(feature_map, (pixels.shape[2], pixels.shape[3]), scale)
+        features, boxes = (
+            network.describe(feature_map, proposals),
+            with_end_pixel(proposals / scale),
+        )
+        confidence = features.new_zeros(len(boxes))
+        for scores in heads.objects(features).T:
+            kept = ops.nms(boxes, scores, CLASS_IOU)
+            confidence[kept] = torch.maximum(confidence[kept], scores[kept])
+        return features[select_regions(confidence, settings)].cpu().numpy()
+
+    return _detecting(setup, detect)
+
+
+def _settings(setup: Setup) -> RegionSettings:
+    if setup.tiny:
+        return RegionSettings(weights="random", min_size=64, max_size=96, proposals=10)
+    return RegionSettings(weights="random")
+
+
+def _detecting(setup: Setup, detect: Callable[[Image.Image], np.ndarray]) -> Work:
+    paths = photographs(setup)
+
+    def work(number: int) -> Done:
+        image = Image.open(paths[number % len(paths)]).convert("RGB")
+        features = detect(image if number else image.resize((400, 16)))  # a strip warms up
+        return Done(1, [len(features), float(features.sum(dtype=np.float64))])
+
+    return work

@@ -1,0 +1,216 @@
+"""captioner's training, decoding, reward and reading, through the code that its commands use."""
+
+import functools
+import itertools
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.speed import workload
+from benchmarks.speed.contestant import Done, Setup, Work
+from captioner.data.features import Features, load_batches, stack_features, to_device
+from captioner.data.packing import Packing
+from captioner.data.vocabulary import END, Vocabulary
+from captioner.decoding import DecodeSettings, Hypothesis, generate
+from captioner.devices import keep_freed_memory
+from captioner.metrics.cider import CiderD
+from captioner.models import CaptionModel, Decoder, Sizes, architecture
+from captioner.models.interface import State, Step, StepOptions
+from captioner.models.layers.compiling import compile_blocks
+from captioner.recipes import TrainSettings, load_recipe
+from captioner.settings import with_changes
+from captioner.training.cross_entropy import CrossEntropy
+from captioner.training.lessons import Objective, count_terms
+from captioner.training.self_critical import Reward, SelfCritical
+from captioner.training.team import Team
+from captioner.training.updater import Updater
+from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord
+
+
+def training(
+    setup: Setup, model: str, stage: str, precision: str = "float32", compiled: bool = False
+) -> Work:
+    """One update, with its batch read from a store."""
+    network, settings = _model(setup, model)
+    if compiled:
+        compile_blocks(network)
+    captions, device = workload.captions(setup), torch.device(setup.device)
+    spent: Counter[str] = Counter()
+    objective: Objective = CrossEntropy(settings.xe, {str(n): c for n, c in enumerate(captions)})
+    if stage == "scst":
+        vocabulary = Vocabulary([f"w{n}" for n in range(workload.TOKENS - 2)])
+        reward: Any = _clocked(spent, "reward share")(_reward(captions))
+        objective = SelfCritical(settings.scst, reward, vocabulary, workload.DECODED_WORDS)
+    updater = Updater(network, getattr(settings, stage), precision, Team(device))
+    keys = [[str(n) for n in workload.batch_of(number)] for number in range(20)]
+    store = _store(setup, len(keys) * workload.BATCH)
+    batches = load_batches(store, itertools.cycle(keys), network.views, device)
+    lengths = _force_lengths(network)
+
+    def step(number: int) -> Done:
+        spent.clear()
+        start, batch = time.perf_counter(), keys[number % len(keys)]
+        images = [captions[int(key)] for key in batch]
+        lengths.update({n: workload.sampled_lengths(images, n) for n in (1, workload.SENTENCES)})
+        with _clocked(spent, "waiting share"):
+            features = next(batches)
+        with torch.no_grad(), updater.autocast():
+            lesson = objective.lesson(network.eval(), batch, features, 0)
+        network.train(objective.dropout)
+        updater.update([lesson], count_terms(network, [lesson]), 1e-6).item()
+        notes = {name: part / (time.perf_counter() - start) for name, part in spent.items()}
+        return Done(len(batch), [len(lesson.sentences["forward"].targets)], notes)
+
+    return step
+
+
+def counted_training(setup: Setup, model: str) -> Work:
+    """The same steps, for their arithmetic alone: counting is slow."""
+    step = training(setup, model, "xe")
+
+    def packed_linear(rows: Sequence[int], *_: Any, out_shape: Sequence[int], **__: Any) -> int:
+        return 2 * rows[0] * rows[1] * out_shape[1]
+
+    def count(number: int) -> Done:
+        packed = {torch.ops.mkldnn._linear_pointwise: packed_linear}
+        with FlopCounterMode(display=False, custom_mapping=packed) as counter:
+            done = step(number)
+        return Done(done.items, done.check, {"GFLOP": counter.get_total_flops() / 1e9})
+
+    return count
+
+
+def matrix_multiply(setup: Setup) -> Work:
+    """The best of several products of large float32 matrices."""
+    side = 256 if setup.tiny else 2048 if setup.device == "cpu" else 8192
+    matrix = torch.randn(side, side, device=setup.device)
+    product = torch.empty_like(matrix)
+
+    def seconds() -> float:
+        start = time.perf_counter()
+        torch.mm(matrix, matrix, out=product)[0, 0].item()
+        return time.perf_counter() - start
+
+    return lambda _: Done(1, [], {"GFLOP/s": 2e-9 * side**3 / min(seconds() for _ in range(5))})
+
+
+def beam_search(setup: Setup, model: str) -> Work:
+    network, _ = _model(setup, model)
+    captions, lengths = workload.captions(setup), _force_lengths(network.eval())
+    settings = DecodeSettings(beam=workload.BEAM, max_words=workload.DECODED_WORDS)
+
+    @functools.cache
+    def features(images: range) -> Features:
+        arrays = {view: [_features(view, n) for n in images] for view in network.views}
+        return to_device(stack_features(arrays), torch.device(setup.device))
+
+    def decode(images: range) -> list[int]:
+        lengths[workload.BEAM] = workload.beam_lengths([captions[n] for n in images])
+        return [len(found[0].words) for found in generate([network], features(images), settings)]
+
+    return workload.at_best_batch_size(setup, decode)
+
+
+def reward(setup: Setup) -> Work:
+    """After the first epoch, when each image's references have been prepared."""
+    captions = workload.captions(setup)
+    score = _reward(captions)
+    found = [
+        [Hypothesis(words, 0, "forward") for words in workload.candidates(image)]
+        for image in captions[:500]
+    ]
+
+    def work(_: int) -> Done:
+        rewards = [score(str(n), image) for n, image in enumerate(found)]
+        return Done(len(found), [sum(abs(r - image[-1]) for image in rewards for r in image)])
+
+    return work
+
+
+def reading(setup: Setup) -> Work:
+    keep_freed_memory()
+    store = _store(setup, workload.READ_IMAGES)
+
+    def work(number: int) -> Done:
+        order = np.random.default_rng(number).permutation(list(store)).reshape(-1, workload.BATCH)
+        batches = load_batches(store, order.tolist(), ["regions"], torch.device("cpu"))
+        return Done(len(store), [sum(len(batch["regions"].rows) for batch in batches)])
+
+    return work
+
+
+def _model(setup: Setup, name: str) -> tuple[CaptionModel, TrainSettings]:
+    keep_freed_memory()
+    recipe = load_recipe(name, "paper")
+    # As the peer trains: samples against greedy, dropout in the gradient's pass, clipped values.
+    changes: dict[str, Any] = {"scst.baseline": "greedy", "scst.dropout": True}
+    changes |= {"xe.clip_value": 0.1, "scst.clip_value": 0.1}
+    settings = with_changes(recipe.settings, changes | ({"model.width": 32} if setup.tiny else {}))
+    sizes = Sizes(workload.TOKENS, dict.fromkeys(("grid", "regions"), workload.FEATURE_WIDTH))
+    model = architecture(recipe.architecture).Model(settings.model, sizes)
+    return model.to(setup.device), settings
+
+
+def _features(view: str, image: int) -> np.ndarray:
+    regions = workload.regions(image)
+    return regions if view == "regions" else np.resize(regions, (49, workload.FEATURE_WIDTH))
+
+
+def _store(setup: Setup, images: int) -> FeatureStore:
+    path = Path(setup.scratch) / f"store-{images}"
+    if not path.exists():
+        with StoreWriter(path) as writer:
+            for view in ("grid", "regions"):
+                info = ViewInfo(workload.FEATURE_WIDTH, "float16", {"imported": "synthetic"})
+                writer.ensure_view(view, info)
+                records = (ViewRecord(str(n), _features(view, n)) for n in range(images))
+                writer.add_shard(view, records)
+    return FeatureStore(path)
+
+
+def _reward(captions: list[list[workload.Words]]) -> Reward:
+    ended = {str(n): [(*words, END) for words in image] for n, image in enumerate(captions)}
+    return Reward(ended, CiderD.from_corpus(ended.values()))
+
+
+@contextmanager
+def _clocked(spent: Any, name: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    spent[name] += time.perf_counter() - start
+
+
+def _force_lengths(model: CaptionModel) -> dict[int, list[int]]:
+    """Returns a table to fill: for k hypotheses an image, the words in each of [images x k]."""
+    lengths: dict[int, list[int]] = {}
+
+    def force(decoder: Decoder) -> None:
+        start, step = decoder.start, decoder.step
+
+        def forced_start(context: Any, rows: Packing) -> State:
+            state = start(context, rows)
+            if not torch.is_grad_enabled():
+                wanted = torch.tensor(lengths[rows.slots], device=rows.index.device)
+                state["words left"] = wanted[rows.index]
+            return state
+
+        def forced_step(
+            context: Any, state: State, tokens: torch.Tensor, rows: Packing, options: StepOptions
+        ) -> Step:
+            done = step(context, state, tokens, rows, options)
+            ending = state["words left"] <= 0
+            done.log_probs.sub_(100 * ending[:, None])[:, END] = torch.where(ending, 0, -1e4)
+            return done._replace(state=done.state | {"words left": state["words left"] - 1})
+
+        decoder.start, decoder.step = forced_start, forced_step  # type: ignore[method-assign]
+
+    for decoder in model.directions.values():
+        force(decoder)
+    return lengths

@@ -1,0 +1,99 @@
+"""What is compared. A row's first side is ours."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.speed.contestant import Side
+
+_TITLES = {"updown": "Up-Down", "transformer": "Transformer", "bitmulv": "BiTMulV", "lbpf": "LBPF"}
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    sides: list[Side]
+    needs: tuple[str, ...] = ()  # fields of `Setup`, or "gpu"
+
+
+def _ours(entry: str, **options: Any) -> Side:
+    return Side("captioner", entry, options)
+
+
+def _against_peer(work: str, entry: str, model: str, **options: Any) -> Row:
+    options["model"] = model
+    peers = [Side("peer", f"peer:{entry}", options)]
+    if model == "transformer" and options.get("stage") != "xe":
+        # Its second class keeps keys and values. Its own recipes train with the first.
+        cached = Side("peer, cached class", f"peer:{entry}", options | {"cached": True})
+        peers = [*peers, cached] if entry == "training" else [cached]
+    return Row(f"{work}, {_TITLES[model]}", [_ours(f"ours:{entry}", **options), *peers], ("peer",))
+
+
+def _share_of_peak(model: str) -> Row:
+    sides = [
+        _ours("ours:training", model=model, stage="xe"),
+        Side("count", "ours:counted_training", {"model": model}),
+        Side("peak", "ours:matrix_multiply"),
+    ]
+    return Row(f"Cross-entropy step, {_TITLES[model]}", sides)
+
+
+def _gpu_options(model: str, stage: str) -> Row:
+    options = {"model": model, "stage": stage}
+    sides = [
+        _ours("ours:training", **options, precision="auto"),
+        Side("float32", "ours:training", options),
+        Side("compiled", "ours:training", options | {"precision": "auto", "compiled": True}),
+    ]
+    return Row(f"Mixed-precision {stage} step, {_TITLES[model]}", sides, ("gpu",))
+
+
+_COMPARED = ("updown", "transformer")
+ROWS = {
+    **{
+        f"xe-{m}": _against_peer("Cross-entropy step", "training", m, stage="xe") for m in _COMPARED
+    },
+    **{
+        f"scst-{m}": _against_peer("Self-critical step", "training", m, stage="scst")
+        for m in _COMPARED
+    },
+    **{f"beam-{m}": _against_peer("Beam 3", "beam_search", m) for m in _COMPARED},
+    **{f"xe-{m}": _share_of_peak(m) for m in ("bitmulv", "lbpf")},
+    "score": Row(
+        "`score`",
+        [_ours("commands:score"), Side("pycocoevalcap", "commands:score", {"official": True})],
+        ("scoring",),
+    ),
+    "reward": Row("CIDEr-D reward", [_ours("ours:reward"), Side("peer", "peer:reward")], ("peer",)),
+    "reading": Row(
+        "Reading batches",
+        [
+            _ours("ours:reading"),
+            Side("peer", "peer:reading", {"compressed": True}),
+            Side("peer, uncompressed", "peer:reading", {"compressed": False}),
+        ],
+        ("peer",),
+    ),
+    "grid": Row(
+        "`extract`, ResNet-101 grid",
+        [
+            _ours("commands:extract"),
+            Side("plain loop", "networks:plain_loop"),
+            Side("bare network", "networks:bare_network"),
+        ],
+    ),
+    "detector": Row(
+        "Visual Genome detector",
+        [_ours("networks:detector"), Side("stock detectron2", "networks:stock_detector")],
+        ("detectron2_python",),
+    ),
+    **{f"gpu-{s}-{m}": _gpu_options(m, s) for s in ("xe", "scst") for m in ("bitmulv", "lbpf")},
+    "gpu-beam-bitmulv": Row(
+        "Beam 3, BiTMulV", [_ours("ours:beam_search", model="bitmulv")], ("gpu",)
+    ),
+    "gpu-grid": Row(
+        "`extract`, ResNet-101 grid in float16",
+        [_ours("commands:extract", precision="float16"), Side("float32", "commands:extract")],
+        ("gpu",),
+    ),
+}
