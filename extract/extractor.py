@@ -68,10 +68,14 @@ class Extractor:
     def load(self, view: str) -> None:
         settings = self.spec.settings
         if view == "grid" and self._grid is None:
-            self._grid = grid.GridBackbone(settings.grid, self._weights(view), self._device)
+            self._grid = grid.GridBackbone(
+                settings.grid, self._weights(view), self._device, settings.precision
+            )
         if view == "regions" and self._detector is None:
             family = detector_family(settings.regions.detector)
-            self._detector = family.load(settings.regions, self._weights(view), self._device)
+            self._detector = family.load(
+                settings.regions, self._weights(view), self._device, settings.precision
+            )
 
     def __call__(self, view: str, images: Mapping[str, Image]) -> list[ViewRecord]:
         """One view's records of upright RGB images, given by key."""
@@ -109,7 +113,7 @@ def _find_weights(settings: ExtractSettings, view: str) -> Weights:
 
 def _describe(settings: ExtractSettings, view: str, weights: Weights, device: str) -> ViewInfo:
     identity = asdict(getattr(settings, view))
-    provenance = {"weights": identity["weights"], "device": device, "precision": "float32"}
+    provenance = {"weights": identity["weights"], "device": device, "precision": settings.precision}
     provenance["torch"] = str(torch.__version__)
     identity.update(weights=weights.digest, preprocessing=PREPROCESSING_VERSION)
     if view == "grid":

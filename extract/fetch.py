@@ -11,18 +11,11 @@ from tqdm import tqdm
 
 from extract.errors import ExtractError
 
-__all__ = ["cache_folder", "fetch"]
+__all__ = ["fetch"]
 
 TIMEOUT_SECONDS = 60
 ATTEMPTS = 5  # connections a call may use, as long as each brings more of the file
 _BLOCK_BYTES = 1 << 16
-
-
-def cache_folder() -> Path:
-    """Where downloads are kept that the user named no place for."""
-    if chosen := os.environ.get("CAPTIONER_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "captioner"
 
 
 def fetch(url: str, destination: Path, sha256: str | None = None, md5: str | None = None) -> Path:

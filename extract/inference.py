@@ -1,12 +1,15 @@
 """Making a network fast and repeatable for inference."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
 from torch.fx.experimental.optimization import fuse
+
+from extract.settings import Precision
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +31,21 @@ def seeded_initialisation() -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         yield
+
+
+def at_precision(
+    network: Callable[..., Any], device: torch.device, precision: Precision
+) -> Callable[..., Any]:
+    """The network under autocast, giving float32 results: a tensor, or a list of them."""
+    if precision == "float32":
+        return network
+
+    def reduced(*inputs: torch.Tensor) -> Any:
+        with torch.autocast(device.type, getattr(torch, precision)):
+            output = network(*inputs)
+        return output.float() if torch.is_tensor(output) else [part.float() for part in output]
+
+    return reduced
 
 
 @contextmanager

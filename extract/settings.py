@@ -6,6 +6,9 @@ from typing import Literal
 from extract.errors import ExtractError
 
 RANDOM_WEIGHTS = "random"
+DEFAULT_BATCH_SIZES = {"cpu": 4, "cuda": 32}
+
+Precision = Literal["float32", "float16", "bfloat16"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +61,7 @@ class ExtractSettings:
     regions: RegionSettings = field(default_factory=RegionSettings)
     store: StoreSettings = field(default_factory=StoreSettings)
     batch_size: int = 0  # 0 chooses by device
+    precision: Precision = "float32"  # of the convolutions; the others are faster on a GPU
 
     def __post_init__(self) -> None:
         if self.batch_size < 0:

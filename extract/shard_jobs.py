@@ -1,8 +1,6 @@
 """The unit of work, retry and resume: some images, one view, one shard."""
 
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +12,7 @@ from extract.extractor import Extractor
 from extract.images import ImageError, decode_image
 from extract.planning import PlannedImage
 from extract.store import Origin, ViewRecord, write_shard
+from extract.store.ahead import read_ahead
 from extract.store.origins import digest_of
 
 _MAX_BATCH_PIXELS = 200_000_000  # decoded pictures wait in memory for their batch
@@ -42,7 +41,8 @@ class ShardWorker:
 
     def _records(self, job: ShardJob, skipped: dict[Path, str]) -> Iterator[ViewRecord]:
         batch: dict[str, Loaded] = {}
-        for image, loading in self._load_ahead(job.images):
+        depth = 2 * self._loader_threads
+        for image, loading in read_ahead(_load, job.images, self._loader_threads, depth):
             try:
                 batch[image.key] = loading.result()
             except ImageError as error:
@@ -52,17 +52,6 @@ class ShardWorker:
                 yield from self._extract(job.view, batch)
                 batch = {}
         yield from self._extract(job.view, batch)
-
-    def _load_ahead(
-        self, images: list[PlannedImage]
-    ) -> Iterator[tuple[PlannedImage, Future[Loaded]]]:
-        with ThreadPoolExecutor(self._loader_threads) as pool:
-            waiting: deque[tuple[PlannedImage, Future[Loaded]]] = deque()
-            for image in images:
-                waiting.append((image, pool.submit(_load, image)))
-                if len(waiting) > 2 * self._loader_threads:
-                    yield waiting.popleft()
-            yield from waiting
 
     def _extract(self, view: str, batch: dict[str, Loaded]) -> Iterator[ViewRecord]:
         """Out of GPU memory halves the batch, for the rest of this worker's life."""

@@ -1,6 +1,5 @@
 """Where a network's weights are, and what identifies them."""
 
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from safetensors.torch import load_file
 
 from extract.errors import ExtractError
 from extract.settings import RANDOM_WEIGHTS
+from extract.store.paths import sha256_of
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,7 @@ class Weights:
     def from_file(cls, path: Path) -> "Weights":
         if not path.is_file():
             raise ExtractError(f"{path}: no such weights file")
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        return cls(path.absolute(), f"sha256:{digest}")
+        return cls(path.absolute(), f"sha256:{sha256_of(path)}")
 
     @classmethod
     def from_hub(cls, repository: str, setting: str, advice: str = "") -> "Weights":

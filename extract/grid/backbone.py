@@ -11,8 +11,9 @@ from torch.nn import functional
 
 from extract.errors import ExtractError
 from extract.images.tensors import normalised_batch
-from extract.inference import fold_batch_norm, seeded_initialisation
-from extract.settings import GridSettings
+from extract.inference import at_precision, fold_batch_norm, seeded_initialisation
+from extract.packed_convolution import pack_convolutions
+from extract.settings import GridSettings, Precision
 from extract.weights import Weights, read_state_dict
 
 GRID_SIDE = 7
@@ -33,7 +34,13 @@ def feature_width(settings: GridSettings) -> int:
 
 
 class GridBackbone:
-    def __init__(self, settings: GridSettings, weights: Weights, device: torch.device) -> None:
+    def __init__(
+        self,
+        settings: GridSettings,
+        weights: Weights,
+        device: torch.device,
+        precision: Precision = "float32",
+    ) -> None:
         with seeded_initialisation():
             model = _create(settings)
         if weights.path:
@@ -41,7 +48,8 @@ class GridBackbone:
         config = timm.data.resolve_model_data_config(model)
         self._mean, self._std = config["mean"], config["std"]
         self._size, self._device = (settings.size, settings.size), device
-        self._network = fold_batch_norm(_FeatureMap(model)).to(device)
+        network = pack_convolutions(fold_batch_norm(_FeatureMap(model)).to(device))
+        self._network = at_precision(network, device, precision)
 
     def __call__(self, images: Sequence[Image]) -> np.ndarray:
         """[B, 49, width] float32, row by row."""

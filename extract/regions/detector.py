@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from extract.settings import RegionSettings
+from extract.settings import Precision, RegionSettings
 from extract.weights import Weights
 
 
@@ -34,7 +34,13 @@ class DetectorFamily(Protocol):
     def find_weights(self, settings: RegionSettings) -> Weights:
         """Locate, and if need be download, the weights; refuse a set-up that cannot run."""
 
-    def load(self, settings: RegionSettings, weights: Weights, device: torch.device) -> Detector:
+    def load(
+        self,
+        settings: RegionSettings,
+        weights: Weights,
+        device: torch.device,
+        precision: Precision = "float32",
+    ) -> Detector:
         """Build the network, ready for inference."""
 
     def gflop(self, settings: RegionSettings) -> float:

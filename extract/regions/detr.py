@@ -14,9 +14,9 @@ from torchvision.ops import box_convert, roi_align
 
 from extract.errors import ExtractError
 from extract.images.tensors import normalised_batch
-from extract.inference import fold_batch_norm, seeded_initialisation
+from extract.inference import at_precision, fold_batch_norm, seeded_initialisation
 from extract.regions.detector import Regions, select_regions
-from extract.settings import RegionSettings
+from extract.settings import Precision, RegionSettings
 from extract.weights import Weights, read_state_dict
 
 WIDTH = 2048
@@ -30,8 +30,13 @@ def find_weights(settings: RegionSettings) -> Weights:
     return Weights.from_hub(_REPOSITORY, "regions.weights")
 
 
-def load(settings: RegionSettings, weights: Weights, device: torch.device) -> "Detr":
-    return Detr(settings, weights, device)
+def load(
+    settings: RegionSettings,
+    weights: Weights,
+    device: torch.device,
+    precision: Precision = "float32",
+) -> "Detr":
+    return Detr(settings, weights, device, precision)
 
 
 def gflop(settings: RegionSettings) -> float:
@@ -39,11 +44,18 @@ def gflop(settings: RegionSettings) -> float:
 
 
 class Detr:
-    def __init__(self, settings: RegionSettings, weights: Weights, device: torch.device) -> None:
+    def __init__(
+        self,
+        settings: RegionSettings,
+        weights: Weights,
+        device: torch.device,
+        precision: Precision = "float32",
+    ) -> None:
         self._settings, self._device = settings, device
         self._network = build_network(weights)
         encoder = self._network.model.backbone
         encoder.model = fold_batch_norm(_with_plain_batch_norm(encoder.model))
+        encoder.model.forward = at_precision(encoder.model.forward, device, precision)
         encoder.model.register_forward_hook(self._keep_last_map)
         self._network.to(device)
 

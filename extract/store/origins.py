@@ -1,14 +1,13 @@
 """Whether an image file is still the one that a record was made from."""
 
-import hashlib
 from pathlib import Path
 
+from extract.store.paths import sha256_of
 from extract.store.records import Origin
 
 
 def digest_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    return sha256_of(path)[:32]
 
 
 def is_unchanged(path: Path, origin: Origin, *, trust_time: bool = True) -> bool:

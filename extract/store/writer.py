@@ -57,6 +57,9 @@ class StoreWriter:
         differences = stored.differences(info)
         if stored.dtype != info.dtype:
             differences.append(f"dtype is {stored.dtype}, not {info.dtype}")
+        was, now = (i.provenance.get("precision") for i in (stored, info))
+        if was != now:  # A model may read either, but one view does not mix them.
+            differences.append(f"precision is {was}, not {now}")
         if differences:
             raise StoreError(
                 f"{self.path}: its {view} view is from another extractor "

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from extract.errors import ExtractError
-from extract.fetch import cache_folder, fetch
+from extract.fetch import fetch
+from extract.store.paths import cache_folder
 from tests.support.file_server import file_server
 
 BLOCK = 1 << 16

@@ -16,6 +16,7 @@ from extract.inference import fold_batch_norm
 from extract.regions import detr
 from extract.regions.detector import select_regions
 from extract.settings import RegionSettings, preset
+from pipelines.extraction import extract_features
 from tests.support.tiny import EXTRACT_SETTINGS, make_images
 
 CPU = torch.device("cpu")
@@ -151,3 +152,39 @@ def test_a_gpu_gives_the_same_features(view, images):
         for name in ("cpu", "cuda")
     )
     assert relative_error(on_gpu.features.mean(0), on_cpu.features.mean(0)) < 1e-2
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_reduced_precision_is_near_float32_and_recorded(precision, device, images):
+    exact, reduced = (
+        extractor("grid", EXTRACT_SETTINGS | {"precision": name}, torch.device(device))
+        for name in ("float32", precision)
+    )
+    features = [network("grid", images)[0].features for network in (reduced, exact)]
+    assert 0 < relative_error(*features) < 0.03
+    assert reduced.spec.views["grid"].provenance["precision"] == precision
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("detector", ["detr", "visual-genome"])
+def test_detectors_run_in_reduced_precision(detector, device, images):
+    changes = EXTRACT_SETTINGS | {"regions.detector": detector}
+    if detector == "visual-genome":
+        changes |= {"regions.proposals": 2, "regions.min_boxes": 2}
+    first = dict([next(iter(images.items()))])
+    reduced, exact = (
+        extractor("regions", changes | {"precision": name}, torch.device(device))("regions", first)
+        for name in ("bfloat16", "float32")
+    )
+    assert reduced[0].features.dtype == reduced[0].boxes.dtype == np.float32
+    assert 0 < relative_error(reduced[0].features.mean(0), exact[0].features.mean(0)) < 0.3
+
+
+def test_a_view_does_not_mix_precisions(images, tmp_path):
+    options = {"preset": "light", "views": ["grid"], "workers": 0, "device": "cpu"}
+    extract_features(tmp_path / "images", tmp_path / "store", settings=EXTRACT_SETTINGS, **options)
+    reduced = EXTRACT_SETTINGS | {"precision": "float16"}
+    with pytest.raises(ExtractError, match="precision is float32, not float16"):
+        extract_features(tmp_path / "images", tmp_path / "store", settings=reduced, **options)

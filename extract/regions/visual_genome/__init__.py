@@ -19,7 +19,7 @@ from extract.regions.visual_genome.native import NativeNetwork
 from extract.regions.visual_genome.preprocess import input_size
 from extract.regions.visual_genome.published import published_checkpoint
 from extract.regions.visual_genome.seeded import seeded_state
-from extract.settings import RegionSettings
+from extract.settings import Precision, RegionSettings
 from extract.weights import Weights
 
 __all__ = ["WIDTH", "find_weights", "gflop", "load"]
@@ -46,14 +46,19 @@ def find_weights(settings: RegionSettings) -> Weights:
     return weights
 
 
-def load(settings: RegionSettings, weights: Weights, device: torch.device) -> BottomUpDetector:
+def load(
+    settings: RegionSettings,
+    weights: Weights,
+    device: torch.device,
+    precision: Precision = "float32",
+) -> BottomUpDetector:
     network_type = _network_type(settings)
     if weights.path is None:
         checkpoint = Checkpoint(MILVLG, seeded_state(MILVLG))
     else:
         checkpoint = read_checkpoint(weights.path)
     network = network_type(checkpoint, settings.proposals, device)
-    return BottomUpDetector(network, LabelHeads(checkpoint, device), settings, device)
+    return BottomUpDetector(network, LabelHeads(checkpoint, device), settings, device, precision)
 
 
 def gflop(settings: RegionSettings) -> float:

@@ -1,5 +1,6 @@
 """What both back ends share: preprocessing, regions in chunks, labels and the 10-100 rule."""
 
+import functools
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -7,13 +8,13 @@ import torch
 from PIL.Image import Image
 from torchvision.ops import clip_boxes_to_image
 
-from extract.inference import exact_inference
+from extract.inference import at_precision, exact_inference
 from extract.regions.detector import Regions, select_regions
 from extract.regions.visual_genome.confidence import box_confidence
 from extract.regions.visual_genome.labels import LabelHeads
 from extract.regions.visual_genome.layouts import STRIDE
 from extract.regions.visual_genome.preprocess import SMALLEST_SIDE, preprocess
-from extract.settings import RegionSettings
+from extract.settings import Precision, RegionSettings
 
 # Regions that pass through res5 together; each takes about 5 MB there.
 _CPU_CHUNK = 8
@@ -37,9 +38,16 @@ class Network(Protocol):
 
 class BottomUpDetector:
     def __init__(
-        self, network: Network, heads: LabelHeads, settings: RegionSettings, device: torch.device
+        self,
+        network: Network,
+        heads: LabelHeads,
+        settings: RegionSettings,
+        device: torch.device,
+        precision: Precision = "float32",
     ) -> None:
         self.network = network
+        # Only convolutions are reduced: bfloat16 would move a box's corners by pixels.
+        self._reduced = functools.partial(at_precision, device=device, precision=precision)
         self._heads = heads
         self._settings = settings
         self._device = device
@@ -53,7 +61,7 @@ class BottomUpDetector:
         settings = self._settings
         pixels, scale = preprocess(image, settings.min_size, settings.max_size)
         height, width = pixels.shape[2:]
-        feature_map = self.network.feature_map(pixels.to(self._device))
+        feature_map = self._reduced(self.network.feature_map)(pixels.to(self._device))
         proposals, _ = self.network.propose(feature_map, (height, width), scale)
         if not len(proposals):  # Caffe's size filter leaves nothing of an image under 16 pixels.
             proposals = proposals.new_tensor([[0, 0, image.width, image.height]]) * scale
@@ -80,5 +88,6 @@ class BottomUpDetector:
         windows, window_of_proposal = cells.unique(dim=0, return_inverse=True)
         chunks = (windows * STRIDE).split(_CPU_CHUNK if self._device.type == "cpu" else _GPU_CHUNK)
         feature_map = feature_map.contiguous()  # RoIPool would copy it for every chunk.
-        features = torch.cat([self.network.describe(feature_map, chunk) for chunk in chunks])
+        describe = self._reduced(self.network.describe)
+        features = torch.cat([describe(feature_map, chunk) for chunk in chunks])
         return features[window_of_proposal]

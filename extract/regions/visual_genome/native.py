@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.utils import fuse_conv_bn_weights
 from torchvision.ops import roi_pool
 
+from extract.packed_convolution import pack_convolutions
 from extract.regions.visual_genome.anchors import tile_anchors
 from extract.regions.visual_genome.checkpoint import Checkpoint
 from extract.regions.visual_genome.layouts import POOLED_SIDE, RPN_HEAD, STAGES, STRIDE
@@ -16,6 +17,7 @@ from extract.regions.visual_genome.proposals import (
     detectron2_proposals,
     foreground_probability,
 )
+from extract.regions.visual_genome.winograd import WinogradConvolution
 
 _NORM_EPSILON = 1e-5
 
@@ -39,10 +41,13 @@ class NativeNetwork(nn.Module):
         self.objectness = _convolution(tensors, RPN_HEAD + "objectness_logits")
         self.deltas = _convolution(tensors, RPN_HEAD + "anchor_deltas")
         self.res5 = _stage(tensors, *res5, dilation=2)
+        for block in self.res5 if device.type == "cpu" else ():
+            assert isinstance(block, _Bottleneck) and isinstance(block.conv2, nn.Conv2d)
+            block.conv2 = WinogradConvolution(block.conv2)
         self._anchors = checkpoint.anchors.to(device)
         self._caffe_rules = checkpoint.layout.caffe_rules
         self._proposals = proposals
-        self.to(device)
+        pack_convolutions(self.to(device))
 
     def feature_map(self, pixels: torch.Tensor) -> torch.Tensor:
         return self.backbone(_channels_last(pixels))
@@ -72,7 +77,7 @@ class _Bottleneck(nn.Module):
     def __init__(self, tensors: Tensors, name: str, stride: int, dilation: int) -> None:
         super().__init__()
         self.conv1 = _convolution(tensors, f"{name}.conv1", stride=stride)
-        self.conv2 = _convolution(tensors, f"{name}.conv2", dilation=dilation)
+        self.conv2: nn.Module = _convolution(tensors, f"{name}.conv2", dilation=dilation)
         self.conv3 = _convolution(tensors, f"{name}.conv3")
         self.shortcut: nn.Module = nn.Identity()
         if f"{name}.shortcut.weight" in tensors:

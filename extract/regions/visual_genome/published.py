@@ -4,8 +4,9 @@ import logging
 from pathlib import Path
 
 from extract.errors import ExtractError
-from extract.fetch import cache_folder, fetch
+from extract.fetch import fetch
 from extract.regions.visual_genome.checkpoint import read_checkpoint
+from extract.store.paths import cache_folder
 
 # MILVLG's conversion of the Caffe model behind the released 10-100 features. It has no
 # published checksum.
