@@ -3,7 +3,6 @@
 import itertools
 import json
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from captioner.data.caption_files import CaptionedImage, ImageId, read_captions
-from captioner.data.dataset import file_digest, find_features, read_splits
+from captioner.data.dataset import find_features, read_splits
 from captioner.decoding import Hypothesis
 from captioner.errors import CaptionerError, SettingsError
 from captioner.metrics import DEFAULT_METRICS, Scores, check_metrics, score_captions
@@ -20,14 +19,15 @@ from captioner.metrics.results import write_results
 from captioner.predictor import Predictor, RunPaths, seeded
 from captioner.runs import Run
 from captioner.settings import flatten, with_changes
+from captioner.starter import STARTER
 from extract.store import FeatureStore
 from extract.store.files import atomic_write, exclusive_folder
+from extract.store.paths import PathLike, sha256_of
 
 __all__ = ["Evaluation", "evaluate", "sweep"]
 
 logger = logging.getLogger(__name__)
 
-PathLike = str | os.PathLike[str]
 
 _READING_SETTINGS = ("data.skip_missing", "runtime.decode_batch_size", "seed")
 SPLITS = ("train", "val", "test")
@@ -74,7 +74,9 @@ def save_evaluation(evaluation: Evaluation, path: Path | None = None) -> Path:
     record = evaluation.record
     if path is None:
         weights = "ensemble" if len(record["runs"]) > 1 else record["stages"][0]
-        path = Path(record["runs"][0]) / "results" / f"{record['split']}-{weights}.json"
+        run = Path(record["runs"][0])
+        folder = Path("starter-results") if run == STARTER else run / "results"
+        path = folder / f"{record['split']}-{weights}.json"
         path.parent.mkdir(exist_ok=True)
     write_results(path, evaluation.captions)
     with atomic_write(path.with_name(f"{path.stem}.scores.json")) as file:
@@ -99,6 +101,8 @@ def sweep(
     """
     predictor = Predictor.load(run, stage=stage, device=device)
     opened = predictor.runs[0]
+    if save and opened.path == STARTER:
+        raise SettingsError(f"the starter model is not changed in place; sweep a copy of {STARTER}")
     chosen = opened.choose_stage(stage)
     names = [name.removeprefix("decode.") for name in values]
     grid = [dict(zip(names, row, strict=True)) for row in itertools.product(*values.values())]
@@ -185,7 +189,9 @@ def caption_statistics(captions: Sequence[str]) -> dict[str, float]:
 
 def _input(run: Run, name: str) -> Path:
     path = run.record.inputs.get(name)
-    if path is None or not path.exists():
+    if path is None:
+        raise CaptionerError(f"{run.path}: comes without its {name}; pass --{name}")
+    if not path.exists():
         raise CaptionerError(f"{run.path}: its {name} are no longer at {path}; pass --{name}")
     return path
 
@@ -193,7 +199,7 @@ def _input(run: Run, name: str) -> Path:
 def _images_of(run: Run, split: Any, source: Path) -> list[CaptionedImage]:
     """The run's own file is divided as in training; another without splits is taken whole."""
     inputs = run.record.inputs
-    if file_digest(source) == run.record.captions_digest or source == inputs["captions"]:
+    if sha256_of(source) == run.record.captions_digest or source == inputs.get("captions"):
         return read_splits({**inputs, "captions": source}, run.settings.data.split_seed)[split]
     images = read_captions(source).images
     if all(image.split is None for image in images):

@@ -1,5 +1,6 @@
 """Raw images to captions, through the extractor that the model was trained on."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,15 +15,19 @@ from captioner.decoding.attention import attention_weights
 from captioner.errors import CaptionerError, SettingsError
 from captioner.predictor import Predictor, RunPaths
 from captioner.settings import flatten, with_changes
+from captioner.starter import NOTICE, STARTER
 from extract import settings as extract_settings
 from extract.extractor import Extractor, ExtractorSpec, settings_of
 from extract.images import decode_image, upright_rgb
 from extract.store import ViewInfo
+from extract.store.ahead import read_ahead
 from extract.store.records import as_stored
+
+logger = logging.getLogger(__name__)
 
 ImageSource = str | os.PathLike[str] | Image
 
-_BATCH_SIZES = {"cpu": 4, "cuda": 32}
+LOADER_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -53,12 +58,12 @@ class Captioner:
 
     def __init__(self, predictor: Predictor, extractor: Extractor) -> None:
         self.predictor, self._extractor = predictor, extractor
-        self.batch_size = _BATCH_SIZES[predictor.device.type]
+        self.batch_size = extract_settings.DEFAULT_BATCH_SIZES[predictor.device.type]
 
     @classmethod
     def load(
         cls,
-        run: RunPaths,
+        run: RunPaths = "starter",
         *,
         stage: str | None = None,
         device: str = "auto",
@@ -73,6 +78,8 @@ class Captioner:
         for_extractor = {k: v for k, v in changes.items() if k.startswith(("grid.", "regions."))}
         decoding = {k: v for k, v in changes.items() if k not in for_extractor}
         predictor = Predictor.load(run, stage=stage, device=device, settings=decoding)
+        if any(opened.path == STARTER for opened in predictor.runs):
+            logger.warning(NOTICE)
         spec = _rebuild_extractor(predictor, preset, for_extractor)
         extractor = Extractor(spec, predictor.device)
         for view in spec.views:
@@ -89,11 +96,13 @@ class Captioner:
         if isinstance(images, str | os.PathLike | Image):
             images = [images]
         batch = []
-        for number, image in enumerate(images, 1):
-            if isinstance(image, Image):
-                batch.append(upright_rgb(image, f"image {number}"))
-            else:
-                batch.append(decode_image(Path(image)))
+        # An open picture is read at once: its owner may close it, or seek, before the next.
+        sources = (
+            upright_rgb(image, f"image {number}") if isinstance(image, Image) else Path(image)
+            for number, image in enumerate(images, 1)
+        )
+        for _, loading in read_ahead(_load, sources, LOADER_THREADS, self.batch_size):
+            batch.append(loading.result())
             if len(batch) == self.batch_size:
                 yield from self._caption_batch(batch, attention)
                 batch = []
@@ -129,6 +138,10 @@ class Captioner:
                 distinct.setdefault((text, h.direction), Candidate(text, h.logprob, h.direction))
             candidates = tuple(distinct.values())
             yield Caption(**vars(candidates[0]), candidates=candidates, attention=looked)
+
+
+def _load(source: Image | Path) -> Image:
+    return source if isinstance(source, Image) else decode_image(source)
 
 
 def grid_boxes(width: float, height: float, side: int = 7) -> np.ndarray:

@@ -11,17 +11,19 @@ from safetensors import SafetensorError, safe_open
 from captioner.data.caption_files import read_captions
 from captioner.data.tokenizer import tokenize
 from captioner.errors import CaptionerError, SettingsError
+from captioner.starter import locate_run
 from extract.store import FeatureStore
 from extract.store.manifest import MANIFEST_NAME
 
 
 def describe(path: Path) -> dict[str, Any]:
+    path = locate_run(path)
     return {"store": _store, "run": _run, "captions": _captions}[_kind(path)](path)
 
 
 def list_contents(path: Path) -> Iterator[dict[str, Any]]:
     """An entry for each image of a store, or each caption of a caption file."""
-    if (kind := _kind(path)) == "run":
+    if (kind := _kind(locate_run(path))) == "run":
         raise SettingsError(f"{path}: is a run; --list takes a store or a caption file")
     if kind == "store":
         store = FeatureStore(path)

@@ -93,11 +93,6 @@ def find_features(
     return {key: rivals[0] for key, rivals in claims.items()}
 
 
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def with_split(splits: Mapping[Split, Iterable[CaptionedImage]]) -> list[CaptionedImage]:
     """All the images, each marked with the split that it is in."""
     return [replace(image, split=split) for split, images in splits.items() for image in images]

@@ -1,14 +1,13 @@
 """Batches of features, from a store or from arrays."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import torch
 
 from captioner.data.packing import Packing, Vectors
 from extract.store import FeatureStore
+from extract.store.ahead import read_ahead
 
 Features = Mapping[str, Vectors]  # by view
 
@@ -43,18 +42,24 @@ def load_batches(
     views: Sequence[str],
     device: torch.device,
 ) -> Iterator[Features]:
-    """The features of each batch of keys, read ahead while the caller computes."""
+    """The features of each batch of keys, read and copied ahead while the caller computes."""
+    stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def read(keys: Sequence[str]) -> Features:
         records = [store.read(key, views) for key in keys]
         arrays = {view: [getattr(record, view) for record in records] for view in views}
-        return stack_features(arrays, pin=device.type == "cuda")
+        features = stack_features(arrays, pin=stream is not None)
+        if stream is None:
+            return to_device(features, device)
+        with torch.cuda.stream(stream):
+            features = to_device(features, device)
+        stream.synchronize()  # only this thread waits
+        return features
 
-    with ThreadPoolExecutor(_BATCHES_AHEAD) as pool:
-        waiting: deque[Future[Features]] = deque()
-        for keys in batches:
-            waiting.append(pool.submit(read, keys))
-            if len(waiting) > _BATCHES_AHEAD:
-                yield to_device(waiting.popleft().result(), device)
-        while waiting:
-            yield to_device(waiting.popleft().result(), device)
+    for _, reading in read_ahead(read, batches, _BATCHES_AHEAD, _BATCHES_AHEAD):
+        features = reading.result()
+        if stream is not None:  # Their memory must outlast the work of the caller's stream.
+            for vectors in features.values():
+                vectors.rows.record_stream(torch.cuda.current_stream(device))
+                vectors.packing.index.record_stream(torch.cuda.current_stream(device))
+        yield features

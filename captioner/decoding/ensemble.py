@@ -43,7 +43,7 @@ def encode(models: Sequence[CaptionModel], features: Features) -> dict[Direction
     packing = next(iter(features.values())).packing
     ensembles: dict[Direction, Ensemble] = {}
     for model in models:
-        memory = model.encode(features)
+        memory = model(features)
         for direction, decoder in model.directions.items():
             empty = Ensemble(direction, [], packing.groups, packing.index.device)
             ensembles.setdefault(direction, empty).members.append(

@@ -38,12 +38,13 @@ def consensus_scores(sentences: Sequence[Words], cider: CiderD) -> list[float]:
     """Each sentence's expected CIDEr-D if the others were the references."""
     if len(sentences) == 1:
         return [0.0]
-    alone = {words: cider.prepare([words]) for words in sentences}
-    scores = {}
-    for words in alone:
-        against = {other: cider.score(words, prepared) for other, prepared in alone.items()}
-        scores[words] = sum(against[other] for other in sentences) - against[words]
-    return [scores[words] / (len(sentences) - 1) for words in sentences]
+    # CIDEr-D is a mean over references, so a sentence's own part can be taken out again.
+    everyone, count = cider.prepare(sentences), len(sentences)
+    totals = {
+        words: count * cider.score(words, everyone) - cider.score(words, cider.prepare([words]))
+        for words in set(sentences)
+    }
+    return [totals[words] / (count - 1) for words in sentences]
 
 
 def _best_first(scored: tuple[float, Hypothesis]) -> tuple[float, float]:

@@ -4,7 +4,9 @@
 candidate at a time against fixed ones, on any hashable tokens, such as ids for a reward.
 """
 
+import functools
 import math
+import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,6 +24,7 @@ __all__ = ["CiderD", "Prepared", "corpus_cider"]
 
 _SIGMA = 6.0
 _SCALE = 10.0
+_STUTTER = re.compile(r"(.{1,3})\1", re.DOTALL)
 
 
 def corpus_cider(corpus: Corpus) -> np.ndarray:
@@ -46,11 +49,17 @@ def corpus_cider(corpus: Corpus) -> np.ndarray:
     return _SCALE * np.bincount(corpus.image, similarity) / (ORDERS * references)
 
 
+@functools.cache
+def _length_penalty(difference: int) -> float:
+    return math.exp(-(difference**2) / (2 * _SIGMA**2))
+
+
 class Prepared(NamedTuple):
     """One image's references, for the scorer that prepared them. Under 1 KB for five."""
 
     sentences: tuple[str, ...]
     inverse_norms: "array[float]"  # [sentence, order], flattened
+    stutters: bool  # whether an n-gram may overlap itself, which `str.count` would miss
 
 
 class CiderD(Generic[Token]):
@@ -100,17 +109,18 @@ class CiderD(Generic[Token]):
             raise CaptionerError("CIDEr-D needs at least one reference for each image")
         sentences = tuple(map(self._alphabet.spell, references))
         counts = map(tally, chain.from_iterable(map(ngrams, sentences)))
-        return Prepared(sentences, array("d", map(self._inverse_norm, counts)))
+        inverse_norms = array("d", map(self._inverse_norm, counts))
+        return Prepared(sentences, inverse_norms, any(map(_STUTTER.search, sentences)))
 
     def score(self, candidate: Sequence[Token], prepared: Prepared) -> float:
         """From 0 to 10. Tokens are plain values: pass `tensor.tolist()`, not a tensor."""
         sentence = self._alphabet.spell(candidate)
         references = prepared.sentences
-        joined = BOUNDARY.join(references)
-        length = len(sentence) or 1
-        penalties = [
-            math.exp(-((length - (len(reference) or 1)) ** 2) / (2 * _SIGMA**2))
-            for reference in references
+        joined, length = BOUNDARY.join(references), len(sentence) or 1
+        penalties = [_length_penalty(length - (len(words) or 1)) for words in references]
+        counters = [
+            functools.partial(occurrences, words) if prepared.stutters else words.count
+            for words in references
         ]
         total = 0.0
         for order, grams in enumerate(ngrams(sentence)):
@@ -118,20 +128,22 @@ class CiderD(Generic[Token]):
             shared = list(filter(joined.__contains__, counts))
             if not shared:
                 break  # Then no longer n-gram is shared either.
-            scales = list(map(mul, penalties, prepared.inverse_norms[order::ORDERS]))
-            similarity = 0.0
-            for gram in shared:
-                count = counts[gram]
-                clipped = 0.0
-                for reference, scale in zip(references, scales, strict=True):
-                    if gram in reference:
-                        found = occurrences(reference, gram) if order else reference.count(gram)
-                        clipped += scale * found * (count if count < found else found)
-                similarity += clipped * self._weights.get(gram, self._rare_weight)
-            total += similarity * self._inverse_norm(counts)
+            weights = list(map(self._weights.get, shared, repeat(self._rare_weight)))
+            # An n-gram adds weight x found x min(found, own). First, as if each came only once:
+            sums = [sum(map(mul, weights, map(count, shared))) for count in counters]
+            if len(counts) < len(grams):
+                for gram, weight in zip(shared, weights, strict=True):
+                    if (own := counts[gram]) > 1:
+                        for index, count in enumerate(counters):
+                            if (found := count(gram)) > 1:
+                                sums[index] += weight * found * (min(found, own) - 1)
+            scales = map(mul, penalties, prepared.inverse_norms[order::ORDERS])
+            total += sum(map(mul, scales, sums)) * self._inverse_norm(counts)
         return _SCALE * total / (ORDERS * len(references))
 
     def _inverse_norm(self, counts: dict[str, int]) -> float:
         weights = map(self._weights.get, counts, repeat(self._rare_weight))
-        squared_norm = sum(map(mul, weights, map(mul, counts.values(), counts.values())))
+        if type(counts) is Counter:  # `tally` gives one only where an n-gram repeats
+            weights = map(mul, weights, map(mul, counts.values(), counts.values()))
+        squared_norm = sum(weights)
         return squared_norm**-0.5 if squared_norm else 0.0

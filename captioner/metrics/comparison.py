@@ -17,6 +17,7 @@ from captioner.metrics.significance import (
     bootstrap_intervals,
     paired_test,
 )
+from captioner.starter import locate_run
 
 __all__ = ["Compared", "compare"]
 
@@ -49,7 +50,7 @@ def compare(
     references if there is a run, and otherwise against `captions`.
     """
     check_metrics(metrics)
-    systems = [Path(system) for system in systems]
+    systems = [locate_run(system) for system in systems]
     runs = [system for system in systems if system.is_dir()]
     files = [system for system in systems if system not in runs]
     for path in files:

@@ -75,6 +75,25 @@ def score_captions(
     _check_references(candidates, references)
     if frequencies is not None and not isinstance(frequencies, CiderD):
         frequencies = load_frequencies(frequencies)
+    images = frequencies.images if frequencies else len(candidates)
+    if "cider" in metrics and images < FEW_IMAGES_FOR_CIDER:
+        logger.warning(
+            "CIDEr-D weighs words by their rarity among only %d image(s), so it is unreliable "
+            "(one image always scores 0); `captioner frequencies` stores a larger corpus's "
+            "for `score --frequencies`",
+            images,
+        )
+    return compute_scores(candidates, references, metrics, frequencies, timeout)
+
+
+def compute_scores(
+    candidates: Mapping[Id, str],
+    references: Mapping[Id, Sequence[str]],
+    metrics: Sequence[str] = DEFAULT_METRICS,
+    frequencies: CiderD[str] | None = None,
+    timeout: float | None = None,
+) -> Scores:
+    """`score_captions` for input that is known to be sound: no checks and no warnings."""
     # For each image, the candidate and then its references.
     tokens = [
         list(map(tokenize, (caption, *references[image]))) for image, caption in candidates.items()
@@ -141,14 +160,6 @@ def _as_text(tokens: list[list[list[str]]]) -> tuple[list[str], list[list[str]]]
 
 
 def _cider(corpus: Corpus, stored: CiderD[str] | None) -> list[float]:
-    images = stored.images if stored else corpus.images
-    if images < FEW_IMAGES_FOR_CIDER:
-        logger.warning(
-            "CIDEr-D weighs words by their rarity among only %d image(s), so it is unreliable "
-            "(one image always scores 0); `captioner frequencies` stores a larger corpus's "
-            "for `score --frequencies`",
-            images,
-        )
     if stored is None:
         return corpus_cider(corpus).tolist()
     return [stored.score(first, stored.prepare(rest)) for first, *rest in corpus.sentences]

@@ -22,9 +22,9 @@ _JAVA_VERSIONS = range(8, 15)
 
 
 def corenlp_folder() -> Path:
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    cache = Path(os.environ.get("CAPTIONER_CACHE") or user_cache / "captioner")
-    return cache.expanduser().absolute() / "corenlp-3.6.0"
+    from extract.store.paths import cache_folder  # Scoring alone need not load the store.
+
+    return cache_folder().absolute() / "corenlp-3.6.0"
 
 
 def has_corenlp() -> bool:

@@ -11,10 +11,12 @@ from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
 from captioner.models.interface import CaptionModel, ModelSettings, Sizes, State, StepOptions
 from captioner.models.layers.attention import AttentionOnAttention, KeysValues, MultiHeadAttention
+from captioner.models.layers.compiling import RowWiseBlock
 from captioner.models.layers.dropout import Dropout
-from captioner.models.layers.embedding import WordEmbedding, rectified
+from captioner.models.layers.embedding import WordEmbedding, WordScores, rectified
+from captioner.models.layers.features import projection
 from captioner.models.layers.linear import Linear
-from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder, lstm_update
+from captioner.models.layers.recurrent_decoder import LstmUpdate, Recurrence, RecurrentDecoder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,9 +35,9 @@ class _Context(NamedTuple):
 
 class Model(CaptionModel):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
-        super().__init__(settings)
-        projection = Linear(sizes.features[settings.views], settings.width)
-        self.projection = rectified(projection, settings.dropout)
+        super().__init__(settings, sizes)
+        shape = sizes.features[settings.views], settings.width
+        self.projection = projection(*shape, settings.dropout, settings.feature_norm)
         layer = _RefinerLayer(settings)  # As in the authors' code, all start alike.
         self.refiner = nn.Sequential(
             *(copy.deepcopy(layer) for _ in range(settings.encoder_layers))
@@ -49,7 +51,7 @@ class Model(CaptionModel):
         return refined.with_rows(self.norm(refined.rows))
 
 
-class _UnbiasedLayerNorm(nn.LayerNorm):
+class _UnbiasedLayerNorm(nn.LayerNorm, RowWiseBlock):
     """The authors' own: it divides by the unbiased deviation plus 1e-6."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -86,11 +88,12 @@ class _Decoder(RecurrentDecoder):
         self.word_gates = Linear(width, 4 * width)
         self.recurrent_gates = Linear(2 * width, 4 * width)
         nn.init.uniform_(self.recurrent_gates.weight, -(width**-0.5), width**-0.5)  # as LSTMCell
+        self.lstm_update = LstmUpdate()
         self.norm = _UnbiasedLayerNorm(width)
         self.attention = _attention(settings)
         self.gate = AttentionOnAttention(width)
         self.dropout = Dropout(settings.dropout)
-        self.output = Linear(width, sizes.vocabulary)
+        self.output = WordScores(width, sizes.vocabulary)
 
     def prepare(self, memory: Vectors) -> _Context:
         return _Context(self.attention.keys_values(memory), memory.mean())
@@ -107,7 +110,7 @@ class _Decoder(RecurrentDecoder):
     ) -> Recurrence:
         seen = context.mean.index_select(0, rows.group) + self.dropout(state["gated"])
         gates = inputs + self.recurrent_gates(torch.cat([seen, state["hidden"]], -1))
-        hidden, cell = lstm_update(gates, state["cell"])
+        hidden, cell = self.lstm_update(gates, state["cell"])
         query = Vectors(self.norm(hidden), rows)
         gated = self.gate(self.attention(query, context.image), hidden)
         weights = self.attention.weights(query, context.image) if options.attention else None

@@ -9,8 +9,10 @@ from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
 from captioner.models.interface import CaptionModel, ModelSettings, Sizes, State, StepOptions
 from captioner.models.layers.attention import AdditiveAttention, AdditiveSource
+from captioner.models.layers.compiling import RowWiseBlock
 from captioner.models.layers.dropout import Dropout
-from captioner.models.layers.embedding import WordEmbedding
+from captioner.models.layers.embedding import WordEmbedding, WordScores
+from captioner.models.layers.features import projection
 from captioner.models.layers.linear import Linear
 from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder
 
@@ -23,8 +25,9 @@ class Settings(ModelSettings):
 
 class Model(CaptionModel):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
-        super().__init__(settings)
-        self.projection = Linear(sizes.features[settings.views], settings.width)
+        super().__init__(settings, sizes)
+        shape = sizes.features[settings.views], settings.width
+        self.projection = projection(*shape, 0, settings.feature_norm, relu=False)
         self.decoders.append(_Decoder(settings, sizes))
 
     def encode(self, features: Features) -> Vectors:
@@ -32,9 +35,15 @@ class Model(CaptionModel):
         return vectors.with_rows(self.projection(vectors.rows))
 
 
-class _Decoder(RecurrentDecoder):
-    """Its five pre-activations are three gates, then the two pieces of the maxout candidate."""
+class _MaxoutUpdate(RowWiseBlock):
+    def forward(self, gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+        """`gates` is [rows, 5 x width]: three gates, then the two pieces of the candidate."""
+        admit, forget, emit, first, second = gates.chunk(5, -1)
+        cell = forget.sigmoid() * cell + admit.sigmoid() * torch.maximum(first, second)
+        return emit.sigmoid() * cell.tanh(), cell
 
+
+class _Decoder(RecurrentDecoder):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__()
         width = self.width = settings.width
@@ -44,8 +53,9 @@ class _Decoder(RecurrentDecoder):
         self.from_word = Linear(width, 5 * width)
         self.from_hidden = Linear(width, 5 * width, bias=False)
         self.from_image = Linear(width, (5 if self.everywhere else 2) * width, bias=False)
+        self.update = _MaxoutUpdate()
         self.dropout = Dropout(settings.dropout)
-        self.output = Linear((2 if self.everywhere else 1) * width, sizes.vocabulary)
+        self.output = WordScores((2 if self.everywhere else 1) * width, sizes.vocabulary)
 
     def prepare(self, memory: Vectors) -> AdditiveSource:
         return self.attention.source(memory)
@@ -67,9 +77,7 @@ class _Decoder(RecurrentDecoder):
         attended, weights = self.attention(state["hidden"], context, rows)
         total, image = inputs + self.from_hidden(state["hidden"]), self.from_image(attended)
         total = total + nn.functional.pad(image, (total.shape[1] - image.shape[1], 0))
-        admit, forget, emit, first, second = total.chunk(5, -1)
-        cell = forget.sigmoid() * state["cell"] + admit.sigmoid() * torch.maximum(first, second)
-        hidden = emit.sigmoid() * cell.tanh()
+        hidden, cell = self.update(total, state["cell"])
         output = torch.cat([hidden, attended], -1) if self.everywhere else hidden
         return Recurrence({"hidden": hidden, "cell": cell}, output, weights)
 

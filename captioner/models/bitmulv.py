@@ -13,14 +13,15 @@ from captioner.data.features import Features
 from captioner.data.packing import Vectors
 from captioner.models.interface import CaptionModel, ModelSettings, Sizes
 from captioner.models.layers.attention import AttentionOnAttention, MultiHeadAttention
+from captioner.models.layers.compiling import RowWiseBlock
 from captioner.models.layers.dropout import Dropout
-from captioner.models.layers.embedding import WordEmbedding
-from captioner.models.layers.linear import Linear
+from captioner.models.layers.embedding import WordEmbedding, WordScores
+from captioner.models.layers.features import projection
 from captioner.models.layers.transformer_decoder import (
     Attend,
     DecoderLayer,
+    FeedForward,
     TransformerDecoder,
-    feed_forward,
 )
 from captioner.settings import require
 
@@ -35,7 +36,7 @@ class Settings(ModelSettings):
     dropout: float = 0.1
     attention_dropout: float = 0.1
     feature_dropout: float = 0.1
-    feature_norm: bool = False  # a LayerNorm after each view's projection
+    orthogonal_start: bool = False  # see `_start_orthogonal`
     feed_forward: int = 0  # its inner width; the paper's equations have none
 
     def __post_init__(self) -> None:
@@ -49,14 +50,16 @@ class Settings(ModelSettings):
 
 class Model(CaptionModel):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
-        super().__init__(settings)
+        super().__init__(settings, sizes)
         width = settings.width
         self.projections = nn.ModuleDict(
             {
-                view: nn.Sequential(
-                    Linear(sizes.features[view], width),
-                    nn.LayerNorm(width) if settings.feature_norm else nn.Identity(),
-                    Dropout(settings.feature_dropout),
+                view: projection(
+                    sizes.features[view],
+                    width,
+                    settings.feature_dropout,
+                    settings.feature_norm,
+                    relu=False,
                 )
                 for view in self.views
             }
@@ -67,7 +70,7 @@ class Model(CaptionModel):
         self.embedding = WordEmbedding(sizes, width, std=width**-0.5)
         for _ in range(settings.directions):
             layers = [_DecoderLayer(settings) for _ in range(settings.decoder_layers)]
-            output = Linear(width, sizes.vocabulary)
+            output = WordScores(width, sizes.vocabulary)
             self.decoders.append(
                 TransformerDecoder(self.embedding.forward, layers, output, settings.dropout)
             )
@@ -82,7 +85,7 @@ class Model(CaptionModel):
         return primary
 
 
-class _AddAndNorm(nn.Module):
+class _AddAndNorm(RowWiseBlock):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.dropout = Dropout(settings.dropout)
@@ -92,7 +95,7 @@ class _AddAndNorm(nn.Module):
         return self.norm(rows + self.dropout(update))
 
 
-class _Fusion(nn.Module):
+class _Fusion(RowWiseBlock):
     """LayerNorm(Q + AoA(F, Q)), with which encoder and decoder layers both end."""
 
     def __init__(self, settings: Settings) -> None:
@@ -101,14 +104,26 @@ class _Fusion(nn.Module):
         self.add = _AddAndNorm(settings)
         self.feed_forward = None
         if settings.feed_forward:
-            self.feed_forward = feed_forward(
-                settings.width, settings.feed_forward, settings.dropout
-            )
+            self.feed_forward = FeedForward(settings.width, settings.feed_forward, settings.dropout)
             self.add_feed_forward = _AddAndNorm(settings)
 
     def forward(self, attended: Tensor, query: Tensor) -> Tensor:
         rows = self.add(query, self.gate(attended, query))
         return self.add_feed_forward(rows, self.feed_forward(rows)) if self.feed_forward else rows
+
+
+def _start_orthogonal(attention: MultiHeadAttention, fusion: _Fusion, gain: float) -> None:
+    """Let what is attended to pass whole from the first step, about as large as the residual.
+
+    It crosses three matrices and a half-open gate, which by default leave a few percent of it. A
+    short run then grows only a handful of directions, and all but ignores the grid.
+    """
+    width = attention.query.in_features
+    values = attention.key_value.weight.data[width:]
+    information = fusion.gate.information_and_gate.weight.data[:width, :width]
+    output = attention.get_parameter("output.weight").data
+    for matrix, scale in ((values, 1), (output, 1), (information, gain)):
+        matrix.copy_(nn.init.orthogonal_(matrix.new_empty(width, width)) * scale)
 
 
 class _EncoderLayer(nn.Module):
@@ -118,6 +133,8 @@ class _EncoderLayer(nn.Module):
             settings.width, settings.heads, settings.attention_dropout
         )
         self.fusion = _Fusion(settings)
+        if settings.orthogonal_start:
+            _start_orthogonal(self.attention, self.fusion, gain=4)
 
     def forward(self, regions: Vectors, grid: Vectors) -> Vectors:
         attended = self.attention(regions, self.attention.keys_values(grid))  # (4) to (6)
@@ -129,6 +146,8 @@ class _DecoderLayer(DecoderLayer):
         super().__init__(settings.width, settings.heads, settings.attention_dropout)
         self.add = _AddAndNorm(settings)
         self.fusion = _Fusion(settings)
+        if settings.orthogonal_start:
+            _start_orthogonal(self.image_attention, self.fusion, gain=2)
 
     def forward(self, words: Tensor, attend_to_words: Attend, attend_to_image: Attend) -> Tensor:
         words = self.add(words, attend_to_words(words))  # (10) to (12)

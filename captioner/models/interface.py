@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from captioner.data.features import Features
 from captioner.data.packing import Packing
 from captioner.data.sentences import Direction, Sentences
+from captioner.models.layers.features import Standardiser, without_some_cells
 from captioner.settings import require
 
 State = dict[str, Tensor]  # every tensor is [hypotheses, ...], so that beams can be reordered
@@ -20,6 +21,9 @@ class ModelSettings:
     views: Literal["regions", "grid"] = "regions"
     width: int = 512
     dropout: float = 0.5
+    standardise: bool = False  # the features; see `Standardiser`
+    feature_norm: bool = False  # a LayerNorm after each view's projection
+    grid_dropout: float = 0.0  # the share of an image's cells that a training step leaves out
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -96,14 +100,31 @@ class Decoder(nn.Module, ABC):
 class CaptionModel(nn.Module, ABC):
     """Encodes an image once, and offers a decoder for each reading direction."""
 
-    def __init__(self, settings: ModelSettings) -> None:
+    def __init__(self, settings: ModelSettings, sizes: Sizes) -> None:
         super().__init__()
         self.views = settings.view_names
+        self._grid_dropout = settings.grid_dropout
+        self.standardisers = nn.ModuleDict(
+            {
+                view: Standardiser(sizes.features[view])
+                for view in self.views
+                if settings.standardise
+            }
+        )
         self.decoders = nn.ModuleList()  # the forward one first
+
+    def forward(self, features: Features) -> Any:
+        """The memory that every decoder's `prepare` takes."""
+        seen = {view: features[view] for view in self.views}
+        if self.training and self._grid_dropout and "grid" in seen:
+            seen["grid"] = without_some_cells(seen["grid"], self._grid_dropout)
+        for view, standardiser in self.standardisers.items():
+            seen[view] = seen[view].with_rows(standardiser(seen[view].rows))
+        return self.encode(seen)
 
     @abstractmethod
     def encode(self, features: Features) -> Any:
-        """The memory that every decoder's `prepare` takes."""
+        """The memory, from the features as the settings have them seen."""
 
     @property
     def directions(self) -> dict[Direction, Decoder]:

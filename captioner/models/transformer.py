@@ -9,13 +9,13 @@ from captioner.data.packing import Vectors
 from captioner.models.interface import CaptionModel, ModelSettings, Sizes
 from captioner.models.layers.attention import MultiHeadAttention
 from captioner.models.layers.dropout import Dropout
-from captioner.models.layers.embedding import WordEmbedding, rectified
-from captioner.models.layers.linear import Linear
+from captioner.models.layers.embedding import WordEmbedding, WordScores
+from captioner.models.layers.features import projection
 from captioner.models.layers.transformer_decoder import (
     Attend,
     DecoderLayer,
+    FeedForward,
     TransformerDecoder,
-    feed_forward,
 )
 
 
@@ -31,17 +31,17 @@ class Settings(ModelSettings):
 
 class Model(CaptionModel):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
-        super().__init__(settings)
+        super().__init__(settings, sizes)
         width = settings.width
-        projection = Linear(sizes.features[settings.views], width)
-        self.projection = rectified(projection, settings.feature_dropout)
+        shape = sizes.features[settings.views], width
+        self.projection = projection(*shape, settings.feature_dropout, settings.feature_norm)
         self.encoder = nn.ModuleList(
             _EncoderLayer(settings) for _ in range(settings.encoder_layers)
         )
         self.norm = nn.LayerNorm(width)
         self.embedding = WordEmbedding(sizes, width, std=(2 / (sizes.vocabulary + width)) ** 0.5)
         layers = [_DecoderLayer(settings) for _ in range(settings.decoder_layers)]
-        output = nn.Sequential(nn.LayerNorm(width), Linear(width, sizes.vocabulary))
+        output = nn.Sequential(nn.LayerNorm(width), WordScores(width, sizes.vocabulary))
         self.decoders.append(
             TransformerDecoder(self.embedding.forward, layers, output, settings.dropout)
         )
@@ -62,7 +62,7 @@ class _EncoderLayer(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.attention = MultiHeadAttention(settings.width, settings.heads, settings.dropout)
-        self.feed_forward = feed_forward(settings.width, settings.inner_width, settings.dropout)
+        self.feed_forward = FeedForward(settings.width, settings.inner_width, settings.dropout)
         self.norms = nn.ModuleList(nn.LayerNorm(settings.width) for _ in range(2))
         self.dropout = Dropout(settings.dropout)
 
@@ -77,7 +77,7 @@ class _EncoderLayer(nn.Module):
 class _DecoderLayer(DecoderLayer):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings.width, settings.heads, settings.dropout)
-        self.feed_forward = feed_forward(settings.width, settings.inner_width, settings.dropout)
+        self.feed_forward = FeedForward(settings.width, settings.inner_width, settings.dropout)
         self.norms = nn.ModuleList(nn.LayerNorm(settings.width) for _ in range(3))
         self.dropout = Dropout(settings.dropout)
 

@@ -25,9 +25,10 @@ from captioner.models.interface import (
 )
 from captioner.models.layers.attention import AdditiveAttention, AdditiveSource
 from captioner.models.layers.dropout import Dropout
-from captioner.models.layers.embedding import WordEmbedding, rectified
+from captioner.models.layers.embedding import WordEmbedding, WordScores, rectified
+from captioner.models.layers.features import projection
 from captioner.models.layers.linear import Linear
-from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder, lstm_update
+from captioner.models.layers.recurrent_decoder import LstmUpdate, Recurrence, RecurrentDecoder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,10 +51,10 @@ class _Context(NamedTuple):
 
 class Model(CaptionModel):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
-        super().__init__(settings)
-        features = sizes.features[settings.views]
-        self.projection = rectified(Linear(features, settings.width), settings.dropout)
-        self.mean_projection = rectified(Linear(features, settings.width), settings.dropout)
+        super().__init__(settings, sizes)
+        shape = sizes.features[settings.views], settings.width
+        self.projection = projection(*shape, settings.dropout, settings.feature_norm)
+        self.mean_projection = projection(*shape, settings.dropout, settings.feature_norm)
         self.decoders.append(_Decoder(settings, sizes))
 
     def encode(self, features: Features) -> _Memory:
@@ -68,12 +69,13 @@ class _LstmCell(nn.Module):
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
         self.from_input, self.from_hidden = Linear(inputs, 4 * width), Linear(width, 4 * width)
+        self.lstm_update = LstmUpdate()
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -(width**-0.5), width**-0.5)
 
     def forward(self, inputs: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         hidden, cell = state
-        return lstm_update(self.from_input(inputs) + self.from_hidden(hidden), cell)
+        return self.lstm_update(self.from_input(inputs) + self.from_hidden(hidden), cell)
 
 
 class _Decoder(RecurrentDecoder):
@@ -86,11 +88,12 @@ class _Decoder(RecurrentDecoder):
         self.mean_gates = Linear(width, 4 * width)
         self.recurrent_gates = Linear(2 * width, 4 * width)
         nn.init.uniform_(self.recurrent_gates.weight, -(width**-0.5), width**-0.5)  # as LSTMCell
+        self.lstm_update = LstmUpdate()
         self.attention = AdditiveAttention(width, settings.attention_width)
         self.language_lstm = _LstmCell(2 * width, width)
         self.dropout = Dropout(settings.dropout)
-        self.logit1 = Linear(width, sizes.vocabulary)
-        self.logit2 = Linear(width, sizes.vocabulary) if settings.predict_forward else None
+        self.logit1 = WordScores(width, sizes.vocabulary)
+        self.logit2 = WordScores(width, sizes.vocabulary) if settings.predict_forward else None
         self.predicts_ahead = settings.predict_forward
         self.look_back = None
         if settings.look_back:
@@ -111,7 +114,7 @@ class _Decoder(RecurrentDecoder):
     ) -> Recurrence:
         """The output is [h2], or [h2; c2; att2] when predicting forward."""
         gates = inputs + self.recurrent_gates(torch.cat([state["h2"], state["h1"]], -1))
-        h1, c1 = lstm_update(gates, state["c1"])
+        h1, c1 = self.lstm_update(gates, state["c1"])
         att1, weights = self._attend(h1, state["att1"], context, rows)  # (6)
         h2, c2 = self.language_lstm(torch.cat([h1, att1], -1), (state["h2"], state["c2"]))  # (7)
         new = {"h1": h1, "c1": c1, "h2": h2, "c2": c2, "att1": att1, "att2": state["att2"]}

@@ -23,7 +23,8 @@ class Recipe:
 
 def model_names() -> list[str]:
     names = (entry.name for entry in files(__name__).iterdir())
-    return sorted(name.removesuffix(".toml") for name in names if name.endswith(".toml"))
+    stems = (name.removesuffix(".toml") for name in names if name.endswith(".toml"))
+    return sorted(stem for stem in stems if not stem.startswith("_"))
 
 
 def default_settings(architecture_name: str) -> TrainSettings:
@@ -41,8 +42,13 @@ def load_recipe(model: str, size: str) -> Recipe:
 
 def _read(model: str, size: str) -> tuple[str, dict[str, Any]]:
     """A file names its `architecture`, or `extends` another file; `[all]` serves both sizes."""
-    recipe = tomllib.loads((files(__name__) / f"{model}.toml").read_text("utf-8"))
-    name, base = (
-        _read(recipe["extends"], size) if "extends" in recipe else (recipe["architecture"], {})
-    )
+    recipe = _toml(model)
+    if "extends" in recipe:
+        name, base = _read(recipe["extends"], size)
+    else:
+        name, base = recipe["architecture"], flatten(_toml("_small")) if size == "small" else {}
     return name, base | flatten(recipe.get("all", {})) | flatten(recipe.get(size, {}))
+
+
+def _toml(name: str) -> dict[str, Any]:
+    return tomllib.loads((files(__name__) / f"{name}.toml").read_text("utf-8"))

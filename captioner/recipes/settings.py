@@ -56,6 +56,7 @@ class StageSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropySettings(StageSettings):
+    word_prior: bool = False  # start the output biases at the words' log frequencies
     label_smoothing: float = 0.0
     sampling_increase: float = 0.0  # scheduled sampling: its probability rises by this
     sampling_epochs: int = 5  # this often,
@@ -90,6 +91,7 @@ class RuntimeSettings:
     """These may change when a run is resumed."""
 
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    compile: bool = False  # torch.compile; on a CPU it needs a C++ compiler
     save_seconds: float = 300.0  # between saves of the state to resume from
     log_steps: int = 20
     decode_batch_size: int = 50

@@ -19,6 +19,7 @@ from captioner.recipes import STAGES, Stage
 from captioner.runs.record import RunRecord
 from captioner.runs.tensors import read_note, read_tensors
 from captioner.settings import flatten, with_changes
+from captioner.starter import locate_run
 from extract.store.files import atomic_write
 
 VOCABULARY_NAME = "vocabulary.json"
@@ -28,7 +29,7 @@ LOG_NAME = "log.jsonl"
 
 class Run:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+        self.path = locate_run(path)
         self.record = RunRecord.read(self.path)
         self.settings = self.record.settings
         self.vocabulary = Vocabulary(self._read_json(VOCABULARY_NAME))

@@ -1,7 +1,6 @@
 """A training run from start to end: check, cross-entropy, self-critical."""
 
 import logging
-import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from captioner.errors import SettingsError
 from captioner.metrics.scoring import FEW_IMAGES_FOR_CIDER
 from captioner.runs import Run
 from captioner.runs.record import RECORD_NAME
+from captioner.starter import locate_run
 from captioner.training import preparation
 from captioner.training.corpus import Corpus
 from captioner.training.cross_entropy import CrossEntropy
@@ -22,10 +22,9 @@ from captioner.training.loop import StageLoop
 from captioner.training.self_critical import Reward, SelfCritical
 from captioner.training.team import Team, deferred_signals, join_team
 from extract.store.files import exclusive_folder
+from extract.store.paths import PathLike
 
 logger = logging.getLogger(__name__)
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def train(
     """Train into the folder `out`, or resume there. Under torchrun, call it in every process."""
     if glove and init:
         raise SettingsError("--init brings its own words and vectors; drop --glove")
-    out = Path(out)
+    out, init = Path(out), locate_run(init) if init else None
     given = {"features": features, "captions": captions, "val": val_captions}
     given |= {"test": test_captions, "glove": glove, "init": init}
     inputs = {name: Path(path).resolve() for name, path in given.items() if path}
@@ -78,7 +77,7 @@ def train(
 
 def _train_stages(run: Run, corpus: Corpus, team: Team, init_stage: str | None) -> None:
     settings, vocabulary = run.settings, run.vocabulary
-    model = preparation.initial_model(run, init_stage).to(team.device)
+    model = preparation.initial_model(run, corpus, init_stage).to(team.device)
     logger.info(
         "%s, %s parameters, on %s: %d training and %d validation images, %d words",
         run.record.model,

@@ -55,7 +55,7 @@ class LessonLoss(nn.Module):
         self.model = model
 
     def forward(self, lesson: Lesson, counts: Mapping[str, float]) -> Tensor:
-        memory = self.model.encode(lesson.features)
+        memory = self.model(lesson.features)
         losses = []
         for direction, decoder in self.model.directions.items():
             sentences = lesson.sentences[direction]

@@ -20,6 +20,7 @@ from tqdm import tqdm
 from captioner.data.features import Features, load_batches
 from captioner.errors import CaptionerError
 from captioner.models import CaptionModel
+from captioner.models.layers.compiling import compile_blocks
 from captioner.predictor import Predictor
 from captioner.recipes import STAGES, Stage
 from captioner.recipes.settings import StageSettings
@@ -64,6 +65,8 @@ class StageLoop:
         self._per_epoch = math.ceil(len(corpus.keys) / self._settings.batch_size)
         self._last_step = self._settings.epochs * self._per_epoch
         self._seed = [run.settings.seed, STAGES.index(stage)]
+        if run.settings.runtime.compile:
+            compile_blocks(model)
         self._updater = Updater(model, self._settings, run.settings.runtime.precision, team)
         self._progress = Progress()
         if run.state_path(stage).exists():

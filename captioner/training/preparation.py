@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from captioner.data.dataset import file_digest
 from captioner.data.glove import read_glove
 from captioner.data.tokenizer import TOKENIZER_VERSION
 from captioner.errors import CaptionerError, SettingsError
@@ -20,10 +19,12 @@ from captioner.runs import Run, RunRecord
 from captioner.runs.record import RECORD_NAME
 from captioner.runs.run import FREQUENCIES_NAME, LOG_NAME, VOCABULARY_NAME
 from captioner.settings import flatten, read_settings_file, with_changes
+from captioner.training.calibration import set_feature_means, set_word_prior
 from captioner.training.corpus import Corpus
 from captioner.training.journal import TENSORBOARD_FOLDER
 from extract.store import ViewInfo
 from extract.store.files import remove_partial_files
+from extract.store.paths import sha256_of
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ def open_or_create(
         settings=recipe.settings,
         views={view: corpus.store.views[view] for view in recipe.settings.model.view_names},
         inputs=inputs,
-        captions_digest=file_digest(inputs["captions"]),
+        captions_digest=sha256_of(inputs["captions"]),
         data_digest=corpus.digest(),
         tokenizer_version=TOKENIZER_VERSION,
     )
@@ -104,7 +105,7 @@ def open_or_create(
     Run.create(out, replace(record, word_vectors=word_vectors), vocabulary, cider)
 
 
-def initial_model(run: Run, init_stage: str | None) -> CaptionModel:
+def initial_model(run: Run, corpus: Corpus, init_stage: str | None) -> CaptionModel:
     """The weights before the first step."""
     torch.manual_seed(run.settings.seed)
     model, inputs = run.new_model(), run.record.inputs
@@ -113,7 +114,11 @@ def initial_model(run: Run, init_stage: str | None) -> CaptionModel:
     if "init" in inputs:
         base = Run(inputs["init"])
         model.load_state_dict(base.load_model(base.choose_stage(init_stage)).state_dict())
-    elif "glove" in inputs:
+        return model
+    set_feature_means(model, corpus)
+    if run.settings.xe.word_prior:
+        set_word_prior(model, corpus, run.vocabulary)
+    if "glove" in inputs:
         vectors = read_glove(inputs["glove"], run.vocabulary.words)
         for embedding in (m for m in model.modules() if isinstance(m, WordEmbedding)):
             for word, index in zip(vectors, run.vocabulary.encode(vectors), strict=True):

@@ -36,7 +36,7 @@ class Updater:
         )
         self._loss: Any = LessonLoss(model)
         if team.size > 1:
-            self._loss = DistributedDataParallel(self._loss)
+            self._loss = DistributedDataParallel(self._loss, broadcast_buffers=False)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self._team.device.type, self._dtype, enabled=self._dtype is not None)

@@ -1,11 +1,7 @@
 """Scoring the model during training."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from captioner.evaluation import caption_statistics
-from captioner.metrics import score_captions
+from captioner.metrics.scoring import compute_scores
 from captioner.predictor import Predictor, seeded
 from captioner.training.corpus import Corpus
 from captioner.training.team import Team
@@ -26,18 +22,5 @@ def validate(predictor: Predictor, corpus: Corpus, team: Team) -> dict[str, floa
     if len(texts) < len(images):
         return None
     references = {key: image.captions for key, image in images.items()}
-    with _quiet_metrics():
-        scores = score_captions({key: texts[key] for key in images}, references).overall
+    scores = compute_scores({key: texts[key] for key in images}, references).overall
     return {**scores, **caption_statistics(list(texts.values())), "images": len(texts)}
-
-
-@contextmanager
-def _quiet_metrics() -> Iterator[None]:
-    """A small validation split is warned of once, at the start, and not at every epoch."""
-    logger = logging.getLogger("captioner.metrics")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

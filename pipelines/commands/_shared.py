@@ -45,6 +45,14 @@ def exit_if_skipped(skipped: dict[str, str]) -> None:
 runs_option = click.option(
     "--run", "runs", type=PATH, multiple=True, required=True, help="A run; repeat for an ensemble."
 )
+runs_or_starter_option = click.option(
+    "--run",
+    "runs",
+    type=PATH,
+    multiple=True,
+    default=["starter"],
+    help="A run; repeat for an ensemble.  [default: starter, the bundled model]",
+)
 stage_option = click.option(
     "--stage",
     type=click.Choice(["xe", "scst"]),

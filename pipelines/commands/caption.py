@@ -16,7 +16,7 @@ preset_option = click.option(
 
 @click.command("caption")
 @click.argument("paths", nargs=-1, required=True, type=_shared.PATH)
-@_shared.runs_option
+@_shared.runs_or_starter_option
 @click.option(
     "--format",
     "form",
@@ -55,9 +55,10 @@ def command(
     from captioner.predictor import seeded
     from captioner.settings import parse_assignments
     from extract.images import ImageError, decode_image, find_images
+    from extract.store.ahead import read_ahead
     from pipelines.attention_figure import draw_attention, load_font, save_figure
     from pipelines.caption_output import format_captions
-    from pipelines.captioning import Caption, Captioner
+    from pipelines.captioning import LOADER_THREADS, Caption, Captioner
 
     if font and not figures:
         raise click.UsageError("--font is for the figures of --attention")
@@ -76,10 +77,12 @@ def command(
     in_batch: deque[tuple[str, Path, Any]] = deque()
 
     def readable() -> Iterator[Any]:
-        for image in found:
+        for image, loading in read_ahead(
+            lambda image: decode_image(image.path), found, LOADER_THREADS, captioner.batch_size
+        ):
             name = _shared.printable(image.given)
             try:
-                picture = decode_image(image.path)
+                picture = loading.result()
             except ImageError as error:
                 skipped[name] = error.cause
                 continue

@@ -20,12 +20,11 @@ from extract.images import find_images
 from extract.planning import Plan, plan_extraction
 from extract.shard_jobs import ShardJob
 from extract.store import VIEWS, FeatureStore, StoreWriter
+from extract.store.paths import PathLike
 from pipelines.extraction import estimates
 from pipelines.extraction.ray_session import ray_session
 from pipelines.extraction.resources import allocate, usable_cpus
 from pipelines.extraction.worker import make_shard_worker
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,12 @@ from PIL import Image
 from captioner.devices import keep_freed_memory
 from extract.errors import ExtractError
 from extract.extractor import Extractor, ExtractorSpec
+from extract.settings import DEFAULT_BATCH_SIZES
 from extract.shard_jobs import ShardJob, ShardWorker
-
-_DEFAULT_BATCH_SIZES = {"cpu": 4, "cuda": 32}
 
 
 def make_shard_worker(extractor: Extractor, device: torch.device, threads: int) -> ShardWorker:
-    batch_size = extractor.spec.settings.batch_size or _DEFAULT_BATCH_SIZES[device.type]
+    batch_size = extractor.spec.settings.batch_size or DEFAULT_BATCH_SIZES[device.type]
     return ShardWorker(extractor, batch_size, threads if device.type == "cuda" else 1)
 
 

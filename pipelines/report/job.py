@@ -13,12 +13,11 @@ from captioner.metrics import DEFAULT_METRICS, check_metrics
 from captioner.predictor import Predictor, RunPaths
 from captioner.runs import Run
 from extract.store.files import atomic_write
+from extract.store.paths import PathLike
 from pipelines.pages import render
 from pipelines.report import curves, scores
 from pipelines.report.gallery import Gallery
 from pipelines.report.pictures import Pictures
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)

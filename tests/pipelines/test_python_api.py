@@ -19,7 +19,7 @@ MANUAL = Path(__file__).resolve().parents[2] / "docs/python-api.md"
 
 METRICS = "metrics=('bleu', 'rouge', 'cider')"
 SIGNATURES = {
-    "Captioner.load": "(run, *, stage=None, device='auto', preset=None, settings=None)",
+    "Captioner.load": "(run='starter', *, stage=None, device='auto', preset=None, settings=None)",
     "Captioner.caption": "(self, image, *, attention=False)",
     "Captioner.caption_all": "(self, images, *, attention=False)",
     "FeatureStore": "(path)",

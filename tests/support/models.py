@@ -14,6 +14,7 @@ from captioner.settings import with_changes
 
 CPU = torch.device("cpu")
 FEATURE_WIDTH = 10
+AS_PUBLISHED = {"standardise": False, "feature_norm": False}
 
 # Every model, and each of BiTMulV's ablations.
 VARIANTS = {name: (name, {"views": "regions"}) for name in model_names() if name != "bitmulv"} | {
@@ -21,14 +22,14 @@ VARIANTS = {name: (name, {"views": "regions"}) for name in model_names() if name
     for views in ("grid", "regions", "both")
     for directions in (1, 2)
 }
-VARIANTS["bitmulv-feed-forward"] = ("bitmulv", {"feed_forward": 24, "feature_norm": False})
-VARIANTS["lbpf-grid"] = ("lbpf", {"views": "grid"})
+VARIANTS["bitmulv-feed-forward"] = ("bitmulv", {"feed_forward": 24, "feature_norm": True})
+VARIANTS["lbpf-grid"] = ("lbpf", {"views": "grid", "standardise": True, "feature_norm": True})
 
 
 def build(name, vocabulary=11, seed=0, sharpen=1.0, **changes):
     """`sharpen` scales the matrices, so that an untrained model has opinions."""
     recipe = load_recipe(name, "small")
-    settings = with_changes(recipe.settings.model, {"width": 16, **changes})
+    settings = with_changes(recipe.settings.model, {"width": 16, **AS_PUBLISHED, **changes})
     torch.manual_seed(seed)
     sizes = Sizes(vocabulary, dict.fromkeys(("grid", "regions"), FEATURE_WIDTH))
     model = architecture(recipe.architecture).Model(settings, sizes).eval()
@@ -54,7 +55,7 @@ def random_features(region_counts=(3, 7, 1), keep=None, device=CPU):
 def teacher_forced(model, features, captions, direction="forward"):
     """Log-probabilities [tokens, vocabulary]."""
     decoder = model.directions[direction]
-    context = decoder.prepare(model.encode(features))
+    context = decoder.prepare(model(features))
     return decoder(context, Sentences.of(captions, direction)).logits.log_softmax(-1)
 
 

@@ -57,11 +57,13 @@ def tiny_settings(model="bitmulv", **changes):
     """For `size="small"`. Write dotted keys with `__`, as in `xe__epochs=3`."""
     settings = {
         "model.width": 32,
+        "model.grid_dropout": 0,
         "data.min_word_count": 1,
         "xe.epochs": 2,
         "xe.batch_size": 8,
         "xe.learning_rate": 1e-2,
         "scst.batch_size": 8,
+        "scst.validations_per_epoch": 2,
         "decode.max_words": 8,
         "runtime.precision": "float32",
     }

@@ -1,4 +1,4 @@
-"""Word and position embeddings."""
+"""Words and positions in, and word scores out."""
 
 import math
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from captioner.models.interface import Sizes
 from captioner.models.layers.dropout import Dropout
-from captioner.models.layers.linear import Linear
+from captioner.models.layers.linear import Linear, repeated_calls
 
 
 class WordEmbedding(nn.Module):
@@ -26,6 +26,14 @@ class WordEmbedding(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.projection(self.table(tokens))
+
+
+class WordScores(Linear):
+    """A decoder's last layer: [rows, width] to [rows, vocabulary]."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        with repeated_calls():  # The packed kernel writes such wide rows faster, even once.
+            return super().forward(input)
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:

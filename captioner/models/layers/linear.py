@@ -61,7 +61,7 @@ class _HeldWeights:
 
     def apply(self, rows: Tensor) -> Tensor:
         rows = rows.to(self.weight.dtype)
-        if self._anchor.requires_grad:
+        if torch.is_grad_enabled():
             return _OneCall.apply(rows, self._anchor, self)
         return self.multiply(rows)
 
@@ -81,7 +81,8 @@ class _WeightGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        rows, gradient = map(torch.cat, zip(*ctx.calls, strict=True))
+        several = len(ctx.calls) > 1
+        rows, gradient = map(torch.cat, zip(*ctx.calls, strict=True)) if several else ctx.calls[0]
         ctx.calls.clear()
         return gradient.T @ rows, gradient.sum(0) if ctx.needs_input_grad[1] else None, None
 
@@ -96,5 +97,6 @@ class _OneCall(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
         rows, weight = ctx.saved_tensors
-        ctx.calls.append((rows, gradient))
+        if ctx.needs_input_grad[1]:
+            ctx.calls.append((rows.reshape(-1, weight.shape[1]), gradient.reshape(-1, len(weight))))
         return gradient @ weight if ctx.needs_input_grad[0] else None, None, None

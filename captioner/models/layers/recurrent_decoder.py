@@ -10,6 +10,7 @@ from torch import Tensor
 from captioner.data.packing import Packing
 from captioner.data.sentences import Sentences
 from captioner.models.interface import Decoder, Prediction, State, Step, StepOptions
+from captioner.models.layers.compiling import RowWiseBlock
 from captioner.models.layers.linear import repeated_calls
 
 
@@ -19,11 +20,12 @@ class Recurrence(NamedTuple):
     attention: Tensor | None
 
 
-def lstm_update(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-    """The new hidden and cell states, from [rows, 4 x width] in torch's gate order."""
-    admit, forget, candidate, emit = gates.chunk(4, -1)
-    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell
+class LstmUpdate(RowWiseBlock):
+    def forward(self, gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+        """The new hidden and cell states, from [rows, 4 x width] in torch's gate order."""
+        admit, forget, candidate, emit = gates.chunk(4, -1)
+        cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+        return emit.sigmoid() * cell.tanh(), cell
 
 
 class RecurrentDecoder(Decoder):

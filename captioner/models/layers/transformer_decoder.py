@@ -12,6 +12,7 @@ from captioner.data.packing import Packing, Vectors
 from captioner.data.sentences import Sentences
 from captioner.models.interface import Decoder, Prediction, State, Step, StepOptions
 from captioner.models.layers.attention import KeysValues, MultiHeadAttention
+from captioner.models.layers.compiling import RowWiseBlock
 from captioner.models.layers.dropout import Dropout
 from captioner.models.layers.embedding import sinusoids
 from captioner.models.layers.linear import Linear
@@ -19,8 +20,10 @@ from captioner.models.layers.linear import Linear
 Attend = Callable[[Tensor], Tensor]  # [rows, width] to [rows, width]
 
 
-def feed_forward(width: int, inner: int, dropout: float) -> nn.Sequential:
-    return nn.Sequential(Linear(width, inner), nn.ReLU(), Dropout(dropout), Linear(inner, width))
+class FeedForward(nn.Sequential, RowWiseBlock):
+    def __init__(self, width: int, inner: int, dropout: float) -> None:
+        activation = nn.ReLU(inplace=True)
+        super().__init__(Linear(width, inner), activation, Dropout(dropout), Linear(inner, width))
 
 
 class DecoderLayer(nn.Module, ABC):

@@ -1,4 +1,5 @@
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ def test_the_manuals_example_trains_and_decodes(tmp_path, monkeypatch):
     source, recipe = re.findall(r"```(?:python|toml)\n(.*?)```", manual, re.DOTALL)
     (tmp_path / "mine.py").write_text(source)
     (tmp_path / "mine.toml").write_text(recipe)
+    shutil.copy(Path(recipes.__file__).with_name("_small.toml"), tmp_path)
     monkeypatch.setattr(models, "__path__", [*models.__path__, str(tmp_path)])
     monkeypatch.setattr(recipes, "files", lambda package: tmp_path)
     try:

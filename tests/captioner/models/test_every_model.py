@@ -12,6 +12,7 @@ from captioner.decoding.attention import attention_weights
 from captioner.evaluation import evaluate
 from captioner.recipes import model_names
 from captioner.runs import Run
+from captioner.runs.tensors import read_tensors, write_tensors
 from captioner.training.lessons import Lesson, LessonLoss, count_terms
 from tests.support.models import VARIANTS, build, random_features, stepwise, teacher_forced
 from tests.support.tiny import make_run
@@ -113,12 +114,16 @@ def test_a_tiny_set_is_memorised_and_survives_saving(name, tmp_path):
         model__views="regions",
         decode__normalise_lookahead=True,
     )
-    learned = evaluate(run, "train", device="cpu")
-    for image, caption in learned.captions.items():
-        assert caption in learned.references[image]
     while_training = Run(run).stages()["xe"]["scores"]
     reloaded = evaluate(run, "val", device="cpu").scores.overall
     assert reloaded == {key: while_training[key] for key in reloaded}
+    # The last weights: on six images, a stammer can be what validates best.
+    state, _ = read_tensors(Run(run).state_path("xe"))
+    last = {k.removeprefix("model/"): v for k, v in state.items() if k.startswith("model/")}
+    write_tensors(Run(run).weights_path("xe"), last, {"scores": while_training})
+    learned = evaluate(run, "train", device="cpu")
+    for image, caption in learned.captions.items():
+        assert caption in learned.references[image]
 
 
 @pytest.mark.gpu

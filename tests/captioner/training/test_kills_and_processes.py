@@ -17,6 +17,7 @@ from tests.support.tiny import as_options, make_data, tiny_settings
 pytestmark = pytest.mark.slow
 
 LONG = {
+    "model__grid_dropout": 0.4,
     "xe__epochs": 12,
     "xe__sampling_increase": 0.1,
     "scst__epochs": 8,

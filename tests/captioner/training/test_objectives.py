@@ -13,7 +13,7 @@ from captioner.data.vocabulary import END, UNKNOWN, Vocabulary
 from captioner.decoding import Hypothesis
 from captioner.decoding.ensemble import encode
 from captioner.metrics.cider import CiderD
-from captioner.models import CaptionModel, Decoder, ModelSettings
+from captioner.models import CaptionModel, Decoder, ModelSettings, Sizes
 from captioner.models.interface import Prediction, Step
 from captioner.recipes.settings import CrossEntropySettings, SelfCriticalSettings, StageSettings
 from captioner.training.cross_entropy import CrossEntropy, with_sampled_inputs
@@ -53,7 +53,7 @@ class Bigrams(Decoder):
 
 class ToyPolicy(CaptionModel):
     def __init__(self):
-        super().__init__(ModelSettings())
+        super().__init__(ModelSettings(), Sizes(0, {}))
         self.decoders.extend([Bigrams(), Bigrams()])
 
     def encode(self, features):
