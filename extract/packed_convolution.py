@@ -1,9 +1,14 @@
-"""Convolutions whose weights are laid out for the CPU's kernel once, and not at every call."""
+"""Faster convolutions on a CPU.
 
+Weights are laid out for the kernel once, not at every call. In a traced network, the kernel also
+does the addition and the ReLU that follow, while their input is still in the cache.
+"""
+
+import operator
 import platform
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 _CAN_PACK = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 
@@ -15,6 +20,8 @@ def pack_convolutions(network: nn.Module) -> nn.Module:
             plain_padding = layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
             if plain_padding:
                 layer.forward = _PackedForward(layer)  # type: ignore[assignment]
+    if isinstance(network, fx.GraphModule):
+        _fuse_relus(network)
     return network
 
 
@@ -26,13 +33,42 @@ class _PackedForward:
         self._geometry = layer.padding, layer.stride, layer.dilation, layer.groups
         self._packed: Tensor | None = None
 
-    def __call__(self, inputs: Tensor) -> Tensor:
-        if torch.is_autocast_enabled("cpu"):
-            return nn.Conv2d.forward(self._layer, inputs)
+    def __call__(self, inputs: Tensor, relu: bool = False, added: Tensor | None = None) -> Tensor:
         kernels, layer = torch.ops.mkldnn, self._layer
+        if torch.is_autocast_enabled("cpu"):
+            outputs = nn.Conv2d.forward(layer, inputs)
+            outputs = outputs if added is None else outputs + added
+            return outputs.relu_() if relu else outputs
         if self._packed is None:  # The best layout depends on the input's size; any is correct.
             shape = list(inputs.shape)
             self._packed = kernels._reorder_convolution_weight(layer.weight, *self._geometry, shape)
-        return kernels._convolution_pointwise(
-            inputs, self._packed, layer.bias, *self._geometry, "none", [], ""
-        )
+        weights = self._packed, layer.bias, *self._geometry
+        activation = "relu" if relu else "none", [], ""
+        if added is None:
+            return kernels._convolution_pointwise(inputs, *weights, *activation)
+        return kernels._convolution_pointwise.binary(inputs, added, *weights, "add", 1, *activation)
+
+
+def _fuse_relus(network: fx.GraphModule) -> None:
+    """Convolution, perhaps an addition, ReLU: one call, where nothing else reads in between."""
+
+    def layer_of(node: object) -> nn.Module | None:
+        is_layer = isinstance(node, fx.Node) and node.op == "call_module"
+        return network.get_submodule(node.target) if is_layer else None  # type: ignore[attr-defined]
+
+    graph = network.graph
+    for node in list(graph.nodes):
+        if type(layer_of(node)) is nn.Identity:
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+    for relu in [node for node in graph.nodes if type(layer_of(node)) is nn.ReLU]:
+        chain, added = [relu.args[0]], None
+        if chain[0].target is operator.add:
+            first, added = chain[0].args
+            chain.append(first)
+        packed = isinstance(getattr(layer_of(chain[-1]), "forward", None), _PackedForward)
+        if packed and isinstance(added, fx.Node | None) and all(len(n.users) == 1 for n in chain):
+            relu.target, relu.args = chain[-1].target, (*chain[-1].args, True, added)
+            for node in chain:
+                graph.erase_node(node)
+    network.recompile()
