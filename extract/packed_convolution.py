@@ -43,7 +43,7 @@ class _PackedForward:
             shape = list(inputs.shape)
             self._packed = kernels._reorder_convolution_weight(layer.weight, *self._geometry, shape)
         weights = self._packed, layer.bias, *self._geometry
-        activation = "relu" if relu else "none", [], ""
+        activation: tuple[str, list[float], str] = "relu" if relu else "none", [], ""
         if added is None:
             return kernels._convolution_pointwise(inputs, *weights, *activation)
         return kernels._convolution_pointwise.binary(inputs, added, *weights, "add", 1, *activation)

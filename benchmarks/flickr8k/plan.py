@@ -30,9 +30,9 @@ _VIEWS = {"grid": "grid", "regions": "regions", "both": "both views"}
 _WAYS = {1: "one direction", 2: "two directions"}
 _SEEDS = (1, 2)  # besides 0
 _LOOKAHEADS = tuple({"lookahead": value} for value in (0.0, 0.1, 0.3, 0.5, 1.0))
-_CONSENSUS = {"ranking": "consensus", "method": "sample", "samples": 16, "temperature": 0.6}
+_CONSENSUS = {"ranking": "consensus", "beam": 5}
 
-STARTER_FROM = "grid-2-scst"
+STARTER_FROM = "both-2-scst"
 
 TRAININGS = {
     **{
@@ -44,7 +44,6 @@ TRAININGS = {
     **{model: Training(model) for model in ("updown", "lb", "pf", "lbpf", "aoanet")},
     **{f"updown-seed{seed}": Training("updown", {"seed": seed}) for seed in _SEEDS},
     "both-2-scst": _self_critical("bitmulv", "both-2"),
-    "grid-2-scst": _self_critical("bitmulv", "grid-2"),
     "lbpf-scst": _self_critical("lbpf", "lbpf"),
 }
 

@@ -38,9 +38,9 @@ def table_lines(row: Row, rounds: Rounds) -> list[str]:
     others = [side.name for side in row.sides[1:]]
     if "peak" in others:
         work = [done["count"].notes["GFLOP"] for done in rounds]
-        peaks = [done["peak"].notes["GFLOP/s"] for done in rounds]
-        shares = [100 * w / s.seconds / p for w, s, p in zip(work, ours, peaks, strict=True)]
-        notes.append(f"{median(work):.0f} GFLOP at {_spread(shares, 0)}% of {median(peaks):.0f}/s")
+        peak = max(done["peak"].notes["GFLOP/s"] for done in rounds)
+        shares = [100 * gflop / side.seconds / peak for gflop, side in zip(work, ours, strict=True)]
+        notes.append(f"{median(work):.0f} GFLOP at {_spread(shares, 0)}% of the peak, {peak:.0f}/s")
         others = []
     start = [row.title, f"{median(map(_rate, ours)):,.{_decimals(ours)}f}", _memory(ours)]
     lines = []

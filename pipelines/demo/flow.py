@@ -17,9 +17,8 @@ logger = logging.getLogger(__name__)
 
 TRAINING_SCENES, VALIDATION_SCENES, UNSEEN_SCENES = 300, 100, 20
 SETTINGS = {
-    "model.width": 128,
     "model.decoder_layers": 1,
-    "model.dropout": 0.1,
+    "model.grid_dropout": 0.0,  # A shape covers only a few cells.
     "xe.epochs": 20,
     "xe.learning_rate": 2e-3,
     "decode.max_words": 9,
