@@ -30,7 +30,7 @@ _VIEWS = {"grid": "grid", "regions": "regions", "both": "both views"}
 _WAYS = {1: "one direction", 2: "two directions"}
 _SEEDS = (1, 2)  # besides 0
 _LOOKAHEADS = tuple({"lookahead": value} for value in (0.0, 0.1, 0.3, 0.5, 1.0))
-_CONSENSUS = {"ranking": "consensus", "beam": 5}
+_RANKINGS = ({"ranking": "joint"}, {"ranking": "consensus"})
 
 STARTER_FROM = "both-2-scst"
 
@@ -65,8 +65,9 @@ ROWS = {
     "lbpf-scst": Row("LBPF, self-critical", ("lbpf-scst",), choices=_LOOKAHEADS, stage="scst"),
     "both-2-scst": Row("BiTMulV, self-critical", ("both-2-scst",), stage="scst"),
     "total": Row("BiTMulV, the paper's ranking", ("both-2",), {"ranking": "total"}),
-    "consensus": Row("BiTMulV, consensus", ("both-2",), _CONSENSUS),
+    "consensus": Row("BiTMulV, consensus", ("both-2",), {"ranking": "consensus"}),
     "ensemble": Row("BiTMulV, ensemble of the three seeds", SEED_GROUPS["both-2"]),
+    "best": Row("BiTMulV, self-critical, beam 5", ("both-2-scst",), {"beam": 5}, _RANKINGS, "scst"),
     "starter": Row("Starter model", ("starter",), stage="scst"),
 }
 

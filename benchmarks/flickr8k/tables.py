@@ -15,7 +15,7 @@ def score_table(study: Study) -> Iterator[str]:
     for name, row in ROWS.items():
         if not (val := study.saved(name, "val")):
             continue
-        chosen = "".join(f", {key} {value:g}" for key, value in val["chosen"].items())
+        chosen = "".join(f", {key} {value}" for key, value in val["chosen"].items())
         cells = [""] * 4
         if test := study.saved(name, "test"):
             cells = [f"{100 * test[key]:.1f}" for key in ("Bleu_4", "METEOR", "ROUGE_L")]
