@@ -1,7 +1,8 @@
 """Faster convolutions on a CPU.
 
 Weights are laid out for the kernel once, not at every call. In a traced network, the kernel also
-does the addition and the ReLU that follow, while their input is still in the cache.
+does the addition and the ReLU that follow, while their input is still in the cache. Wide 3x3
+layers use Winograd's method instead.
 """
 
 import operator
@@ -9,6 +10,8 @@ import platform
 
 import torch
 from torch import Tensor, fx, nn
+
+from extract.winograd import WinogradConvolution, gains_by_winograd
 
 _CAN_PACK = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 
@@ -32,13 +35,15 @@ class _PackedForward:
         self._layer = layer
         self._geometry = layer.padding, layer.stride, layer.dilation, layer.groups
         self._packed: Tensor | None = None
+        self._winograd: WinogradConvolution | None = None
 
     def __call__(self, inputs: Tensor, relu: bool = False, added: Tensor | None = None) -> Tensor:
         kernels, layer = torch.ops.mkldnn, self._layer
         if torch.is_autocast_enabled("cpu"):
-            outputs = nn.Conv2d.forward(layer, inputs)
-            outputs = outputs if added is None else outputs + added
-            return outputs.relu_() if relu else outputs
+            return _finished(nn.Conv2d.forward(layer, inputs), relu, added)
+        if gains_by_winograd(layer, inputs):
+            self._winograd = self._winograd or WinogradConvolution(layer)
+            return _finished(self._winograd(inputs), relu, added)
         if self._packed is None:  # The best layout depends on the input's size; any is correct.
             shape = list(inputs.shape)
             self._packed = kernels._reorder_convolution_weight(layer.weight, *self._geometry, shape)
@@ -47,6 +52,11 @@ class _PackedForward:
         if added is None:
             return kernels._convolution_pointwise(inputs, *weights, *activation)
         return kernels._convolution_pointwise.binary(inputs, added, *weights, "add", 1, *activation)
+
+
+def _finished(outputs: Tensor, relu: bool, added: Tensor | None) -> Tensor:
+    outputs = outputs if added is None else outputs + added
+    return outputs.relu_() if relu else outputs
 
 
 def _fuse_relus(network: fx.GraphModule) -> None:

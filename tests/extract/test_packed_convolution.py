@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from extract.inference import fold_batch_norm
 from extract.packed_convolution import pack_convolutions
+from extract.winograd import gains_by_winograd
 
 
 class Tangled(nn.Module):
@@ -21,6 +22,19 @@ class Tangled(nn.Module):
         shared = self.convolution(pixels)
         shifted = self.relu(self.convolution(self.relu(shared)) + 0.1)
         return self.relu(self.convolution(shifted) + pixels) + shared
+
+
+@pytest.mark.parametrize("side", [8, 24])  # too few pixels for Winograd's method, and enough
+@torch.no_grad()
+def test_a_wide_layer_gives_the_same_by_either_method(side):
+    torch.manual_seed(0)
+    plain, pixels = (
+        nn.Sequential(nn.Conv2d(128, 130, 3, padding=1), nn.ReLU()),
+        torch.randn(1, 128, side, side),
+    )
+    packed = pack_convolutions(fx.symbolic_trace(copy.deepcopy(plain)))
+    assert gains_by_winograd(plain[0], pixels) == (side == 24)
+    assert_close(packed(pixels), plain(pixels), atol=2e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["tangled", "test_resnet", "test_efficientnet", "test_convnext"])

@@ -17,7 +17,6 @@ from extract.regions.visual_genome.proposals import (
     detectron2_proposals,
     foreground_probability,
 )
-from extract.regions.visual_genome.winograd import WinogradConvolution
 
 _NORM_EPSILON = 1e-5
 
@@ -41,9 +40,6 @@ class NativeNetwork(nn.Module):
         self.objectness = _convolution(tensors, RPN_HEAD + "objectness_logits")
         self.deltas = _convolution(tensors, RPN_HEAD + "anchor_deltas")
         self.res5 = _stage(tensors, *res5, dilation=2)
-        for block in self.res5 if device.type == "cpu" else ():
-            assert isinstance(block, _Bottleneck) and isinstance(block.conv2, nn.Conv2d)
-            block.conv2 = WinogradConvolution(block.conv2)
         self._anchors = checkpoint.anchors.to(device)
         self._caffe_rules = checkpoint.layout.caffe_rules
         self._proposals = proposals
@@ -77,7 +73,7 @@ class _Bottleneck(nn.Module):
     def __init__(self, tensors: Tensors, name: str, stride: int, dilation: int) -> None:
         super().__init__()
         self.conv1 = _convolution(tensors, f"{name}.conv1", stride=stride)
-        self.conv2: nn.Module = _convolution(tensors, f"{name}.conv2", dilation=dilation)
+        self.conv2 = _convolution(tensors, f"{name}.conv2", dilation=dilation)
         self.conv3 = _convolution(tensors, f"{name}.conv3")
         self.shortcut: nn.Module = nn.Identity()
         if f"{name}.shortcut.weight" in tensors:

@@ -12,8 +12,15 @@ _TILE, _WINDOW = 4, 6  # outputs, and the inputs that they see, along one side
 _POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)  # and infinity; these round less than 0, ±1, ±2
 
 
+def gains_by_winograd(layer: nn.Conv2d, inputs: Tensor) -> bool:
+    """With few channels the transforms cost too much; with few pixels, the larger weights."""
+    plain = (layer.kernel_size, layer.stride, layer.groups) == ((3, 3), (1, 1), 1)
+    pixels, channels = inputs[:, 0].numel(), min(layer.in_channels, layer.out_channels)
+    return plain and layer.padding == layer.dilation and channels >= 128 and pixels >= 512
+
+
 class WinogradConvolution(nn.Module):
-    """For a layer of stride 1 that keeps the size. It gains from about 512 channels."""
+    """For a 3x3 layer of stride 1 that keeps the size."""
 
     def __init__(self, layer: nn.Conv2d) -> None:
         super().__init__()
@@ -26,7 +33,6 @@ class WinogradConvolution(nn.Module):
         self._bias = layer.bias.detach() if layer.bias is not None else torch.zeros(())
         self._dilation = layer.dilation
 
-    @torch.autocast("cpu", enabled=False)  # The transforms would magnify its rounding.
     def forward(self, inputs: Tensor) -> Tensor:
         """[B, in, H, W] to [B, out, H, W], channels last."""
         batch, channels, height, width = inputs.shape
@@ -34,7 +40,7 @@ class WinogradConvolution(nn.Module):
         down, across = self._dilation
         rows, columns = -(-height // (_TILE * down)), -(-width // (_TILE * across))
         below, right = (rows * _TILE + 1) * down - height, (columns * _TILE + 1) * across - width
-        pixels = inputs.float().permute(0, 2, 3, 1)
+        pixels = inputs.permute(0, 2, 3, 1)
         padded = functional.pad(pixels, (0, 0, across, right, down, below))
         pictures = padded.unflatten(2, (-1, across)).unflatten(1, (-1, down))
         # [B, rows, down, columns, across, in, 6, 6]
