@@ -67,6 +67,9 @@ def test_a_clean_install_runs_the_demo(source, request, tmp_path):
     right = [scene["right"] for scene in demo["scenes"]]
     assert sum(right) > len(right) / 2, demo["scenes"]
     assert "data:image/jpeg" in (work / demo["report"]).read_text("utf-8")
+    first = run(programs / "captioner", "caption", demo["scenes"][0]["image"], "--json", cwd=work)
+    assert "starter model" in first.stderr
+    assert len(json.loads(first.stdout)[0]["caption"].split()) > 3
     refusal = run(programs / "captioner", "serve", "--run", demo["run"], cwd=work, status=1)
     assert "[server]" in refusal.stderr
 

@@ -1,0 +1,59 @@
+"""The bundled run."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from captioner.data.features import stack_features
+from captioner.predictor import Predictor
+from captioner.runs import Run
+from captioner.runs.tensors import read_tensors
+from captioner.starter import STARTER
+from tests.support.commands import error_of, run_command
+from tests.support.tiny import make_run
+
+
+def test_it_is_small_in_half_precision_and_names_no_machine():
+    assert sum(path.stat().st_size for path in STARTER.glob("*.*")) < 15e6
+    [weights] = STARTER.glob("*.safetensors")
+    assert {tensor.dtype for tensor in read_tensors(weights)[0].values()} == {torch.float16}
+    assert "/" not in (STARTER / "run.json").read_text()
+
+
+def test_it_writes_a_sentence_from_features():
+    predictor = Predictor.load("starter", device="cpu")
+    grid = np.random.default_rng(0).random((49, 2048), np.float32)
+    [[best, *_]] = predictor(stack_features({"grid": [grid], "regions": [grid[:10]]}))
+    assert len(predictor.text(best).split()) > 3
+
+
+def test_a_run_of_that_name_in_the_current_folder_comes_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("starter").mkdir()
+    assert Run("starter").path == STARTER
+    assert json.loads(run_command("inspect", "starter", "--json").stdout)["model"] == "bitmulv"
+    make_run(tmp_path, "updown").replace("starter")
+    assert Run("starter").record.model == "updown"
+
+
+def test_it_is_never_written_to_and_says_what_it_lacks():
+    assert "comes without its features; pass --features" in error_of("evaluate", "--run", "starter")
+    sweep = "sweep", "--run", "starter", "decode.beam=1,2", "--save"
+    assert "not changed in place" in error_of(*sweep, status=2)
+
+
+@pytest.mark.slow
+def test_it_is_the_default_and_knows_dogs_from_people(shared_data):
+    """With the real extractors, on validation photographs."""
+    folder = shared_data / "flickr8k"
+    names = (folder / "Flickr_8k.devImages.txt").read_text().split()[:40]
+    lines = (folder / "Flickr8k.token.txt").read_text().splitlines()
+    truth = [any(line.startswith(n) and " dog" in line for line in lines) for n in names]
+    result = run_command("caption", *(folder / "images" / name for name in names), "--json")
+    assert "Using the starter model" in result.stderr
+    said = {Path(row["image"]).name: "dog" in row["caption"] for row in json.loads(result.stdout)}
+    assert 5 <= sum(truth) <= 30
+    assert sum(said[name] == dog for name, dog in zip(names, truth, strict=True)) >= 36
