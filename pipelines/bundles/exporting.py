@@ -204,10 +204,12 @@ def _quantised(model: Any) -> Any:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """The exporter and the quantiser log every node."""
-    before = logging.root.manager.disable
+    before, placeholder = logging.root.manager.disable, logging.NullHandler()
     logging.disable(logging.ERROR)
+    logging.root.addHandler(placeholder)  # so that the quantiser's `basicConfig` does nothing
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
+        logging.root.removeHandler(placeholder)
         logging.disable(before)

@@ -1,6 +1,7 @@
 """`bundle`: a run with its extractor, for torch or for ONNX Runtime."""
 
 import json
+import logging
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 from captioner import Captioner, SettingsError, extract_features, write_bundle
 from captioner.recipes import model_names
+from pipelines.bundles import exporting
 from tests.extract.test_backbones import saved
 from tests.support.commands import error_of, run_command
 from tests.support.tiny import make_image_run, make_images, train_tiny
@@ -121,6 +123,21 @@ def test_an_int8_bundle_is_close_and_as_readable_as_any_new_file(run, exported, 
     assert {p.stat().st_mode for p in (*int8.iterdir(), *exported.iterdir())} == {
         plain.stat().st_mode
     }
+
+
+def test_quantising_leaves_the_programs_logging_as_it_was(monkeypatch):
+    onnx = pytest.importorskip("onnx")
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 21]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
+    )
+    with monkeypatch.context() as patch:
+        # The quantiser configures logging when it is imported, unless there are handlers: pytest's.
+        patch.delitem(sys.modules, "onnxruntime.quantization.matmul_nbits_quantizer", raising=False)
+        patch.setattr(logging.root, "handlers", [])
+        patch.setattr(logging.root, "level", logging.WARNING)
+        with exporting._quiet():
+            exporting._quantised(model)
+        assert (logging.root.handlers, logging.root.level) == ([], logging.WARNING)
 
 
 @pytest.mark.slow
