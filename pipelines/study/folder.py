@@ -17,8 +17,6 @@ from extract.base.errors import SettingsError
 from pipelines.study.plan import FOR_ALL, Plan, Row
 from pipelines.study.tasks import Scoring, Task, Training
 
-_NEED_JAVA = ("meteor", "spice")  # and minutes, so they are kept for the test split
-
 
 @dataclass(frozen=True)
 class RowResult:
@@ -74,32 +72,20 @@ class StudyFolder:
         return RowResult(row, row.choices[best], tried, by_choice[best], test, minutes)
 
     def _is_trained(self, row: Row) -> bool:
-        if not all(
-            self.run_path(t.name, s).exists() for t in self._trainers(row) for s in row.seeds
-        ):
+        trainers = self.plan.trainers(row)
+        if not all(self.run_path(t.name, seed).exists() for t in trainers for seed in row.seeds):
             return False  # and the inputs that only this row reads need not be at hand
         return all(task.finished() for task in self.trainings(row))
 
     def _chains(self, row: Row) -> list[list[Training]]:
         """For each run that the row scores, those that it starts from, and then itself."""
-        lineages = [*map(self._lineage, self._trainers(row))]
+        lineages = [*map(self.plan.lineage, self.plan.trainers(row))]
         return [
             [self._training(step, seed) for step in rows] for rows in lineages for seed in row.seeds
         ]
 
-    def _trainers(self, row: Row) -> list[Row]:
-        return [self.plan.rows[name] for name in row.runs] or [row]
-
-    def _lineage(self, row: Row) -> list[Row]:
-        base = self._base(row)
-        return [*self._lineage(base), row] if base else [row]
-
-    def _base(self, row: Row) -> Row | None:
-        earlier = [*self.plan.rows][: [*self.plan.rows].index(row.name)]
-        return self.plan.rows[row.init] if row.init in earlier else None
-
     def _training(self, row: Row, seed: int) -> Training:
-        base = self._base(row)
+        base = self.plan.base(row)
         files = self._files(*row.reads)
         options: dict[str, Any] = {
             "model": row.model,
@@ -118,9 +104,9 @@ class StudyFolder:
         )
 
     def _scorings(self, row: Row, split: str, choice: dict[str, Any]) -> Iterator[Scoring]:
-        trainers = self._trainers(row)
+        trainers = self.plan.trainers(row)
         settings = {k: v for k, v in row.settings.items() if k.startswith("decode.")} | choice
-        metrics = [m for m in self.plan.metrics if split == "test" or m not in _NEED_JAVA]
+        metrics = self.plan.metrics_of(split)
         files = self._files(*{"relations"} & {read for t in trainers for read in t.reads})
         options = {name: path for name, path in files.items() if not name.endswith("_captions")}
         options |= {"split": split, "stage": row.stage, "metrics": metrics, "settings": settings}
@@ -130,12 +116,8 @@ class StudyFolder:
             runs = [self.run_path(trainer.name, seed) for trainer in trainers for seed in seeds]
             identity = [[_identity(run, row.stage) for run in runs], settings, metrics]
             digest = hashlib.sha256(json.dumps([identity, self._captions_digest]).encode())
-            result = (
-                self.path
-                / "scores"
-                / row.name
-                / f"{split}-{label.replace(' ', '')}-{digest.hexdigest()[:12]}.json"
-            )
+            name = f"{split}-{label.replace(' ', '')}-{digest.hexdigest()[:12]}.json"
+            result = self.path / "scores" / row.name / name
             said = "".join(f", {key}={value}" for key, value in choice.items())
             yield Scoring(f"{row.name}, {label}{said}: {split}", result, {**options, "run": runs})
 

@@ -58,13 +58,14 @@ def run_study(
                 f"{read.path}: has no row {name!r}; choose from {', '.join(read.rows)}"
             )
     wanted, folder = [read.rows[name] for name in rows or read.rows], StudyFolder(read, Path(out))
-    check_metrics([name for name in read.metrics if test or name not in ("meteor", "spice")])
+    split = "test" if test else "val"
+    check_metrics(read.metrics_of(split))
     with claim_output(out, kind="folder", inputs=[read.path, *read.inputs.values()]):
         failures = {}
         if [task for row in wanted for task in folder.ready(row, test)]:
             _check_rows(read, wanted)
             failures = _work_through(folder, wanted, test, jobs, device, address)
-        summary = summarise(folder, "test" if test else "val")
+        summary = summarise(folder, split)
         for name, form in _FORMS.items():
             with atomic_write(folder.path / name) as file:
                 file.write(form(summary).encode())
@@ -75,22 +76,28 @@ def run_study(
 
 
 def _check_rows(plan: Plan, rows: Sequence[Row]) -> None:
-    """So that a slip in the last row is not found days later."""
-    from captioner.recipes import load_recipe
-
-    for row, trainer in ((r, plan.rows[name]) for r in rows for name in r.runs or [r.name]):
+    """With the rows that they need, so that a slip in the last one is not found days later."""
+    needed = [step for row in rows for other in plan.trainers(row) for step in plan.lineage(other)]
+    for row in {row.name: row for row in (*needed, *rows)}.values():
         try:
-            if row.init and row.init not in plan.rows and not RunFolder.exists(row.init):
-                raise SettingsError(f"init is {row.init!r}, which is no earlier row, and no run")
-            if not trainer.model:
-                continue  # Its recipe is that of a run from elsewhere.
-            recipe = load_recipe(trainer.model, trainer.size or "paper").settings
-            for choice in row.choices:
-                settings = with_changes(recipe, trainer.settings | row.settings | choice)
-            if row.stage == "scst" and not settings.scst.epochs:
-                raise SettingsError(f"its stage is scst, and {trainer.name} has no scst.epochs")
+            _check_row(plan, row)
         except SettingsError as error:
             raise SettingsError(f"{plan.path}: rows.{row.name}: {error}") from None
+
+
+def _check_row(plan: Plan, row: Row) -> None:
+    from captioner.recipes import load_recipe
+
+    if row.init and not (plan.base(row) or RunFolder.exists(row.init)):
+        raise SettingsError(f"init is {row.init!r}, which is no earlier row, and no run")
+    for trainer in plan.trainers(row):
+        if not trainer.model:
+            continue  # Its recipe is that of a run from elsewhere.
+        recipe = load_recipe(trainer.model, trainer.size or "paper").settings
+        for choice in row.choices:
+            settings = with_changes(recipe, trainer.settings | row.settings | choice)
+        if row.stage == "scst" and not settings.scst.epochs:
+            raise SettingsError(f"its stage is scst, and {trainer.name} has no scst.epochs")
 
 
 def _work_through(

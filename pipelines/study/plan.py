@@ -16,6 +16,7 @@ from extract.base.settings import flatten, read_toml
 FOR_ALL = ("features", "captions", "val_captions", "test_captions")
 ON_REQUEST = ("text", "glove", "relations", "graphs")  # for the rows that name them in `reads`
 
+_NEED_JAVA = ("meteor", "spice")  # and minutes, so they are kept for the test split
 _SHIPPED = Path(__file__).parent / "plans"
 _NAME = re.compile(r"[a-z0-9][a-z0-9_.=+-]{0,119}")
 # Each key's type. One in brackets is a list of that.
@@ -53,6 +54,23 @@ class Plan:
     metrics: tuple[str, ...]
     baseline: str | None
     claims: dict[str, list[tuple[str, str]]]  # each pair of rows is (with, without)
+
+    def metrics_of(self, split: str) -> list[str]:
+        return [name for name in self.metrics if split == "test" or name not in _NEED_JAVA]
+
+    def trainers(self, row: Row) -> list[Row]:
+        """The rows whose runs it scores."""
+        return [self.rows[name] for name in row.runs] or [row]
+
+    def base(self, row: Row) -> Row | None:
+        """The earlier row that it starts from."""
+        earlier = itertools.takewhile(lambda other: other is not row, self.rows.values())
+        return next((other for other in earlier if other.name == row.init), None)
+
+    def lineage(self, row: Row) -> list[Row]:
+        """The rows that it starts from, and then itself."""
+        base = self.base(row)
+        return [*self.lineage(base), row] if base else [row]
 
 
 def shipped_plans() -> list[str]:

@@ -140,6 +140,7 @@ def test_a_failing_row_does_not_stop_the_others(tmp_path):
         ("[rows.tuned]", '[rows."../up"]', "a row's name is a folder's"),
         ('"att2in", "pf"]', '"att2in", "pff"]', "no earlier row is called 'pff'"),
         ('init = "att2in"', 'init = "att3in"', "no earlier row, and no run"),
+        ('init = "att2in"', 'init = "everything"', "no earlier row, and no run"),
         ("all_seeds = true", "model = 'lb'", "trains nothing; drop model"),
         ("xe.epochs = 0", "xe.epoch = 0", "rows.tuned: unknown setting 'xe.epoch'"),
         ("scst.epochs = 1", "scst.epochs = 0", "its stage is scst, and tuned has no scst.epochs"),
@@ -156,6 +157,13 @@ def test_a_wrong_plan_is_refused_before_any_work(old, new, message, tmp_path):
     with pytest.raises(SettingsError, match=rf"plan\.toml: .*{message}"):
         study(make_plan(tmp_path, PLAN.replace(old, new)))
     assert not (tmp_path / "out" / "runs").exists()
+
+
+@pytest.mark.parametrize("needs", ["runs = ['first']", "init = 'first'"])
+def test_a_row_is_checked_with_the_rows_that_it_needs(needs, tmp_path):
+    text = f"{PLAN}\n[rows.first]\ninit = 'nowhere'\n[rows.second]\n{needs}"
+    with pytest.raises(SettingsError, match=r"rows\.first: init is 'nowhere'"):
+        study(make_plan(tmp_path, text), rows=["second"])
 
 
 def test_a_sweep_of_training_makes_a_row_for_each_value(tmp_path):
