@@ -23,33 +23,6 @@ device_option = click.option(
     show_default=True,
     help="auto (a CUDA card if any), cpu, cuda, cuda:N or mps.",
 )
-
-
-def cluster_options(command: Callable[..., None]) -> Callable[..., None]:
-    address = click.option(
-        "--address", metavar="HOST:PORT", help="Join this Ray cluster (or `auto`)."
-    )
-    share = click.option(
-        "--gpus-per-worker", type=float, help="A worker's share of a GPU, such as 0.5."
-    )
-    return address(share(command))
-
-
-def echo_json(value: Any) -> None:
-    click.echo(json.dumps(value, default=str))
-
-
-def comma_separated(text: str) -> list[str]:
-    return [part.strip() for part in text.split(",") if part.strip()]
-
-
-def exit_if_skipped(skipped: dict[str, str]) -> None:
-    for name, cause in skipped.items():
-        click.echo(f"Skipped {name}: {cause}", err=True)
-    if skipped:
-        click.get_current_context().exit(EXIT_SKIPPED)
-
-
 runs_option = click.option(
     "--run", "runs", type=PATH, multiple=True, required=True, help="A run; repeat for an ensemble."
 )
@@ -78,3 +51,44 @@ model_file_option = click.option(
 relations_option = click.option(
     "--relations", type=PATH, help="Each image's relations, for a model with a semantic graph."
 )
+preset_option = click.option(
+    "--preset",
+    type=click.Choice(["paper", "light", "modern"]),
+    help="The extractor, for a run trained on imported features.",
+)
+
+
+def column_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command `image_column` and `caption_column`."""
+    for role in ("caption", "image"):
+        command = click.option(
+            f"--{role}-column",
+            metavar="NAME",
+            help=f"The caption file's {role} column, if in doubt: a heading or a dotted path.",
+        )(command)
+    return command
+
+
+def cluster_options(command: Callable[..., None]) -> Callable[..., None]:
+    address = click.option(
+        "--address", metavar="HOST:PORT", help="Join this Ray cluster (or `auto`)."
+    )
+    share = click.option(
+        "--gpus-per-worker", type=float, help="A worker's share of a GPU, such as 0.5."
+    )
+    return address(share(command))
+
+
+def echo_json(value: Any) -> None:
+    click.echo(json.dumps(value, default=str))
+
+
+def comma_separated(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def exit_if_skipped(skipped: dict[str, str]) -> None:
+    for name, cause in skipped.items():
+        click.echo(f"Skipped {name}: {cause}", err=True)
+    if skipped:
+        click.get_current_context().exit(EXIT_SKIPPED)

@@ -3,7 +3,6 @@ from typing import Any
 import click
 
 from pipelines.commands import _scoring, _shared
-from pipelines.commands._columns import column_options
 
 
 @click.command("report")
@@ -28,7 +27,8 @@ from pipelines.commands._columns import column_options
 @click.option("--images", type=_shared.PATH, help="The images' folder, if moved or imported.")
 @_shared.features_option
 @_shared.captions_option
-@column_options
+@_shared.relations_option
+@_shared.column_options
 @_scoring.allow_seen_option
 @_shared.stage_option
 @_scoring.language_option()

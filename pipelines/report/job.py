@@ -1,6 +1,5 @@
 """A report from start to end: decode, score, gather the gallery, write the page."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,10 +9,9 @@ from typing import Any
 
 from captioner.evaluation import Evaluator
 from captioner.evaluation.leakage import Seen
-from captioner.evaluation.predictor import RunPaths
 from captioner.metrics import DEFAULT_METRICS, METRICS, check_metrics
 from captioner.metrics.scoring import FEW_IMAGES_FOR_CIDER
-from captioner.runs.folder import ModelFiles, RunFolder
+from captioner.runs.folder import ModelFiles, RunFolder, RunPaths, run_paths
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.files import atomic_write
 from extract.base.outputs import claim_output
@@ -55,14 +53,16 @@ def write_report(
     image_column: str | None = None,
     caption_column: str | None = None,
     language: str | None = None,
+    relations: PathLike | None = None,
 ) -> ReportResult:
     """Caption a split with each run, and set them side by side against the first.
 
     The scores are of the whole split, and `gallery` limits how many of its images are shown.
     `images` is their folder, if they have moved or their features were imported.
+    `relations` is for those of the runs that read any.
     """
     out = Path(out)
-    paths = [Path(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    paths = [*map(Path, run_paths(runs))]
     _check_request(paths, out, gallery, stage)
     if not isinstance(metrics, str) and any(name not in METRICS for name in metrics):
         raise SettingsError(f"a report's metrics are {', '.join(METRICS)}")
@@ -84,11 +84,16 @@ def write_report(
         caption_column=caption_column,
         language=language,
     )
-    inputs = [path for run in paths for path in RunFolder(run).stored.inputs.values()]
-    with claim_output(out, inputs=[captions, *inputs]):
+    records = {run: RunFolder(run).stored for run in paths}
+    inputs = [path for record in records.values() for path in record.inputs.values()]
+    relating = [run for run in paths if "predicates" in records[run].labels]
+    if relations and not relating:
+        raise SettingsError("none of these runs reads relations; drop --relations")
+    with claim_output(out, inputs=[captions, relations, *inputs]):
         entrants: list[scores.Entrant] = []
         for name, path in zip(_short_names(paths), paths, strict=True):
-            entrants.append(_enter(name, open_run(path), entrants, shown, pictures))
+            its = relations if path in relating else None
+            entrants.append(_enter(name, open_run(path, relations=its), entrants, shown, pictures))
         pictures.warn()
         result = ReportResult(
             out,
@@ -147,18 +152,14 @@ def _page(
 
 
 def _check_request(runs: list[Path], out: Path, gallery: int, stage: str | None) -> None:
-    if not runs:
-        raise SettingsError("name at least one run")
     if len({run.resolve() for run in runs}) < len(runs):
         raise SettingsError("a run is named twice")
     if gallery < 0:
         raise SettingsError("--gallery must not be negative")
     if out.is_file() and out.suffix.lower() not in (".html", ".htm"):
         raise CaptionerError(f"{out}: would be overwritten, and is not an .html file")
-    for run in runs:
-        RunFolder(run).choose_stage(
-            stage
-        )  # so that a bad last run does not waste the others' decoding
+    for run in runs:  # so that a bad last run does not waste the others' decoding
+        RunFolder(run).choose_stage(stage)
 
 
 def _short_names(runs: list[Path]) -> list[str]:

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import os
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from captioner.data.caption_files import CaptionedImage
 from extract.archives import ArchiveError, Member, MemberReader
 from extract.base.errors import CaptionerError, examples
+from extract.base.paths import PathLike
 from extract.images import ImageError, find_images, load_image
 from extract.store import FeatureStore, KeyMatcher, Origin
 from extract.store.matching import as_key
@@ -31,7 +31,7 @@ class Picture(NamedTuple):
 class Pictures:
     """From the folder given, or else from where the store says that they were extracted."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None) -> None:
+    def __init__(self, folder: PathLike | None) -> None:
         self._folder = folder
         found = find_images([folder]) if folder else []
         self._in_folder = {as_key(image.relative): image.path for image in found}

@@ -6,9 +6,8 @@ from typing import Any
 
 from captioner.data.caption_files import CaptionedImage
 from captioner.evaluation import Evaluation, Predictor, describe_seen
-from captioner.metrics.results import examples
 from captioner.metrics.significance import Difference, Interval, bootstrap_intervals, paired_test
-from extract.base.errors import CaptionerError
+from extract.base.errors import CaptionerError, examples
 
 LABELS = {
     "CIDEr": "CIDEr-D",

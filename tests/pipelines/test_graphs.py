@@ -102,6 +102,19 @@ def test_files_are_neither_missed_nor_ignored_nor_changed_in_silence(data, tmp_p
         evaluate(run, "test")
 
 
+def test_a_report_gives_moved_relations_to_the_runs_that_read_them(data, tmp_path):
+    files = side_files(data[1], "gcn-lstm", semantic=True)
+    semantic = train_tiny(*data, tmp_path / "semantic", "gcn-lstm", options=files, **SEMANTIC).run
+    spatial = train_tiny(*data, tmp_path / "spatial", "gcn-lstm").run
+    expected = {run.name: evaluate(run).scores.overall for run in (spatial, semantic)}
+    moved = files["relations"].rename(tmp_path / "moved.jsonl")
+    line = "report", "--out", tmp_path / "report.html", "--json", "--run", spatial
+    assert "pass --relations" in error_of(*line, "--run", semantic)
+    result = run_command(*line, "--run", semantic, "--relations", moved)
+    assert json.loads(result.stdout)["scores"] == expected
+    assert "drop --relations" in error_of(*line, "--relations", moved, status=2)
+
+
 @pytest.mark.parametrize("name", ["lstm-a", "gcn-lstm", "sgae", "rfnet", "arnet", "m2"])
 def test_a_raw_image_gets_the_caption_of_its_stored_features(name, tmp_path, caplog):
     views = ("grid", "second") if name == "rfnet" else ("grid",)
