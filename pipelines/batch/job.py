@@ -74,8 +74,9 @@ def caption_images(
     loading = {"stage": stage, "preset": preset, "model_file": model_file, "relations": relations}
     setup = Setup.of(given, run, seed, figures, font, settings=settings, **loading)
     sidecars = Sidecars(overwrite) if sidecar else None
+    inputs = [*given, *setup.runs, *as_paths(model_file or ()), relations, font]
     with (
-        claim_output(target, inputs=[*given, *setup.runs, relations]),
+        claim_output(target, inputs=inputs),
         claim_output(setup.figures, inputs=setup.runs, kind="folder"),
         open_journal(target and journal_path(target)) as journal,
     ):

@@ -1,10 +1,8 @@
-from pathlib import Path
 from typing import Any
 
 import click
 
 from pipelines.commands import _shared
-from pipelines.commands.caption import preset_option
 
 
 @click.command("bundle")
@@ -20,7 +18,7 @@ from pipelines.commands.caption import preset_option
 @click.option("--int8", is_flag=True, help="For onnx: a smaller and faster backbone.")
 @_shared.model_file_option
 @_shared.stage_option
-@preset_option
+@_shared.preset_option
 @_shared.set_option
 @_shared.json_option
 def command(assignments: tuple[str, ...], as_json: bool, **options: Any) -> None:
@@ -29,8 +27,8 @@ def command(assignments: tuple[str, ...], as_json: bool, **options: Any) -> None
     from pipelines.bundles.writing import write_bundle
 
     result = write_bundle(settings=parse_assignments(assignments), **options)
-    path: Path = result.path
     if as_json:
-        _shared.echo_json({"path": str(path), "format": result.format, "bytes": result.bytes})
+        _shared.echo_json(vars(result))
     else:
-        click.echo(f"{_shared.printable(path)}: {result.bytes / 1e6:,.0f} MB; pass it as --run")
+        size = f"{result.bytes / 1e6:,.0f} MB"
+        click.echo(f"{_shared.printable(result.path)}: {size}; pass it as --run")

@@ -9,11 +9,6 @@ from click.core import ParameterSource
 
 from pipelines.commands import _shared
 
-preset_option = click.option(
-    "--preset",
-    type=click.Choice(["paper", "light", "modern"]),
-    help="The extractor, for a run trained on imported features.",
-)
 _FOR_A_JOB = ("workers", "address", "gpus_per_worker", "overwrite")
 
 
@@ -45,7 +40,7 @@ _FOR_A_JOB = ("workers", "address", "gpus_per_worker", "overwrite")
 )
 @click.option("--font", type=_shared.PATH, help="A font for those figures' words.")
 @_shared.stage_option
-@preset_option
+@_shared.preset_option
 @_shared.relations_option
 @_shared.set_option
 @click.option("--seed", type=click.IntRange(0, 2**63), default=0, help="For decode.method=sample.")
@@ -103,7 +98,10 @@ def _expanded(path: Path) -> Iterator[Path]:
         yield path
         return
     listed = sys.stdin.buffer.read().removeprefix(b"\xef\xbb\xbf")
-    lines = listed.split(b"\0") if b"\0" in listed else listed.splitlines()
+    if b"\0" in listed:
+        lines = listed.split(b"\0")
+    else:  # Spaces around a line are stray, unless a file has that very name.
+        lines = [line if os.path.lexists(line) else line.strip() for line in listed.splitlines()]
     if not (names := [line for line in lines if line.strip()]):
         raise click.UsageError("standard input lists no files")
     yield from (Path(os.fsdecode(name)) for name in names)

@@ -1,10 +1,9 @@
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from pipelines.commands._columns import column_options
 from pipelines.commands._metrics import metric_options
 from pipelines.commands._scoring import (
     SPLIT,
@@ -17,10 +16,12 @@ from pipelines.commands._scoring import (
 )
 from pipelines.commands._shared import (
     PATH,
+    column_options,
     device_option,
     echo_json,
     json_option,
     model_file_option,
+    printable,
 )
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def command(systems: tuple[Path, ...], as_json: bool, **options: Any) -> None:
         resampling = {"samples": options["samples"], "seed": options["seed"]}
         echo_json({"systems": [asdict(system) for system in compared], **resampling})
     else:
-        _echo_table(compared)
+        _echo_table([replace(system, name=printable(system.name)) for system in compared])
     fail_for(message for system in compared for message in system.failures.values())
 
 

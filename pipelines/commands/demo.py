@@ -29,5 +29,5 @@ def command(out: Path, workers: int | None, device: str, as_json: bool) -> None:
     click.echo(
         f"\n{right} of {len(result.scenes)} unseen scenes have every colour and shape right."
     )
-    click.echo(f"The run is in {result.run}")
-    click.echo(f"Open the report in a browser: {result.report}")
+    click.echo(f"The run is in {_shared.printable(result.run)}")
+    click.echo(f"Open the report in a browser: {_shared.printable(result.report)}")

@@ -21,8 +21,8 @@ def command(device: str, folder: Path, as_json: bool) -> None:
         _shared.echo_json({"healthy": diagnosis.healthy, **asdict(diagnosis)})
     else:
         for finding in diagnosis.findings:
-            click.echo(f"{finding.status:6}{finding.topic:10}{finding.found}")
+            click.echo(f"{finding.status:6}{finding.topic:10}{_shared.printable(finding.found)}")
             if finding.advice:
-                click.echo(f"{'':16}{finding.advice}")
+                click.echo(f"{'':16}{_shared.printable(finding.advice)}")
     if errors := [finding for finding in diagnosis.findings if finding.status == "error"]:
         raise click.ClickException(f"{errors[0].found}: {errors[0].advice}")

@@ -4,7 +4,6 @@ from typing import Any
 import click
 
 from pipelines.commands import _scoring, _shared
-from pipelines.commands._columns import column_options
 from pipelines.commands._metrics import inputs_of, metric_options
 
 
@@ -16,7 +15,7 @@ from pipelines.commands._metrics import inputs_of, metric_options
 @_shared.features_option
 @_shared.captions_option
 @_shared.relations_option
-@column_options
+@_shared.column_options
 @_shared.stage_option
 @_scoring.language_option()
 @metric_options

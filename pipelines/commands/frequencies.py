@@ -3,9 +3,8 @@ from typing import Any
 
 import click
 
-from pipelines.commands._columns import column_options
 from pipelines.commands._scoring import SPLIT, language_option
-from pipelines.commands._shared import PATH, echo_json, json_option, printable
+from pipelines.commands._shared import PATH, column_options, echo_json, json_option, printable
 
 
 @click.command()

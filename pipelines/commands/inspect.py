@@ -4,14 +4,13 @@ from typing import Any
 import click
 
 from pipelines.commands import _shared
-from pipelines.commands._columns import column_options
 from pipelines.commands._scoring import points
 
 
 @click.command("inspect")
 @click.argument("path", type=_shared.PATH)
 @click.option("--list", "as_list", is_flag=True, help="A JSON line for each image or caption.")
-@column_options
+@_shared.column_options
 @_shared.json_option
 def command(path: Path, as_list: bool, as_json: bool, **columns: str | None) -> None:
     """Show what a store, a run or a caption file holds."""

@@ -3,10 +3,9 @@ from typing import Any
 
 import click
 
-from pipelines.commands._columns import column_options
 from pipelines.commands._metrics import inputs_of, metric_options
 from pipelines.commands._scoring import SPLIT, echo_scores, fail_for, images_of, language_option
-from pipelines.commands._shared import PATH, device_option, echo_json, json_option
+from pipelines.commands._shared import PATH, column_options, device_option, echo_json, json_option
 
 
 @click.command()

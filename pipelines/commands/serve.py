@@ -4,7 +4,6 @@ from typing import Any
 import click
 
 from pipelines.commands import _shared
-from pipelines.commands.caption import preset_option
 
 
 @click.command("serve")
@@ -34,7 +33,7 @@ from pipelines.commands.caption import preset_option
     help="Requests in hand at once; one more gets status 503.",
 )
 @_shared.stage_option
-@preset_option
+@_shared.preset_option
 @_shared.set_option
 @_shared.device_option
 @_shared.json_option

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from pipelines.commands._shared import PATH, echo_json, json_option
+from pipelines.commands._shared import PATH, echo_json, json_option, printable
 
 
 @click.command()
@@ -19,4 +19,4 @@ def command(archive: Path | None, as_json: bool) -> None:
     if as_json:
         echo_json({"java": java, "corenlp": folder})
     else:
-        click.echo(f"SPICE is set up, with {java} and the jars in {folder}")
+        click.echo(printable(f"SPICE is set up, with {java} and the jars in {folder}"))

@@ -4,7 +4,6 @@ from typing import Any
 import click
 
 from pipelines.commands import _shared
-from pipelines.commands._columns import column_options
 from pipelines.commands._scoring import images_of, language_option, points
 
 LOOKAHEADS = "decode.lookahead=0,0.1,0.3,0.5,0.7,1"
@@ -18,7 +17,7 @@ LOOKAHEADS = "decode.lookahead=0,0.1,0.3,0.5,0.7,1"
 @_shared.stage_option
 @_shared.features_option
 @_shared.captions_option
-@column_options
+@_shared.column_options
 @language_option()
 @_shared.device_option
 @_shared.json_option

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from pipelines.commands import _shared
-from pipelines.commands._columns import column_options
+from pipelines.commands._scoring import points
 
 
 @click.command("train")
@@ -30,7 +30,7 @@ from pipelines.commands._columns import column_options
 @_shared.set_option
 @click.option("--val-captions", type=_shared.PATH, help="A file that is the validation split.")
 @click.option("--test-captions", type=_shared.PATH, help="A file that is the test split.")
-@column_options
+@_shared.column_options
 @click.option("--text", type=_shared.PATH, help="Sentences without images, to learn from too.")
 @_shared.relations_option
 @click.option("--graphs", type=_shared.PATH, help="The captions' scene graphs, for sgae.")
@@ -73,7 +73,5 @@ def command(
         _shared.echo_json(vars(result))
     elif leads():
         for stage, best in result.stages.items():
-            cider = 100 * best["scores"]["CIDEr"]
-            click.echo(
-                f"{out}: {stage} validation CIDEr-D {cider:.1f} at epoch {best['epoch']:.4g}"
-            )
+            cider = f"CIDEr-D {points(best['scores']['CIDEr'])} at epoch {best['epoch']:.4g}"
+            click.echo(f"{_shared.printable(out)}: {stage} validation {cider}")

@@ -18,8 +18,9 @@ def command(store: Path, repair: bool, as_json: bool) -> None:
         _shared.echo_json(vars(result))
     else:
         for shard, cause in result.damage.items():
-            click.echo(f"{store / shard}: {cause}")
-        click.echo(f"{store}: {result.records} sound records in {result.shards} shards")
+            click.echo(_shared.printable(f"{store / shard}: {cause}"))
+        counts = f"{result.records} sound records in {result.shards} shards"
+        click.echo(f"{_shared.printable(store)}: {counts}")
     if result.repaired:
         click.echo(f"Damage is now in {store / DAMAGED_FOLDER}; extract or import again.", err=True)
     elif result.damage:

@@ -85,6 +85,13 @@ def test_neither_a_users_file_nor_another_models_work_is_overwritten(run, photos
     )
 
 
+@pytest.mark.parametrize("option", ["--model", "--relations"])
+def test_no_file_that_the_job_reads_is_its_output(run, photos, tmp_path, option):
+    (mine := tmp_path / "mine.py").write_text("")
+    line = "caption", "photos", "--run", run, "--out", mine, "--format=csv", "--overwrite"
+    assert "is an input" in error_of(*line, option, mine, status=2)
+
+
 def test_a_typo_or_another_name_for_the_folder_costs_no_work(run, photos, tmp_path):
     job(run, "photos", "--out=out.csv")
     line = "caption", "photos", "--run", run, "--out=out.csv", "--overwrite", "--set=decode.bem=1"
@@ -150,10 +157,15 @@ def test_a_sidecar_is_overwritten_only_if_told(run, photos, out):
     )
 
 
-@pytest.mark.parametrize("ending", ["\n", "\r\n", "\0", "\n  \n"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\0", "\n  \n", " \n", "\t\r\n "])
 def test_the_list_may_come_on_standard_input(run, photos, ending):
     listed = "".join(f"{path}{ending}" for path in photos[::-2])
     assert [row["image"] for row in job(run, "-", input=listed)] == [*map(str, photos[::-2])]
+
+
+def test_a_listed_name_keeps_a_space_that_is_its_own(run, photos):
+    spaced = shutil.copy(photos[1], f"{photos[0]} ")
+    assert [row["image"] for row in job(run, "-", input=f"{spaced}\n")] == [spaced]
 
 
 def test_a_store_and_an_archive_get_the_captions_of_their_images(run, tmp_path):

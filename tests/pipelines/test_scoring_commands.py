@@ -1,15 +1,15 @@
 """score, compare and frequencies."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
-from click.testing import CliRunner
 
 from captioner.evaluation import evaluate
 from captioner.metrics.results import write_results
-from pipelines.commands import main
+from tests.support.commands import run_command
 from tests.support.java import hide_java, stand_in_java
 from tests.support.tiny import make_run
 
@@ -27,9 +27,7 @@ def files(tmp_path, monkeypatch):
 
 
 def run(line, status=0):
-    result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
+    return run_command(*line.split(), status=status)
 
 
 def test_score_records_what_was_scored(tmp_path):
@@ -109,6 +107,11 @@ def test_compare_tells_a_difference_from_noise():
     assert (first["record"]["images"], first["differences"]) == (20, {})
     assert poor["differences"]["CIDEr"]["high"] < 0
     assert close["differences"]["CIDEr"]["within_noise"]
+
+
+def test_a_name_that_is_not_utf_8_is_printed_escaped():
+    write_results(name := os.fsdecode(b"caf\xe9.json"), TEST)
+    assert r"caf\udce9.json" in run(f"compare {name} --captions captions.csv --samples 100").stdout
 
 
 def test_compare_needs_references_and_the_same_images():
