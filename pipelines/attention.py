@@ -32,9 +32,9 @@ def place_attention(
     return Attention(view, grid_boxes(*size, shape), weights, shape) if shape else None
 
 
-def grid_boxes(width: float, height: float, side: int | Shape = 7) -> np.ndarray:
+def grid_boxes(width: float, height: float, shape: Shape) -> np.ndarray:
     """[rows x columns, 4]: the grid's cells, row by row."""
-    rows, columns = (side, side) if isinstance(side, int) else side
+    rows, columns = shape
     row, column = np.divmod(np.arange(rows * columns), columns)
     corners = np.stack([column, row, column + 1, row + 1], 1) / [columns, rows, columns, rows]
     return (corners * [width, height, width, height]).astype(np.float32)

@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.files import atomic_write
+from extract.base.paths import PathLike
 from pipelines.attention import Attention
 from pipelines.captioning import Caption, ImageSource, read_source
 
@@ -29,11 +30,7 @@ _WIDER_FONTS = ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf")
 
 
 def draw_attention(
-    image: ImageSource,
-    caption: Caption,
-    *,
-    title: str = "",
-    font: str | os.PathLike[str] | None = None,
+    image: ImageSource, caption: Caption, *, title: str = "", font: PathLike | None = None
 ) -> Image.Image:
     """The image, and then a tile for each word of a caption that was made with `attention=True`.
 
@@ -49,9 +46,7 @@ def make_tile(picture: Image.Image) -> Tile:
     return picture.resize(size, Image.Resampling.LANCZOS, reducing_gap=3), scale
 
 
-def draw_on_tile(
-    tile: Tile, caption: Caption, *, title: str, font: str | os.PathLike[str] | None
-) -> Image.Image:
+def draw_on_tile(tile: Tile, caption: Caption, *, title: str, font: PathLike | None) -> Image.Image:
     if caption.attention is None:
         raise SettingsError("this caption holds no attention; make it with attention=True")
     small, scale = tile
@@ -74,7 +69,7 @@ def save_figure(figure: Image.Image, folder: Path, image: Path) -> Path:
     return path
 
 
-def load_font(file: str | os.PathLike[str] | None, text: str = "") -> Font:
+def load_font(file: PathLike | None, text: str = "") -> Font:
     if file is not None:
         try:
             return ImageFont.truetype(file, _FONT_SIZE)

@@ -39,7 +39,7 @@ def test_each_word_lights_its_own_part_in_reading_order(view):
     elif view == "regions":
         boxes, weights = np.array([[0, 0, 200, 200], [200, 0, 400, 200]]), np.eye(2)
     else:
-        boxes, weights = grid_boxes(400, 200), np.eye(49)[[3 * 7 + 1, 3 * 7 + 5]]
+        boxes, weights = grid_boxes(400, 200, (7, 7)), np.eye(49)[[3 * 7 + 1, 3 * 7 + 5]]
     attention = Attention(view, boxes, weights, shape)
     figure = draw_attention(halves(), captioned("red blue", attention))
     whole, first, second = fully_lit(figure, RED)

@@ -4,11 +4,10 @@ import json
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 from PIL import Image
 
 from extract.store import FeatureStore
-from pipelines.commands import main
+from tests.support.commands import error_of, run_command
 from tests.support.published_features import write_tsv
 
 pytestmark = pytest.mark.slow
@@ -25,14 +24,9 @@ TRAINING = [
 ]
 
 
-def invoke(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-
-
 def run(*arguments):
-    result = invoke(*arguments)
-    assert result.exit_code == 0, result.output
-    return [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
+    lines = run_command(*arguments).stdout.splitlines()
+    return [json.loads(line) for line in lines if line.startswith("{")]
 
 
 def folder_and_name(image_id):
@@ -112,8 +106,7 @@ def test_from_published_regions(coco, extracted, tmp_path):
 
     from_store = train_and_evaluate(coco, store, tmp_path / "run")
     command = caption_command(coco, tmp_path / "run")
-    unnamed = invoke(*command)
-    assert unnamed.exit_code == 1
-    assert "were imported" in unnamed.stderr and "--preset" in unnamed.stderr
+    unnamed = error_of(*command)
+    assert "were imported" in unnamed and "--preset" in unnamed
     (from_pixels,) = run(*command, "--preset", "paper", *REGIONS)
     assert from_pixels["caption"] == from_store
