@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+from PIL import Image
 from torch import Tensor, nn
 
 from extract.base.errors import ExtractError
@@ -73,6 +75,25 @@ class Repository:
         if self.revision:
             return Weights.from_hub(self.place, self.revision)
         return Weights.from_file(self.file(WEIGHTS_NAME))
+
+
+def preprocessing_of(processor: Any) -> Preprocessing:
+    """`processor` has the names of transformers' preprocessor_config.json."""
+    if not processor.do_rescale or abs(255 * processor.rescale_factor - 1) > 1e-6:
+        raise ValueError("it does not scale pixels from 0 to 1")
+    mean, std = processor.image_mean, processor.image_std
+    if not processor.do_normalize:
+        mean, std = (0, 0, 0), (1, 1, 1)
+    if np.shape(mean) != (3,) or np.shape(std) != (3,):
+        raise ValueError("image_mean and image_std must have three numbers each")
+    # That of the network's input, so a crop's where the processor has one.
+    size = processor.crop_size if getattr(processor, "do_center_crop", False) else processor.size
+    if hasattr(size, "get"):
+        size = size.get("height") or size.get("shortest_edge")
+    if not size:
+        raise ValueError("its size has neither a height nor a shortest_edge")
+    resampling = Image.Resampling(int(processor.resample)).name.lower()
+    return Preprocessing(int(size), resampling, tuple(map(float, mean)), tuple(map(float, std)))
 
 
 def patch_outputs(name: str, config: Any, size: int, pooled: bool = True) -> Outputs:

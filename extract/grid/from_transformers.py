@@ -2,11 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from PIL import Image
 from torch import Tensor, nn
 
 from extract.base.errors import ExtractError
-from extract.grid.architecture import Outputs, Preprocessing, Repository, as_map, patch_outputs
+from extract.grid.architecture import Outputs, Repository, as_map, patch_outputs, preprocessing_of
 from extract.networks.pretrained import load_pretrained, quiet_transformers
 from extract.networks.weights import Weights
 
@@ -44,7 +43,7 @@ class TransformersArchitecture:
         try:
             self._config = self._type.config_class.from_dict(saved.get("vision_config", saved))
             processor = getattr(transformers, self._family.processor).from_dict(processing)
-            self.preprocessing = _preprocessing(processor)
+            self.preprocessing = preprocessing_of(processor)
         except Exception as error:  # transformers' validators raise their own kinds.
             cause = " ".join(str(error).split())
             raise ExtractError(f"{repository.place}: its configuration: {cause}") from error
@@ -70,17 +69,3 @@ class _Features(nn.Module):
         tokens, pooled = output.last_hidden_state, output.pooler_output
         maps = [as_map(tokens, self._side)]
         return [*maps, tokens[:, 0] if pooled is None else pooled] if self._pooled else maps
-
-
-def _preprocessing(processor: Any) -> Preprocessing:
-    """The size is that of the network's input, so a crop's where the processor has one."""
-    crops = getattr(processor, "do_center_crop", False)  # only some kinds can
-    sizes = processor.crop_size if crops else processor.size
-    mean, std = processor.image_mean, processor.image_std
-    if not processor.do_normalize:
-        mean, std = (0.0,) * 3, (1.0,) * 3
-    if not processor.do_rescale or abs(255 * processor.rescale_factor - 1) > 1e-6:
-        raise ValueError("it does not scale pixels from 0 to 1")
-    resampling = Image.Resampling(int(processor.resample)).name.lower()
-    size = sizes.get("height") or sizes.get("shortest_edge")
-    return Preprocessing(int(size), resampling, tuple(mean), tuple(std))

@@ -4,6 +4,7 @@ Importing transformers itself takes longer than captioning a photograph.
 """
 
 from dataclasses import dataclass, fields
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,11 +13,21 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from extract.base.errors import ExtractError
-from extract.grid.architecture import Outputs, Preprocessing, Repository, as_map, patch_outputs
+from extract.grid.architecture import Outputs, Repository, as_map, patch_outputs, preprocessing_of
 from extract.networks.inference import seeded_initialisation
 from extract.networks.weights import Weights, read_state_dict
 
 _GELUS = {"gelu_pytorch_tanh": "tanh", "gelu": "none"}
+# What preprocessor_config.json may set, and what it means where it does not.
+_PROCESSOR = {
+    "size": 224,
+    "resample": Image.Resampling.BICUBIC,
+    "do_rescale": True,
+    "rescale_factor": 1 / 255,
+    "do_normalize": True,
+    "image_mean": (0.5, 0.5, 0.5),
+    "image_std": (0.5, 0.5, 0.5),
+}
 
 
 @dataclass(frozen=True)
@@ -55,8 +66,9 @@ class SiglipArchitecture:
         try:
             vision = dict(saved.get("vision_config", saved))
             self._config = _Config(**{k: v for k, v in vision.items() if k in vars(_Config())})
-            self.preprocessing = _preprocessing(processing)
-        except (ValueError, TypeError, KeyError) as error:
+            given = {k: v for k, v in processing.items() if k in _PROCESSOR and v is not None}
+            self.preprocessing = preprocessing_of(SimpleNamespace(**_PROCESSOR | given))
+        except (ValueError, TypeError) as error:
             raise ExtractError(f"{repository.place}: its configuration: {error}") from error
 
     def outputs(self, size: int) -> Outputs:
@@ -74,24 +86,6 @@ class SiglipArchitecture:
                 raise ExtractError(f"{weights.path}: not weights of siglip: {cause}") from error
         tower.resize(self.outputs(size).side)
         return tower.float().eval()
-
-
-def _preprocessing(saved: dict[str, Any]) -> Preprocessing:
-    given = {key: value for key, value in saved.items() if value is not None}
-    if (
-        not given.get("do_rescale", True)
-        or abs(255 * given.get("rescale_factor", 1 / 255) - 1) > 1e-6
-    ):
-        raise ValueError("it does not scale pixels from 0 to 1")
-    mean, std = ((*map(float, given.get(key, [0.5] * 3)),) for key in ("image_mean", "image_std"))
-    if not len(mean) == len(std) == 3:
-        raise ValueError("image_mean and image_std must have three numbers each")
-    if not given.get("do_normalize", True):
-        mean, std = (0.0,) * 3, (1.0,) * 3
-    size = given.get("size", 224)
-    resampling = Image.Resampling(given.get("resample", Image.Resampling.BICUBIC)).name.lower()
-    side = int(size.get("height") or size["shortest_edge"] if isinstance(size, dict) else size)
-    return Preprocessing(side, resampling, mean, std)
 
 
 class _FeedForward(nn.Sequential):

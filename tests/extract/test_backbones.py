@@ -85,6 +85,45 @@ def test_a_transformers_backbone_equals_the_librarys_own(family, tmp_path):
         assert_near(larger, tower(pixels, interpolate_pos_encoding=True).last_hidden_state[0])
 
 
+def with_processor(family, folder, **settings):
+    saved(family, folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    return resolve(folder).views["mine"].identity
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "expected"),
+    [
+        ("siglip", {"image_mean": None}, (224, "bicubic", 0.5, 0.5)),
+        (
+            "siglip",
+            {"size": 32, "do_center_crop": True, "crop_size": 40},
+            (32, "bicubic", 0.5, 0.5),
+        ),
+        ("siglip", {"size": {"shortest_edge": 32}, "do_normalize": False}, (32, "bicubic", 0, 1)),
+        ("vit", {"size": 32}, (32, "bilinear", 0.5, 0.5)),
+        ("clip", {"crop_size": 40, "resample": 1, "do_normalize": False}, (40, "lanczos", 0, 1)),
+    ],
+)
+def test_what_a_processors_file_says_and_leaves_unsaid(family, settings, expected, tmp_path):
+    found = with_processor(family, tmp_path, **settings)
+    assert (found["size"], found["filter"], *{*found["mean"]}, *{*found["std"]}) == expected
+
+
+@pytest.mark.parametrize("family", ["siglip", "vit"])
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"rescale_factor": 1 / 127.5}, "from 0 to 1"),
+        ({"image_std": [0.5, 0.5]}, "three numbers each"),
+        ({"size": {"longest_edge": 48}}, "neither a height nor"),
+    ],
+)
+def test_a_processor_that_we_cannot_follow_is_refused(family, settings, cause, tmp_path):
+    with pytest.raises(ExtractError, match=f"its configuration: .*{cause}"):
+        with_processor(family, tmp_path, **settings)
+
+
 needs_int8 = pytest.mark.skipif(not torch_private.int8_weight_limit(), reason="no oneDNN")
 
 
