@@ -107,8 +107,8 @@ def _without_oscars_others(files: list[Path]) -> list[Path]:
     others = [file for file in files if _OSCARS_OTHERS.fullmatch(file.name)]
     if not (others and any(map(is_oscar, files))):
         return files
-    others = [file for file in others if not is_oscar(file)]
-    logger.info("%d TSV file(s) hold no features (%s)", len(others), examples(others))
+    if others := [file for file in others if not is_oscar(file)]:
+        logger.info("%d TSV file(s) hold no features (%s)", len(others), examples(others))
     return [file for file in files if file not in others]
 
 

@@ -32,7 +32,7 @@ class NpzSource:
             try:
                 arrays = _read_npz(path)
                 name = _features_name(arrays)
-            except ValueError as error:
+            except (ValueError, OSError) as error:
                 faults.append(f"{path}: {error}")
                 continue
             self.layout = _LAYOUT_BY_FEATURES[name]

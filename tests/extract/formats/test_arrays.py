@@ -239,3 +239,10 @@ def test_oscars_folder(tmp_path, load):
         lines = (f"{image_id}\t{json.dumps([value])}\n" for image_id in IDS)
         (tmp_path / f"val.{name}.tsv").write_text("".join(lines))
     assert_holds(load(tmp_path), "regions", WITH_GEOMETRY, cut(BOXES * [200, 100, 200, 100]))
+
+
+def test_a_folder_of_oscars_features_alone_reports_no_other_files(tmp_path, load, caplog):
+    caplog.set_level("INFO", "extract")
+    write_oscar(tmp_path / "val.tsv", "published")
+    assert_holds(load(tmp_path), "regions", WITH_GEOMETRY)
+    assert "hold no features" not in caplog.text

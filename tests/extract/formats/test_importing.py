@@ -270,6 +270,15 @@ def test_unreadable_npz_files_are_skipped(tmp_path, load):
     assert list(store) == ["9"]
 
 
+@pytest.mark.parametrize(("suffix", "save"), [(".npy", np.save), (".npz", np.savez)])
+@pytest.mark.parametrize("name", ["1", "99"], ids=["first", "last"])
+def test_a_file_that_cannot_be_opened_is_skipped(tmp_path, load, suffix, save, name):
+    save(tmp_path / "9", **{"arr" if save is np.save else "feat": IMAGES["9"]["features"]})
+    (link := tmp_path / f"{name}{suffix}").symlink_to(tmp_path / "gone")
+    result, store = load(tmp_path)
+    assert (list(result.skipped), list(store)) == ([str(link)], ["9"])
+
+
 def test_meshed_memory_hdf5(tmp_path, load):
     with h5py.File(tmp_path / "detections.hdf5", "w") as file:
         for key, image in IMAGES.items():
