@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, make_dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -166,8 +166,8 @@ def _choose(
 
 def _changed(view: str, settings: Any, changes: Changes) -> Any:
     """Under the view's name, so that an error spells a key as the caller does."""
-    holder: Any = type("View", (), {"__annotations__": {view: object}})
-    return getattr(with_changes(dataclass(holder)(settings), {view: changes}), view)
+    holder = make_dataclass("View", [(view, object)])(settings)
+    return getattr(with_changes(holder, {view: changes}), view)
 
 
 def _at_recorded_revision(settings: Any, record: ViewInfo | None) -> Any:

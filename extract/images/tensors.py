@@ -2,16 +2,10 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-
-
-def normalised_batch(images: Sequence[np.ndarray], device: torch.device) -> torch.Tensor:
-    """Resized images of one size to [B, 3, H, W], channels last."""
-    return normalised(torch.from_numpy(np.stack(images)).to(device), IMAGENET_MEAN, IMAGENET_STD)
 
 
 def normalised(images: torch.Tensor, mean: Sequence[float], std: Sequence[float]) -> torch.Tensor:

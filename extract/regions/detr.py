@@ -15,7 +15,7 @@ from torch.nn import functional
 from torchvision.ops import box_convert, roi_align
 
 from extract.images.resizing import resized
-from extract.images.tensors import normalised_batch
+from extract.images.tensors import IMAGENET_MEAN, IMAGENET_STD, normalised
 from extract.interface import Regions
 from extract.networks.inference import at_precision, fold_batch_norm
 from extract.networks.pretrained import load_pretrained, quiet_transformers
@@ -79,7 +79,8 @@ class Detr(Detector):
         found: dict[int, Regions] = {}
         for indices in by_size.values():
             batch = [inputs[index] for index in indices]
-            output = self._network(normalised_batch([i.pixels for i in batch], self._device))
+            pixels = torch.from_numpy(np.stack([i.pixels for i in batch])).to(self._device)
+            output = self._network(normalised(pixels, IMAGENET_MEAN, IMAGENET_STD))
             regions = self._regions(output.logits, output.pred_boxes, [i.size for i in batch])
             found.update(zip(indices, regions, strict=True))
         return [found[index] for index in range(len(inputs))]
