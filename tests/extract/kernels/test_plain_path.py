@@ -14,7 +14,7 @@ from extract.kernels import torch_private
 from extract.spec import ExtractorSpec
 from tests.support.tiny import GRID_SETTINGS
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture(autouse=True)
