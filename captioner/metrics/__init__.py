@@ -1,4 +1,4 @@
-"""coco-caption's metrics, CHAIR and diversity. See docs/evaluation.md."""
+"""Scores of text against text: coco-caption's, CHAIR and diversity. See docs/evaluation.md."""
 
 from captioner.metrics.chair import Chair
 from captioner.metrics.contract import Scores

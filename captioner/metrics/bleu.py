@@ -6,7 +6,8 @@ A corpus score comes from its images' summed statistics, not from the mean of th
 import numpy as np
 
 from captioner.metrics.ngram_index import NgramIndex
-from captioner.metrics.ngrams import ORDERS
+from captioner.text.encoded import ORDERS
+from extract.base.bulk import changes
 
 KEYS = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4")
 
@@ -19,8 +20,10 @@ def bleu_statistics(corpus: NgramIndex) -> np.ndarray:
     """[images, 10]: four clipped matches, four totals, the length, the closest reference's."""
     matches = []
     for grams in corpus.ngrams:
-        best = np.maximum.reduceat(grams.matched, grams.group_starts)
-        matches.append(np.bincount(grams.image[grams.group_starts], best, corpus.images))
+        starts = np.flatnonzero(changes(grams.own))
+        best = np.maximum.reduceat(grams.matched, starts)  # of the references
+        image = corpus.image[grams.sentence[grams.own[starts]]]
+        matches.append(np.bincount(image, best, corpus.images))
     length = corpus.lengths[corpus.candidates]
     totals = [np.maximum(0, length - order) for order in range(ORDERS)]
     # The least distance wins, and then the shorter reference.

@@ -4,28 +4,27 @@
 candidates against fixed ones, on any hashable tokens, such as ids for a reward.
 """
 
-import functools
 import math
-import re
-from array import array
+import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import chain, repeat
-from operator import mul
-from typing import Generic, NamedTuple
+from operator import add
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from captioner.metrics.ngram_index import NgramIndex
-from captioner.metrics.ngrams import BOUNDARY, ORDERS, Alphabet, Token, ngrams, occurrences, tally
+from captioner.text.encoded import ORDERS
 from extract.base.bulk import changes
 from extract.base.errors import CaptionerError
 
 __all__ = ["CiderD", "Prepared", "corpus_cider"]
 
+Token = TypeVar("Token", bound=Hashable)
+
 _SIGMA = 6.0
 _SCALE = 10.0
-_STUTTER = re.compile(r"(.{1,3})\1", re.DOTALL)
 
 
 def corpus_cider(corpus: NgramIndex) -> np.ndarray:
@@ -33,34 +32,49 @@ def corpus_cider(corpus: NgramIndex) -> np.ndarray:
     sentences = len(corpus.lengths)
     candidate = corpus.candidates[corpus.image]  # [sentences]
     similarity = np.zeros(sentences)
+    weights = np.log(corpus.images / np.arange(corpus.images + 1).clip(1)) ** 2  # by frequency
     for grams in corpus.ngrams:
-        in_references = np.logical_or.reduceat(
-            corpus.is_reference[grams.sentence], grams.group_starts
-        )
-        frequency = np.bincount(grams.gram[grams.group_starts], in_references)
-        weighted = (np.log(corpus.images / np.maximum(1, frequency)) ** 2)[grams.gram] * grams.count
+        weighted = weights[grams.frequency] * grams.count
         norms = np.sqrt(np.bincount(grams.sentence, weighted * grams.count, sentences))
         norms[norms == 0] = 1
-        products = np.bincount(grams.sentence, weighted * grams.matched, sentences)
-        similarity += products / (norms * norms[candidate])
+        products = weighted[grams.shared] * grams.matched
+        dots = np.bincount(grams.sentence[grams.shared], products, sentences)
+        similarity += dots / (norms * norms[candidate])
     # The official length penalty counts bigrams, so no word is as long as one word.
     lengths = np.maximum(1, corpus.lengths)
-    similarity *= np.exp(-((lengths - lengths[candidate]) ** 2) / (2 * _SIGMA**2))
+    similarity *= _length_penalty(lengths - lengths[candidate])
     references = np.bincount(corpus.image) - 1
     return _SCALE * np.bincount(corpus.image, similarity) / (ORDERS * references)
 
 
-@functools.cache
-def _length_penalty(difference: int) -> float:
-    return math.exp(-(difference**2) / (2 * _SIGMA**2))
+def _length_penalty(differences: np.ndarray) -> np.ndarray:
+    return np.exp(-(differences**2) / (2 * _SIGMA**2))
+
+
+class Alphabet(dict[Token, str]):
+    """Gives each token a character when it is first met, so that n-grams are short strings."""
+
+    def __missing__(self, token: Token) -> str:
+        if len(self) >= sys.maxunicode:
+            raise CaptionerError(f"cannot score more than {sys.maxunicode:,} different words")
+        return self.setdefault(token, chr(len(self) + 1))
+
+    def spell(self, sentence: Iterable[Token]) -> str:
+        return "".join(map(self.__getitem__, sentence))
+
+
+def _ngrams(sentence: str) -> Iterable[str]:
+    """The 1-, 2-, 3- and 4-grams."""
+    pairs = [*map(add, sentence, sentence[1:])]
+    return chain(sentence, pairs, map(add, pairs, sentence[2:]), map(add, pairs, pairs[2:]))
 
 
 class Prepared(NamedTuple):
-    """One image's references, for the scorer that prepared them. Under 1 KB for five."""
+    """One image's references. The other two fields are unused, and kept for compatibility."""
 
-    sentences: tuple[str, ...]
-    inverse_norms: "array[float]"  # [sentence, order], flattened
-    stutters: bool  # whether an n-gram may overlap itself, which `str.count` would miss
+    sentences: Sequence[Sequence[Any]]
+    inverse_norms: Sequence[float] = ()
+    stutters: bool = False
 
 
 class CiderD(Generic[Token]):
@@ -85,8 +99,7 @@ class CiderD(Generic[Token]):
         frequencies: Counter[str] = Counter()
         images = 0
         for sentences in references:
-            grams = chain.from_iterable(map(ngrams, map(alphabet.spell, sentences)))
-            frequencies.update(set().union(*grams))
+            frequencies.update(set().union(*map(_ngrams, map(alphabet.spell, sentences))))
             images += 1
         return cls(alphabet, frequencies, images)
 
@@ -105,51 +118,24 @@ class CiderD(Generic[Token]):
             yield tuple(map(tokens.__getitem__, gram)), self._frequency_of_weight[weight]
 
     def prepare(self, references: Sequence[Sequence[Token]]) -> Prepared:
-        """Do the work that every candidate for one image shares."""
-        if not references:
-            raise CaptionerError("CIDEr-D needs at least one reference for each image")
-        sentences = tuple(map(self._alphabet.spell, references))
-        counts = map(tally, chain.from_iterable(map(ngrams, sentences)))
-        inverse_norms = array("d", map(self._inverse_norm, counts))
-        return Prepared(sentences, inverse_norms, any(map(_STUTTER.search, sentences)))
+        """One image's references, as `score` takes them."""
+        _require_references([references])
+        return Prepared(tuple(map(tuple, references)))
 
     def score(self, candidate: Sequence[Token], prepared: Prepared) -> float:
-        """From 0 to 10. Tokens are plain values: pass `tensor.tolist()`, not a tensor."""
-        sentence = self._alphabet.spell(candidate)
-        references = prepared.sentences
-        joined, length = BOUNDARY.join(references), len(sentence) or 1
-        penalties = [_length_penalty(length - (len(words) or 1)) for words in references]
-        counters = [
-            functools.partial(occurrences, words) if prepared.stutters else words.count
-            for words in references
-        ]
-        total = 0.0
-        for order, grams in enumerate(ngrams(sentence)):
-            counts = tally(grams)
-            shared = list(filter(joined.__contains__, counts))
-            if not shared:
-                break  # Then no longer n-gram is shared either.
-            weights = list(map(self._weights.get, shared, repeat(self._rare_weight)))
-            # An n-gram adds weight x found x min(found, own). First, as if each came only once:
-            sums = [sum(map(mul, weights, map(count, shared))) for count in counters]
-            if len(counts) < len(grams):
-                for gram, weight in zip(shared, weights, strict=True):
-                    if (own := counts[gram]) > 1:
-                        for index, count in enumerate(counters):
-                            if (found := count(gram)) > 1:
-                                sums[index] += weight * found * (min(found, own) - 1)
-            scales = map(mul, penalties, prepared.inverse_norms[order::ORDERS])
-            total += sum(map(mul, scales, sums)) * self._inverse_norm(counts)
-        return _SCALE * total / (ORDERS * len(references))
+        """Of one candidate. For several, `score_batch` is much faster."""
+        return float(self.score_batch([[candidate]], [prepared.sentences])[0])
 
     def score_batch(
         self,
         candidates: Sequence[Sequence[Sequence[Token]]],
         references: Sequence[Sequence[Sequence[Token]]],
     ) -> np.ndarray:
-        """`score` for each image's candidates, flat. It works in arrays, and prepares nothing."""
-        if not all(references):
-            raise CaptionerError("CIDEr-D needs at least one reference for each image")
+        """Each image's candidates against its references: [candidates] scores, from 0 to 10.
+
+        Tokens are plain values: pass `tensor.tolist()`, not a tensor.
+        """
+        _require_references(references)
         groups = [*candidates, *references]
         sizes = np.array([*map(len, groups)])
         image = np.repeat(np.arange(len(groups)) % len(references), sizes)  # [sentences]
@@ -159,7 +145,7 @@ class CiderD(Generic[Token]):
         words = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")  # [words]
         sentence, starts = np.repeat(np.arange(sentences), lengths), np.arange(len(words))
         words_left, lengths = np.cumsum(lengths)[sentence] - starts, np.maximum(1, lengths)
-        penalties = np.exp(-(np.arange(lengths.max()) ** 2) / (2 * _SIGMA**2))  # by difference
+        penalties = _length_penalty(np.arange(lengths.max()))  # by difference
         grams, totals = image[sentence], np.zeros(scored)
         common = np.ones(len(references), bool)  # [n-grams]; an image stands for its empty one
         for order in range(ORDERS):
@@ -200,9 +186,7 @@ class CiderD(Generic[Token]):
         spelled = grams.view(f"<U{grams.shape[1]}")[:, 0].tolist()
         return [*map(self._weights.get, spelled, repeat(self._rare_weight))]
 
-    def _inverse_norm(self, counts: dict[str, int]) -> float:
-        weights = map(self._weights.get, counts, repeat(self._rare_weight))
-        if type(counts) is Counter:  # `tally` gives one only where an n-gram repeats
-            weights = map(mul, weights, map(mul, counts.values(), counts.values()))
-        squared_norm = sum(weights)
-        return squared_norm**-0.5 if squared_norm else 0.0
+
+def _require_references(images: Iterable[Sequence[object]]) -> None:
+    if not all(images):
+        raise CaptionerError("CIDEr-D needs at least one reference for each image")

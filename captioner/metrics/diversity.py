@@ -11,8 +11,8 @@ import numpy as np
 from captioner.data.unpaired import read_unpaired
 from captioner.metrics.bleu import bleu_from_statistics, bleu_statistics
 from captioner.metrics.contract import ImageSet, Metric, NBest, Scorer, Scores, as_paths
-from captioner.metrics.ngram_index import NgramIndex
-from captioner.metrics.ngrams import split_joined
+from captioner.metrics.ngram_index import NgramIndex, split_joined
+from captioner.text.encoded import EncodedCaptions
 from captioner.text.languages import Tokenizer, tokenizer_for
 from extract.base.errors import SettingsError
 from extract.base.paths import PathLike
@@ -98,7 +98,8 @@ def self_bleu(lists: Sequence[list[Sentence]]) -> float:
     scores, sizes = [], []
     for rank in range(max(map(len, lists))):
         corpus = [[s[rank], *s[:rank], *s[rank + 1 :]] for s in lists if rank < len(s)]
-        scores.append(bleu_from_statistics(bleu_statistics(NgramIndex(corpus)).sum(axis=0))[-1])
+        encoded, _ = EncodedCaptions.of(corpus)
+        scores.append(bleu_from_statistics(bleu_statistics(NgramIndex(encoded)).sum(axis=0))[-1])
         sizes.append(len(corpus))
     return float(np.average(scores, weights=sizes))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from captioner.data.caption_files import read_captions
 from captioner.metrics.cider import CiderD
-from captioner.metrics.ngrams import split_joined
+from captioner.metrics.ngram_index import split_joined
 from captioner.text.languages import ENGLISH, check_segmented, language_record, tokenizer_for
 from extract.base.errors import CaptionerError
 from extract.base.files import atomic_write

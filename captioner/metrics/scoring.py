@@ -2,7 +2,7 @@
 
 import difflib
 import logging
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, TypeVar
@@ -18,10 +18,10 @@ from captioner.metrics.diversity import Diversity
 from captioner.metrics.endings import length_and_endings
 from captioner.metrics.frequencies import load_frequencies
 from captioner.metrics.meteor import meteor, meteor_command
-from captioner.metrics.ngram_index import NgramIndex
-from captioner.metrics.ngrams import split_joined
+from captioner.metrics.ngram_index import NgramIndex, split_joined
 from captioner.metrics.rouge import rouge_l
 from captioner.metrics.spice import spice, spice_command
+from captioner.text.encoded import EncodedCaptions
 from captioner.text.languages import ENGLISH, check_segmented, tokenizer_for
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.paths import PathLike
@@ -162,12 +162,16 @@ def compute_scores(
     language: str = ENGLISH,
 ) -> Scores:
     """coco-caption's scores, of input that is known to be sound: no checks and no warnings."""
-    tokenize = tokenizer_for(language)
-    # For each image, the candidate and then its references.
-    tokens = [
-        list(map(tokenize, (caption, *references[image]))) for image, caption in candidates.items()
-    ]
-    corpus = NgramIndex([list(map(split_joined, sentences)) for sentences in tokens])
+    tokenize = tokenizer_for(language).split
+
+    def tokens() -> Iterator[list[list[str]]]:
+        """For each image, the candidate and then its references. Keeping them all is slower."""
+        for image, caption in candidates.items():
+            yield [*map(tokenize, (caption, *references[image]))]
+
+    encoded, words = EncodedCaptions.of(tokens())
+    whole = NgramIndex(encoded)
+    corpus = whole if split_joined(words) == words else NgramIndex(encoded.split(words))
 
     overall: dict[str, float] = {}
     columns: dict[str, list[float]] = {}
@@ -178,22 +182,23 @@ def compute_scores(
         overall.update(zip(bleu.KEYS, pooled.tolist(), strict=True))
         columns.update(zip(bleu.KEYS, bleu.bleu_from_statistics(rows).T.tolist(), strict=True))
     if "rouge" in metrics:
-        columns["ROUGE_L"] = [rouge_l(first, rest) for first, *rest in tokens]
+        columns["ROUGE_L"] = rouge_l(whole).tolist()
         overall["ROUGE_L"] = float(np.mean(columns["ROUGE_L"]))
     if "cider" in metrics:
-        columns["CIDEr"] = _cider(corpus, frequencies)
+        cider = _stored_cider(tokens(), frequencies) if frequencies else corpus_cider(corpus)
+        columns["CIDEr"] = cider.tolist()
         overall["CIDEr"] = float(np.mean(columns["CIDEr"]))
 
     failures: dict[str, str] = {}
-    timeout = timeout or 600 + len(tokens)
+    timeout = timeout or 600 + len(candidates)
     if "meteor" in metrics:
-        with activity("Running METEOR"), _recording_failure("meteor", failures):
+        with _recording_failure("meteor", failures):
             overall["METEOR"], columns["METEOR"], statistics["meteor"] = meteor(
-                *_as_text(tokens), timeout
+                *_as_text(tokens()), timeout
             )
     if "spice" in metrics:
-        with activity("Running SPICE"), _recording_failure("spice", failures):
-            overall["SPICE"], columns["SPICE"] = spice(*_as_text(tokens), timeout)
+        with _recording_failure("spice", failures):
+            overall["SPICE"], columns["SPICE"] = spice(*_as_text(tokens()), timeout)
 
     per_image = {
         image: {key: column[row] for key, column in columns.items()}
@@ -230,12 +235,11 @@ def _recording_failure(metric: str, failures: dict[str, str]) -> Iterator[None]:
         failures[metric] = str(error)
 
 
-def _as_text(tokens: list[list[list[str]]]) -> tuple[list[str], list[list[str]]]:
+def _as_text(tokens: Iterable[list[list[str]]]) -> tuple[list[str], list[list[str]]]:
     texts = [list(map(" ".join, sentences)) for sentences in tokens]
     return [sentences[0] for sentences in texts], [sentences[1:] for sentences in texts]
 
 
-def _cider(corpus: NgramIndex, stored: CiderD[str] | None) -> list[float]:
-    if stored is None:
-        return corpus_cider(corpus).tolist()
-    return [stored.score(first, stored.prepare(rest)) for first, *rest in corpus.sentences]
+def _stored_cider(tokens: Iterable[list[list[str]]], stored: CiderD[str]) -> np.ndarray:
+    images = [[*map(split_joined, sentences)] for sentences in tokens]
+    return stored.score_batch([image[:1] for image in images], [image[1:] for image in images])

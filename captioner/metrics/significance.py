@@ -1,8 +1,8 @@
 """Confidence intervals and a paired test, by resampling the images.
 
 That measures the luck of the test set. The luck of training, which can be greater, is counted only
-by the functions that take several seeds. CIDEr-D's document frequencies
-stay those of the whole set.
+by the functions that take several seeds. CIDEr-D's document frequencies stay those of the whole
+set.
 """
 
 from collections.abc import Callable, Sequence

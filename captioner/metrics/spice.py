@@ -1,6 +1,7 @@
 """SPICE (Anderson et al. 2016), from the official jar and Stanford CoreNLP 3.6."""
 
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -8,7 +9,6 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 
 from captioner.metrics.java import find_java, official_file, running
 from extract.base.errors import CaptionerError, ExtractError
@@ -114,4 +114,4 @@ def spice(
                 per_image = [float(scores[number]) for number in range(len(images))]
             except (OSError, ValueError, KeyError, TypeError) as error:
                 raise java.failure(f"did not score every image ({error!r})") from error
-    return fmean(per_image), per_image
+    return math.fsum(per_image) / len(per_image), per_image

@@ -1,4 +1,4 @@
-"""The captions of a whole training split in a few arrays, so that each word is looked up once."""
+"""The captions of a whole split in a few arrays, so that each word is looked up once."""
 
 from array import array
 from collections import defaultdict
@@ -11,7 +11,7 @@ import numpy as np
 from captioner.text.vocabulary import END, UNKNOWN, Vocabulary
 from extract.base.bulk import changes, sorted_pairs
 
-_ORDERS = 4  # CIDEr-D's longest n-gram
+ORDERS = 4  # the longest n-gram of BLEU and CIDEr-D
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,16 @@ class EncodedCaptions:
         tokens = np.insert(ids[self.tokens], self.lengths.cumsum(), END)
         return EncodedCaptions(tokens, self.lengths + 1, self.counts)
 
+    def split(self, words: Sequence[str]) -> "EncodedCaptions":
+        """With each of the `words` cut at any spaces within it, and the parts numbered afresh."""
+        parts, _ = self.of([[word.split() for word in words]])
+        sizes = parts.lengths[self.tokens]  # [tokens], in parts
+        starts = np.r_[0, sizes.cumsum()]  # [tokens + 1]
+        shifts = (parts.lengths.cumsum() - parts.lengths)[self.tokens] - starts[:-1]
+        tokens = parts.tokens[np.arange(starts[-1]) + shifts.repeat(sizes)]
+        lengths = np.diff(starts[self.lengths.cumsum()], prepend=0)
+        return EncodedCaptions(tokens, lengths, self.counts)
+
     def frequencies(self) -> Iterator[tuple[list[int], int]]:
         """Each n-gram that occurs in more than one image, with the number of those images."""
         tokens, distinct = self.tokens, int(self.tokens.max()) + 1
@@ -59,7 +69,7 @@ class EncodedCaptions:
         last[self.lengths.cumsum() - 1] = True
         ends = np.arange(len(tokens))  # where each n-gram ends that may yet prove common
         keys = tokens.astype(np.int64)  # equal for equal n-grams
-        for order in range(1, _ORDERS + 1):
+        for order in range(1, ORDERS + 1):
             keys, ends = sorted_pairs(keys, ends, len(tokens))  # so by image within an n-gram
             first = changes(keys)
             grams = first.cumsum() - 1
@@ -67,7 +77,7 @@ class EncodedCaptions:
             common = images > 1
             spelt = tokens[ends[first][common, None] + np.arange(1 - order, 1)]
             yield from zip(spelt.tolist(), images[common].tolist(), strict=True)
-            if order < _ORDERS:
+            if order < ORDERS:
                 going = common[grams] & ~last[ends]
                 ends = ends[going] + 1
                 keys = grams[going] * distinct + tokens[ends]

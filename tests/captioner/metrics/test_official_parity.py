@@ -22,9 +22,10 @@ def random_corpus(seed):
     """Few words, so that n-grams repeat and overlap; empty and one-word captions are common."""
     rng = random.Random(seed)
     words = WORDS[: rng.choice([1, 2, 4, 10])]
+    longest = 61 + seed % 5  # on both sides of what ROUGE-L holds in 64 bits
 
     def caption():
-        return " ".join(rng.choices(words, k=rng.choice([0, 1, 2, 3, 5, 9, 14, 70])))
+        return " ".join(rng.choices(words, k=rng.choice([0, 1, 2, 3, 5, 9, 14, longest])))
 
     images = range(rng.choice([1, 2, 5, 12]))
     references = {image: [caption() for _ in range(rng.randint(1, 5))] for image in images}
@@ -67,8 +68,11 @@ def test_the_reward_scorer_on_token_ids(seed):
         return [[ids.setdefault(word, len(ids)) for word in text.split()] for text in captions]
 
     scorer = CiderD.from_corpus(map(encode, truth.values()))
-    ours = [scorer.score(*encode(guesses[i]), scorer.prepare(encode(truth[i]))) for i in truth]
-    assert ours == pytest.approx(list(Cider().compute_score(truth, guesses)[1]), abs=1e-12)
+    candidates, references = ([*map(encode, side.values())] for side in (guesses, truth))
+    official = pytest.approx(list(Cider().compute_score(truth, guesses)[1]), abs=1e-12)
+    assert scorer.score_batch(candidates, references).tolist() == official
+    pairs = zip(candidates, references, strict=True)
+    assert [scorer.score(words, scorer.prepare(image)) for [words], image in pairs] == official
 
 
 def real_scores(shared_data, metrics):
