@@ -2,10 +2,10 @@
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from captioner.bundled import bundled_name, locate_run
 from captioner.metrics.cider import CiderD
@@ -26,6 +26,7 @@ SUBWORDS_NAME = "subwords.json"
 LOG_NAME = "log.jsonl"
 GRAPHS_NAME = "graphs.jsonl"  # of the training captions, where a stage learns from those
 
+Built = TypeVar("Built")
 ModelFiles = PathLike | Iterable[PathLike] | None  # the Python files of outside models
 RunPaths = PathLike | Iterable[PathLike]  # several are an ensemble
 
@@ -41,10 +42,7 @@ class RunFolder:
         """`path` is a folder, or the bundled `starter`."""
         self.path = locate_run(path)
         self.stored = read_record(self.path)
-        words = self._read_json(VOCABULARY_NAME)
-        if not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
-            raise CaptionerError(f"{self.path / VOCABULARY_NAME}: damaged (not a list of words)")
-        self.vocabulary = Vocabulary(words)
+        self.vocabulary = self._read(VOCABULARY_NAME, _vocabulary)
         self._data = self.stored.settings["data"]
 
     @staticmethod
@@ -67,15 +65,14 @@ class RunFolder:
     @cached_property
     def cider(self) -> CiderD[int]:
         """CIDEr-D on the `lexicon`'s ids, with the training split's document frequencies."""
-        stored = self._read_json(FREQUENCIES_NAME)
-        return CiderD.from_frequencies(stored["ngrams"], stored["images"])
+        return self._read(FREQUENCIES_NAME, _cider)
 
     @cached_property
     def lexicon(self) -> Vocabulary:
         """The words that rewards count, whatever pieces the model writes them in."""
         if self._data["codec"] == WORDS:
             return self.vocabulary
-        return Vocabulary(self._read_json(FREQUENCIES_NAME)["words"])
+        return self._read(FREQUENCIES_NAME, lambda stored: _vocabulary(stored["words"]))
 
     def as_words(self, sentences: Sequence[Words]) -> Sequence[Words]:
         """From the model's ids to the `lexicon`'s, by way of the text that a metric would get."""
@@ -138,8 +135,19 @@ class RunFolder:
             },
         }
 
-    def _read_json(self, name: str) -> Any:
+    def _read(self, name: str, build: Callable[[Any], Built]) -> Built:
+        """What `build` makes of one of the run's JSON files."""
         try:
-            return json.loads((self.path / name).read_bytes())
-        except ValueError as error:
+            return build(json.loads((self.path / name).read_bytes()))
+        except (ValueError, KeyError, TypeError) as error:
             raise CaptionerError(f"{self.path / name}: damaged ({error})") from error
+
+
+def _vocabulary(words: Any) -> Vocabulary:
+    if not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
+        raise ValueError("not a list of words")
+    return Vocabulary(words)
+
+
+def _cider(stored: Any) -> CiderD[int]:
+    return CiderD.from_frequencies(stored["ngrams"], stored["images"])

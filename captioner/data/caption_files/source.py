@@ -2,9 +2,8 @@
 
 import re
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from captioner.data.caption_files.cells import IMAGE_SUFFIX
 from captioner.data.caption_files.collector import Collector
@@ -37,15 +36,6 @@ class Source:
         if not text or text.isspace():
             raise CaptionerError(f"{self.path}: the file is empty")
         return text
-
-    def library(self, module: str, extra: str) -> Any:
-        """The optional library that reads this file."""
-        try:
-            return import_module(module)
-        except ImportError as error:
-            raise CaptionerError(
-                f"{self.path}: reading it needs pip install 'captioner[{extra}]'"
-            ) from error
 
 
 class Reader(Protocol):

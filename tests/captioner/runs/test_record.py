@@ -90,6 +90,14 @@ def test_a_record_that_cannot_be_read_is_refused_by_name(old, changes, message):
         Run(old)
 
 
+@pytest.mark.parametrize("text", ["{", "{}", "[1]"])
+@pytest.mark.parametrize("name", ["vocabulary.json", "frequencies.json"])
+def test_damaged_words_are_refused_by_name(old, name, text):
+    (old / name).write_text(text)
+    with pytest.raises(CaptionerError, match=f"{name}: damaged"):
+        RunFolder(old).cider.frequencies()
+
+
 def test_an_earlier_tokenizers_run_decodes_with_a_warning_and_trains_no_further(tmp_path, caplog):
     run = make_run(tmp_path, "att2in", xe__epochs=1)
     edit(run, lambda data: data.update(tokenizer_version=0))

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from captioner.data.caption_files.cells import CAPTION_NUMBER, clean_name, kind_of
+from captioner.data.caption_files.cells import CAPTION_NUMBER, EntryError, clean_name, kind_of
 from captioner.data.caption_files.collector import Collector
 from captioner.data.caption_files.contents import CaptionedImage, Split
 from captioner.data.caption_files.shapes.tables import read_pairs
@@ -39,7 +39,13 @@ def with_listed_splits(images: list[CaptionedImage], folder: Path) -> list[Capti
     for split, list_name in _SPLIT_LISTS.items():
         path = folder / list_name
         lines = read_text(path).split("\n") if path.is_file() else []
-        for name in (_file_name(clean_name(line)) for line in lines if line.strip(" \t\xa0./")):
+        for number, line in enumerate(lines, 1):
+            if not line.strip(" \t\xa0./"):
+                continue
+            try:
+                name = _file_name(clean_name(line))
+            except EntryError as error:
+                raise error.at(path, f"line {number}") from error
             if splits.setdefault(name, split) != split:
                 raise CaptionerError(f"{path}: {name} is also in {_SPLIT_LISTS[splits[name]]}")
     if not splits:

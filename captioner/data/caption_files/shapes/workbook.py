@@ -39,7 +39,7 @@ def read(source: Source, into: Collector) -> str:
                 f"{source.path}: the sheets {', '.join(map(repr, found))} could all hold the "
                 f"captions; choose one, as in --caption-column '{next(iter(found))}.caption'"
             )
-        for name in layouts.keys() - found.keys():
+        for name in sorted(layouts.keys() - found.keys()):
             into.note("found no captions in {} other sheet(s), such as {}", repr(name))
         for name, layout in found.items():
             into.split = split_called(name) if len(found) > 1 else None
@@ -49,7 +49,12 @@ def read(source: Source, into: Collector) -> str:
 
 
 def _sheets(source: Source) -> dict[str, list[str]]:
-    calamine = source.library("python_calamine", "excel")
+    try:
+        import python_calamine as calamine
+    except ImportError as error:
+        raise CaptionerError(
+            f"{source.path}: reading it needs pip install 'captioner[excel]'"
+        ) from error
     try:
         with source.path.open("rb") as file:
             book = calamine.CalamineWorkbook.from_filelike(file)
