@@ -88,3 +88,10 @@ def test_diversity_within_lists():
     assert (found["n_best"], found["div_1"], found["div_2"]) == (2, 6 / 10, 5 / 10)
     assert found["self_bleu"] == pytest.approx((4 / 5 * 3 / 4 * 2 / 3 * 1 / 2) ** 0.25)
     assert "novel" not in found
+
+
+def test_self_bleu_counts_a_rank_by_the_lists_that_reach_it():
+    same = "a b c d"
+    lists = {"runners_up": {1: [same], 2: [same, "w x y z"]}}
+    found = score_captions({1: same, 2: same}, {}, ["diversity"], **lists).summary
+    assert found["self_bleu"] == pytest.approx((2 * 1 + 2 * 1 + 1 * 0) / 5)
