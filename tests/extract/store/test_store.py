@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 from extract.store import FeatureStore, KeyMatcher, StoreError, StoreWriter, ViewInfo, ViewRecord
+from extract.store.origins import digest_of, is_unchanged
+from extract.store.records import Origin
 from extract.store.verification import verify_store
 
 INFO = ViewInfo(512, "float16", {"backbone": "one"})
@@ -78,6 +80,29 @@ def test_another_extractor_is_refused_but_another_provenance_is_not(store):
         writer.ensure_view("regions", ViewInfo(512, "float16", INFO.identity, {"device": "cuda"}))
         with pytest.raises(StoreError, match="backbone is one, not two"):
             writer.ensure_view("regions", ViewInfo(512, "float16", {"backbone": "two"}))
+        with pytest.raises(StoreError, match="dtype is float16, not float32"):
+            writer.ensure_view("regions", ViewInfo(512, "float32", INFO.identity))
+
+
+def test_an_images_size_is_the_frame_of_its_boxes(tmp_path):
+    with StoreWriter(tmp_path) as writer:
+        for view, sizes in {"grid": [(8, 6), (8, 6)], "regions": [(4, 3), (None, None)]}.items():
+            writer.ensure_view(view, INFO)
+            for key, (width, height) in zip("ab", sizes, strict=True):
+                writer.add_shard(
+                    view, [ViewRecord(key, features_of(0), width=width, height=height)]
+                )
+    assert list(map(FeatureStore(tmp_path).image_size, "ab")) == [(4, 3), (8, 6)]
+
+
+def test_a_file_of_the_same_size_and_time_is_read_only_on_request(tmp_path):
+    (path := tmp_path / "a.jpg").write_bytes(b"one")
+    origin = Origin(0, path.name, 3, path.stat().st_mtime_ns, digest_of(path))
+    assert is_unchanged(path, origin, trust_time=False)
+    path.write_bytes(b"two")
+    os.utime(path, ns=(origin.mtime_ns, origin.mtime_ns))
+    assert is_unchanged(path, origin)
+    assert not is_unchanged(path, origin, trust_time=False)
 
 
 def test_two_writers_are_refused_while_readers_go_on(store):
