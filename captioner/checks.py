@@ -13,6 +13,7 @@ from captioner.data.scene_graphs import SceneGraph, SceneGraphs
 from captioner.data.sentences import Direction, Sentences, Words, oriented
 from captioner.decoding import DecodeSettings, generate
 from captioner.decoding.attention import attention_weights
+from captioner.decoding.ensemble import encode
 from captioner.models import CaptionModel, Sizes
 from captioner.recipes import Recipe, load_recipe
 from captioner.recipes.settings import CAPTIONS, PretrainingSettings
@@ -279,7 +280,7 @@ def _attention_covers_the_first_view(trial: _Trial) -> None:
     model, features = trial.model(), trial.features()
     best = [found[0] for found in generate([model], features, DecodeSettings(max_words=3))]
     counts = features[model.views[0]].packing.mask.sum(1).tolist()
-    maps = attention_weights(model, features, best)
+    maps = attention_weights(encode([model], features), features, best)
     for caption, weights, count in zip(best, maps, counts, strict=True):
         _expect(
             weights.shape == (len(caption.words), count)

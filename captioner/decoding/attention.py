@@ -1,31 +1,33 @@
 """Where a model looked as it wrote each token."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from captioner.data.features import Features
 from captioner.data.sentences import Sentences
-from captioner.decoding.ensemble import SearchState, encode
+from captioner.decoding.ensemble import Ensembles, SearchState
 from captioner.decoding.hypotheses import Hypothesis
-from captioner.models.interface import CaptionModel, StepOptions
+from captioner.models.interface import StepOptions
 
 
 @torch.no_grad()
 def attention_weights(
-    model: CaptionModel, features: Features, captions: Sequence[Hypothesis]
+    ensembles: Ensembles, features: Features, captions: Sequence[Hypothesis]
 ) -> list[np.ndarray]:
-    """For each image's caption, [tokens, vectors] over `model.views[0]`, in reading order.
+    """For each image's caption, [tokens, vectors] over the first model's first view.
 
-    The decoder of the caption's own direction reads it again; the forward one if there is no such.
+    That model's decoder of the caption's direction reads it again, or else its forward one. The
+    tokens are in reading order.
     """
+    model = ensembles["forward"].models[0]
     counts = features[model.views[0]].packing.mask.sum(1).tolist()
-    ensembles = encode([model], features)
-    readers = [c.direction if c.direction in ensembles else "forward" for c in captions]
+    readers = [c.direction if c.direction in model.directions else "forward" for c in captions]
     weights = {}
     for direction in set(readers):
-        ensemble = ensembles[direction]
+        ensemble = replace(ensembles[direction], members=ensembles[direction].members[:1])
         sentences = Sentences.of([[c.words] for c in captions], direction, ensemble.device)
         inputs = sentences.tokens_by_sentence.pad(sentences.inputs)  # [images, steps]
         search = SearchState(ensemble, 1, StepOptions(attention=True), inputs.shape[1])

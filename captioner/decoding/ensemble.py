@@ -1,7 +1,7 @@
 """One or more models' decoders of a direction, driven as one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -57,6 +57,10 @@ class Ensemble:
         return replace(self, members=members, images=2 * self.images)
 
 
+Ensembles = Mapping[Direction, Ensemble]  # what `encode` makes of a batch
+
+
+@torch.no_grad()
 def encode(
     models: Sequence[CaptionModel], features: Features, weights: Sequence[float] = ()
 ) -> dict[Direction, Ensemble]:

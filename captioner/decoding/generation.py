@@ -1,6 +1,6 @@
 """Features to ranked sentences."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import reduce
 
 import torch
@@ -8,7 +8,7 @@ import torch
 from captioner.data.features import Features
 from captioner.data.sentences import Direction
 from captioner.decoding.beam import BeamSearch
-from captioner.decoding.ensemble import Ensemble, encode
+from captioner.decoding.ensemble import Ensemble, Ensembles, encode
 from captioner.decoding.graphs import replay
 from captioner.decoding.hypotheses import Hypothesis, collect
 from captioner.decoding.ranking import AsWords, rank
@@ -21,15 +21,37 @@ from captioner.models.layers.linear import repeated_calls
 from extract.base.errors import CaptionerError, SettingsError
 
 
-def begin(ensembles: Sequence[Ensemble], settings: DecodeSettings) -> Search:
-    """One search for ensembles that can be joined, before its first step."""
-    method = BeamSearch if settings.method == "beam" else Sampling
-    return method(reduce(Ensemble.join, ensembles), settings)
+def generate(
+    models: Sequence[CaptionModel],
+    features: Features,
+    settings: DecodeSettings,
+    cider: CiderD | None = None,
+    as_words: AsWords = list,
+) -> list[list[Hypothesis]]:
+    """Each image's candidates from all directions, best first. Several models are an ensemble."""
+    return decode(encode(models, features, settings.weights), settings, cider, as_words)
+
+
+@torch.no_grad()
+def decode(
+    ensembles: Ensembles,
+    settings: DecodeSettings,
+    cider: CiderD | None = None,
+    as_words: AsWords = list,
+) -> list[list[Hypothesis]]:
+    """`generate`, for a batch that is already encoded."""
+    found = search_all(ensembles, settings).values()
+    if not found:
+        raise SettingsError(f"decode.direction: this model has no {settings.direction} decoder")
+    candidates = [[h for beam in beams for h in beam] for beams in zip(*found, strict=True)]
+    if not all(candidates):
+        raise CaptionerError("the model gives no finite probabilities; its weights have diverged")
+    return rank(candidates, ensembles, settings, cider, as_words)
 
 
 @torch.no_grad()
 def search_all(
-    ensembles: Mapping[Direction, Ensemble], settings: DecodeSettings
+    ensembles: Ensembles, settings: DecodeSettings
 ) -> dict[Direction, list[list[Hypothesis]]]:
     """Each image's sentences in each direction. Directions share a batch where that is faster."""
     chosen = [e for direction, e in ensembles.items() if settings.direction in ("all", direction)]
@@ -47,20 +69,7 @@ def search_all(
     return found
 
 
-@torch.no_grad()
-def generate(
-    models: Sequence[CaptionModel],
-    features: Features,
-    settings: DecodeSettings,
-    cider: CiderD | None = None,
-    as_words: AsWords = list,
-) -> list[list[Hypothesis]]:
-    """Each image's candidates from all directions, best first. Several models are an ensemble."""
-    ensembles = encode(models, features, settings.weights)
-    found = search_all(ensembles, settings).values()
-    if not found:
-        raise SettingsError(f"decode.direction: this model has no {settings.direction} decoder")
-    candidates = [[h for beam in beams for h in beam] for beams in zip(*found, strict=True)]
-    if not all(candidates):
-        raise CaptionerError("the model gives no finite probabilities; its weights have diverged")
-    return rank(candidates, ensembles, settings, cider, as_words)
+def begin(ensembles: Sequence[Ensemble], settings: DecodeSettings) -> Search:
+    """One search for ensembles that can be joined, before its first step."""
+    method = BeamSearch if settings.method == "beam" else Sampling
+    return method(reduce(Ensemble.join, ensembles), settings)

@@ -5,21 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from captioner.data.features import Features
-from captioner.decoding.ensemble import encode
+from captioner.decoding.ensemble import Ensembles
 from captioner.decoding.hypotheses import Hypothesis, in_reading_order
-from captioner.models.interface import CaptionModel
 
 
 @torch.no_grad()
-def token_log_probs(
-    models: Sequence[CaptionModel],
-    features: Features,
-    captions: Sequence[Hypothesis],
-    weights: Sequence[float] = (),
-) -> list[np.ndarray]:
+def token_log_probs(ensembles: Ensembles, captions: Sequence[Hypothesis]) -> list[np.ndarray]:
     """For each image's caption, [tokens] under the decoder that wrote it. The end token is last."""
-    ensembles, found = encode(models, features, weights), {}
+    found = {}
     ends = np.cumsum([caption.tokens for caption in captions])[:-1]
     for direction in {caption.direction for caption in captions}:
         values, _ = ensembles[direction].token_log_probs([[c.words] for c in captions])

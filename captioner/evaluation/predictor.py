@@ -3,9 +3,9 @@
 import functools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +13,12 @@ import torch
 from captioner.data.features import Features, RecordSource, load_batches
 from captioner.decoding import DecodeSettings, Hypothesis, generate
 from captioner.decoding.attention import attention_weights
+from captioner.decoding.ensemble import Ensembles, encode
+from captioner.decoding.generation import decode
 from captioner.decoding.probabilities import token_log_probs
+from captioner.decoding.ranking import AsWords
 from captioner.devices import pick_device, seed_generators
+from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel
 from captioner.runs import Run
 from captioner.runs.folder import ModelFiles, RunPaths, run_paths
@@ -28,6 +32,14 @@ logger = logging.getLogger(__name__)
 # The most images, and the most hypotheses, in a batch whose size nobody chose. A GPU takes as
 # many launches for a large batch as for a small one; a CPU gains nothing from a large one.
 _GPU_BATCH, _OTHER_BATCH = (250, 2000), (50, 1000)
+
+
+class Explained(NamedTuple):
+    """An image's candidates, best first, and how the best one was written."""
+
+    candidates: list[Hypothesis]
+    log_probs: np.ndarray  # [tokens], in reading order, with the end token last
+    attention: np.ndarray | None  # see `Predictor.attention`
 
 
 @dataclass(frozen=True)
@@ -63,13 +75,17 @@ class Predictor:
 
     def __call__(self, features: Features) -> list[list[Hypothesis]]:
         """Each image's candidates, best first."""
-        cider = self.runs[0].cider if self.settings.ranking == "consensus" else None
-        width = "samples" if self.settings.method == "sample" else "beam"
-        with explaining_memory(
-            f"lower decode.{width} (now {self.settings.hypotheses}), or runtime.decode_batch_size"
-        ):
-            as_words = self.runs[0].as_words if cider else list
-            return generate(self.models, features, self.settings, cider, as_words)
+        with self._within_memory():
+            return generate(self.models, features, self.settings, *self._consensus())
+
+    def explain(self, features: Features, *, attention: bool = False) -> list[Explained]:
+        """The same candidates, with the best one's probabilities. Each model encodes once."""
+        with self._within_memory():
+            ensembles = encode(self.models, features, self.settings.weights)
+            found = decode(ensembles, self.settings, *self._consensus())
+            best = [candidates[0] for candidates in found]
+            maps = self._attention(ensembles, features, best) if attention else [None] * len(best)
+            return [*map(Explained, found, token_log_probs(ensembles, best), maps)]
 
     @property
     def device(self) -> torch.device:
@@ -100,21 +116,9 @@ class Predictor:
     def text(self, hypothesis: Hypothesis) -> str:
         return self.runs[0].codec.decode(hypothesis.words)
 
-    def token_log_probs(
-        self, features: Features, captions: Sequence[Hypothesis]
-    ) -> list[np.ndarray]:
-        """[tokens] for each image, in reading order, with the end token last."""
-        return token_log_probs(self.models, features, captions, self.settings.weights)
-
     def attention(self, features: Features, captions: Sequence[Hypothesis]) -> list[np.ndarray]:
         """The first model's, [words, vectors] for each image. A word's is its pieces' mean."""
-        if note := self.models[0].attention_note:
-            _say_once(f"{self.runs[0].record.model}: {note}")
-        by_token = attention_weights(self.models[0], features, captions)
-        return [
-            np.stack([rows[word.tokens].mean(0) for word in self.runs[0].codec.words(c.words)])
-            for rows, c in zip(by_token, captions, strict=True)
-        ]
+        return self._attention(encode(self.models[:1], features), features, captions)
 
     def caption_stored(
         self, store: RecordSource[str], keys: Sequence[str], batch_size: int
@@ -131,6 +135,29 @@ class Predictor:
                     f"{store.path}: its {view} view is from another extractor than that of "
                     f"{self.runs[0].path} ({'; '.join(differences)})"
                 )
+
+    def _attention(
+        self, ensembles: Ensembles, features: Features, captions: Sequence[Hypothesis]
+    ) -> list[np.ndarray]:
+        if note := self.models[0].attention_note:
+            _say_once(f"{self.runs[0].record.model}: {note}")
+        by_token = attention_weights(ensembles, features, captions)
+        return [
+            np.stack([rows[word.tokens].mean(0) for word in self.runs[0].codec.words(c.words)])
+            for rows, c in zip(by_token, captions, strict=True)
+        ]
+
+    def _consensus(self) -> tuple[CiderD | None, AsWords]:
+        """Only that ranking reads the run's n-gram frequencies."""
+        if self.settings.ranking != "consensus":
+            return None, list
+        return self.runs[0].cider, self.runs[0].as_words
+
+    def _within_memory(self) -> AbstractContextManager[None]:
+        width = "samples" if self.settings.method == "sample" else "beam"
+        return explaining_memory(
+            f"lower decode.{width} (now {self.settings.hypotheses}), or runtime.decode_batch_size"
+        )
 
 
 @contextmanager

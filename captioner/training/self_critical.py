@@ -11,7 +11,7 @@ from torch import Tensor
 from captioner.data.features import Features
 from captioner.data.sentences import Direction, Sentences, Words
 from captioner.decoding import DecodeSettings
-from captioner.decoding.ensemble import Ensemble, encode
+from captioner.decoding.ensemble import Ensembles, encode
 from captioner.decoding.generation import search_all
 from captioner.decoding.ranking import AsWords
 from captioner.metrics.cider import CiderD
@@ -119,7 +119,7 @@ class SelfCritical:
         return [own - sum(baseline) / len(baseline) for own in rewards]
 
 
-def _draw(ensembles: Mapping[Direction, Ensemble], settings: DecodeSettings) -> Drawn:
+def _draw(ensembles: Ensembles, settings: DecodeSettings) -> Drawn:
     found = search_all(ensembles, settings)
     if not all(map(all, found.values())):
         raise FloatingPointError

@@ -11,9 +11,8 @@ from captioner.evaluation.predictor import Predictor, seeded
 from extract.base.errors import CaptionerError
 from extract.store import FeatureStore
 from pipelines.batch.sources import Item
-from pipelines.captions import Caption
+from pipelines.captions import Caption, make_caption
 from pipelines.engines.interface import About
-from pipelines.engines.on_torch import as_captions
 
 
 class StoreWorker:
@@ -41,7 +40,9 @@ class StoreWorker:
         keys = [item.name for item, view in zip(items, lacking, strict=True) if not view]
         batches = [keys[start : start + size] for start in range(0, len(keys), size)]
         loaded = load_batches(self._records, batches, [*predictor.views], predictor.device)
-        captions = (c for batch in loaded for c in as_captions(predictor, batch, predictor(batch)))
+        explained = (found for features in loaded for found in predictor.explain(features))
+        codec = predictor.runs[0].codec
+        captions = (make_caption(codec, found.candidates, found.log_probs) for found in explained)
         with seeded(self._seed + items[0].position, predictor.device):
             for view in lacking:
                 yield f"the store lacks its {view} view" if view else next(captions)

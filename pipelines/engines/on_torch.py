@@ -7,9 +7,8 @@ from typing import Any
 
 from PIL.Image import Image
 
-from captioner.data.features import Features, RelatedRecord, stack_records, to_device
+from captioner.data.features import RelatedRecord, stack_records, to_device
 from captioner.data.relations import RelationsFile
-from captioner.decoding import Hypothesis
 from captioner.evaluation.inputs import find_relations
 from captioner.evaluation.predictor import Predictor, seeded
 from extract import settings as extract_settings
@@ -21,7 +20,7 @@ from extract.extractor import Extractor, Prepared
 from extract.spec import ExtractorSpec
 from extract.store import ViewInfo, ViewRecord
 from extract.store.records import rounded
-from pipelines.attention import Attention, place_attention
+from pipelines.attention import place_attention
 from pipelines.captions import Caption, make_caption
 from pipelines.engines.interface import About, Pending
 
@@ -57,16 +56,15 @@ class TorchEngine:
                 for image, record in zip(images, records[view], strict=True)
             ]
         features = to_device(stack_records(records, views), predictor.device)
-        found = predictor(features)
-        maps: list[Attention | None] = [None] * len(images)
-        if attention:
-            view = predictor.models[0].views[0]
-            weights = predictor.attention(features, [best for best, *_ in found])
-            maps = [
-                place_attention(view, self._extractor.spec.views[view], rows, r.boxes, image.size)
-                for image, r, rows in zip(images, records[view], weights, strict=True)
-            ]
-        return as_captions(predictor, features, found, maps)
+        view, captions = predictor.models[0].views[0], []
+        info, codec = self._extractor.spec.views[view], predictor.runs[0].codec
+        explained = predictor.explain(features, attention=attention)
+        for image, record, found in zip(images, records[view], explained, strict=True):
+            placed = None
+            if found.attention is not None:
+                placed = place_attention(view, info, found.attention, record.boxes, image.size)
+            captions.append(make_caption(codec, found.candidates, found.log_probs, placed))
+        return captions
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         return seeded(seed, self.predictor.device)
@@ -82,17 +80,6 @@ class TorchEngine:
         with explaining_memory(f"the network of {view} needs more; try another --device"):
             records = self._extractor.run(view, inputs)
         return [rounded(record, self.predictor.views[view].dtype) for record in records]
-
-
-def as_captions(
-    predictor: Predictor,
-    features: Features,
-    found: Sequence[Sequence[Hypothesis]],
-    maps: Sequence[Attention | None] = (),
-) -> list[Caption]:
-    log_probs = predictor.token_log_probs(features, [best for best, *_ in found])
-    each = zip(found, log_probs, maps or [None] * len(found), strict=True)
-    return [make_caption(predictor.runs[0].codec, *parts) for parts in each]
 
 
 def rebuild_extractor(

@@ -152,6 +152,11 @@ def test_total_and_per_token_ranking():
     assert rank([[short, long]], {}, DecodeSettings(ranking="per-token")) == [[long, short]]
 
 
+def test_of_equal_scores_the_likelier_sentence_comes_first():
+    short, long = Hypothesis((2,), -2.0, "forward"), Hypothesis((2, 3, 4), -4.0, "forward")
+    assert rank([[long, short]], {}, DecodeSettings(ranking="per-token")) == [[short, long]]
+
+
 def test_joint_ranking_asks_both_decoders_per_token():
     model, features = build("bitmulv", sharpen=2), random_features(keep=[1])
     [found] = generate([model], features, DecodeSettings(ranking="joint", max_words=5))
@@ -161,6 +166,7 @@ def test_joint_ranking_asks_both_decoders_per_token():
     ]
     assert Counter(h.direction for h in found) == {"forward": 3, "backward": 3}
     assert scores == sorted(scores, reverse=True)
+    assert [2 * h.score for h in found] == pytest.approx(scores, abs=1e-4)
     assert [found] != generate([model], features, DecodeSettings(ranking="per-token", max_words=5))
 
 
@@ -180,8 +186,9 @@ def test_consensus_is_expected_cider_against_the_others():
 def test_backward_attention_is_given_in_reading_order():
     model, features = build("bitmulv", sharpen=2), random_features(keep=[1])
     model.decoders[1].load_state_dict(model.decoders[0].state_dict())
-    [forward] = attention_weights(model, features, [Hypothesis((2, 3, 4), -math.pi, "forward")])
-    [backward] = attention_weights(model, features, [Hypothesis((4, 3, 2), -math.pi, "backward")])
+    encoded = ensemble.encode([model], features)
+    [forward] = attention_weights(encoded, features, [Hypothesis((2, 3, 4), -math.pi, "forward")])
+    [backward] = attention_weights(encoded, features, [Hypothesis((4, 3, 2), -math.pi, "backward")])
     np.testing.assert_allclose(backward, forward[::-1])
     assert not np.allclose(backward, forward)
 

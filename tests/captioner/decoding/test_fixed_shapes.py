@@ -58,10 +58,10 @@ def test_captions_and_attention_are_the_same(name, method, as_on_an_accelerator)
     )
     expected = generate([model], features, settings)
     best = [image[0] for image in expected]
-    weights = attention_weights(model, features, best)
+    weights = attention_weights(encode([model], features), features, best)
     as_on_an_accelerator()
     assert_same(generate([model], features, settings), expected)
-    assert_close(attention_weights(model, features, best), weights)
+    assert_close(attention_weights(encode([model], features), features, best), weights)
 
 
 @pytest.mark.parametrize("partner", ["bitmulv", "lbpf"])

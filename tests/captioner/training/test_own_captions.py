@@ -11,6 +11,7 @@ from tokenizers import implementations
 
 from captioner.data.features import load_batches
 from captioner.decoding.attention import attention_weights
+from captioner.decoding.ensemble import encode
 from captioner.evaluation import Predictor, evaluate
 from captioner.metrics.cider import CiderD
 from captioner.recipes import model_names
@@ -101,7 +102,7 @@ def test_attention_is_by_word(learned):
         product("red", "dog").split()
     )
     [by_word] = predictor.attention(features, [best])
-    [by_piece] = attention_weights(predictor.models[0], features, [best])
+    [by_piece] = attention_weights(encode(predictor.models, features), features, [best])
     pieces = len(learned.codec.split("€."))
     assert len(by_word) == 6 < len(by_piece) and pieces > 1
     np.testing.assert_allclose(by_word[-1], by_piece[-pieces:].mean(0))
