@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,14 +17,13 @@ from captioner.models.interface import (
     State,
     StepOptions,
 )
-from captioner.models.layers.attention import AttentionOnAttention, KeysValues, MultiHeadAttention
+from captioner.models.layers.attention import AttentionOnAttention, MultiHeadAttention
 from captioner.models.layers.compiling import RowWiseBlock
 from captioner.models.layers.dropout import Dropout
 from captioner.models.layers.embedding import WordEmbedding, WordScores, rectified
 from captioner.models.layers.features import projection
-from captioner.models.layers.linear import Linear
-from captioner.models.layers.lstm import LstmUpdate
-from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder
+from captioner.models.layers.lstm_decoder import Context, LstmDecoder
+from captioner.models.layers.recurrent_decoder import Recurrence
 from extract.base.settings import require
 
 
@@ -40,11 +38,6 @@ class Settings(ModelSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.width % self.heads == 0, "heads must divide the width")
-
-
-class _Context(NamedTuple):
-    image: KeysValues
-    mean: Tensor  # [images, width]
 
 
 class Model(CaptionModel):
@@ -93,41 +86,31 @@ class _RefinerLayer(nn.Module):
         return vectors.with_rows(vectors.rows + self.dropout(self.gate(attended, normed.rows)))
 
 
-class _Decoder(RecurrentDecoder):
+class _Decoder(LstmDecoder):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
-        super().__init__()
         width = settings.width
-        self.embedding = rectified(WordEmbedding(sizes, width), settings.dropout)
-        # The LSTM, cut by input so that only the recurrent part runs at every step.
-        self.word_gates = Linear(width, 4 * width)
-        self.recurrent_gates = Linear(2 * width, 4 * width)
-        nn.init.uniform_(self.recurrent_gates.weight, -(width**-0.5), width**-0.5)  # as LSTMCell
-        self.lstm_update = LstmUpdate()
+        super().__init__(rectified(WordEmbedding(sizes, width), settings.dropout), width)
         self.norm = _UnbiasedLayerNorm(width)
         self.attention = _attention(settings)
         self.gate = AttentionOnAttention(width)
         self.dropout = Dropout(settings.dropout)
         self.output = WordScores(width, sizes.vocabulary)
 
-    def prepare(self, memory: Vectors) -> _Context:
-        return _Context(self.attention.keys_values(memory), memory.mean())
+    def prepare(self, memory: Vectors) -> Context:
+        return self.context(self.attention.keys_values(memory), memory.mean())
 
-    def start(self, context: _Context, rows: Packing) -> State:
-        zeros = context.mean.new_zeros(len(rows), context.mean.shape[1])
+    def start(self, context: Context, rows: Packing) -> State:
+        zeros = context.mean.new_zeros(len(rows), self.width)
         return dict.fromkeys(["hidden", "cell", "gated"], zeros)
 
-    def inputs(self, context: _Context, tokens: Tensor, images: Tensor) -> Tensor:
-        return self.word_gates(self.embedding(tokens))
-
     def recur(
-        self, context: _Context, state: State, inputs: Tensor, rows: Packing, options: StepOptions
+        self, context: Context, state: State, inputs: Tensor, rows: Packing, options: StepOptions
     ) -> Recurrence:
         seen = context.mean.index_select(0, rows.group) + self.dropout(state["gated"])
-        gates = self.recurrent_gates(torch.cat([seen, state["hidden"]], -1))
-        hidden, cell = self.lstm_update(inputs, state["cell"], gates)
+        hidden, cell = self.lstm(inputs, seen, (state["hidden"], state["cell"]))
         query = Vectors(self.norm(hidden), rows)
-        gated = self.gate(self.attention(query, context.image), hidden)
-        weights = self.attention.weights(query, context.image) if options.attention else None
+        gated = self.gate(self.attention(query, context.source), hidden)
+        weights = self.attention.weights(query, context.source) if options.attention else None
         return Recurrence({"hidden": hidden, "cell": cell, "gated": gated}, gated, weights)
 
     def logits(self, output: Tensor) -> Tensor:

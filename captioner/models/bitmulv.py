@@ -5,19 +5,14 @@ PRCV 2022. Equation numbers are the paper's.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, cast
+from typing import ClassVar
 
 from torch import Tensor, nn
 
 from captioner.data.features import Features
 from captioner.data.packing import Vectors
 from captioner.models.interface import CaptionModel, Count, ModelSettings, Rate, Sizes, Views
-from captioner.models.layers.attention import (
-    AttentionOnAttention,
-    KeysValues,
-    MultiHeadAttention,
-    keys_values_of,
-)
+from captioner.models.layers.attention import AttentionOnAttention, MultiHeadAttention
 from captioner.models.layers.compiling import RowWiseBlock
 from captioner.models.layers.embedding import WordEmbedding, WordScores
 from captioner.models.layers.features import projection
@@ -29,6 +24,7 @@ from captioner.models.layers.transformer_decoder import (
     FeedForward,
     TransformerDecoder,
 )
+from captioner.models.layers.transformer_encoder import EncoderLayer, TransformerEncoder
 from extract.base.settings import require
 
 
@@ -59,47 +55,55 @@ class Settings(ModelSettings):
 class Model(CaptionModel):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
-        width = settings.width
+        width, dropout, norm = settings.width, settings.feature_dropout, settings.feature_norm
         self.projections = nn.ModuleDict(
-            {
-                view: projection(
-                    sizes.features[view],
-                    width,
-                    settings.feature_dropout,
-                    settings.feature_norm,
-                    relu=False,
-                )
-                for view in self.views
-            }
+            {v: projection(sizes.features[v], width, dropout, norm, relu=False) for v in self.views}
         )
-        self.encoder = nn.ModuleList(
+        self.encoder = TransformerEncoder(
             _EncoderLayer(settings) for _ in range(settings.encoder_layers)
         )
-        self.embedding = WordEmbedding(sizes, width, std=width**-0.5)
-        for _ in range(settings.directions):
-            layers = [_DecoderLayer(settings) for _ in range(settings.decoder_layers)]
-            output = WordScores(width, sizes.vocabulary)
-            parts = self.embedding.forward, layers, output, settings.dropout
-            self.decoders.append(
-                ForwardPredictingDecoder(
-                    *parts,
-                    ahead=WordScores(width, sizes.vocabulary),
-                    second_head=settings.second_head,
-                )
-                if settings.predict_forward
-                else TransformerDecoder(*parts)
-            )
+        self.embedding = WordEmbedding(sizes, width, std=width**-0.5)  # of both decoders
+        self.decoders.extend(self._decoder(settings, sizes) for _ in range(settings.directions))
 
     def encode(self, features: Features) -> Vectors:
-        primary, *others = (
-            features[view].with_rows(self.projections[view](features[view].rows))
-            for view in self.views
-        )
-        attentions = [cast(_EncoderLayer, layer).attention for layer in self.encoder]
-        grids = keys_values_of(attentions, others[0]) if others else [None] * len(attentions)
-        for layer, grid in zip(self.encoder, grids, strict=True):  # (9)
-            primary = layer(primary, grid)
-        return primary
+        views = [features[v].with_rows(self.projections[v](features[v].rows)) for v in self.views]
+        return self.encoder(*views)  # (9); a lone view attends to itself
+
+    def _decoder(self, settings: Settings, sizes: Sizes) -> TransformerDecoder:
+        layers = [_DecoderLayer(settings) for _ in range(settings.decoder_layers)]
+        output = WordScores(settings.width, sizes.vocabulary)
+        parts = self.embedding.forward, layers, output, settings.dropout
+        if not settings.predict_forward:
+            return TransformerDecoder(*parts)
+        ahead = WordScores(settings.width, sizes.vocabulary)
+        return ForwardPredictingDecoder(*parts, ahead=ahead, second_head=settings.second_head)
+
+
+class _EncoderLayer(EncoderLayer):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings.width, settings.heads, settings.attention_dropout)
+        self.fusion = _Fusion(settings)
+        if settings.orthogonal_start:
+            _start_orthogonal(self.attention, self.fusion, gain=4)
+
+    def forward(self, regions: Tensor, attend_to_grid: Attend) -> Tensor:
+        attended = attend_to_grid(regions)  # (4) to (6)
+        return self.fusion(attended, regions)  # (7), (8)
+
+
+class _DecoderLayer(DecoderLayer):
+    stackable = True
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings.width, settings.heads, settings.attention_dropout)
+        self.add = AddAndNorm(settings.width, settings.dropout)
+        self.fusion = _Fusion(settings)
+        if settings.orthogonal_start:
+            _start_orthogonal(self.image_attention, self.fusion, gain=2)
+
+    def forward(self, words: Tensor, attend_to_words: Attend, attend_to_image: Attend) -> Tensor:
+        words = self.add(words, attend_to_words(words))  # (10) to (12)
+        return self.fusion(attend_to_image(words), words)  # (13), (14)
 
 
 class _Fusion(RowWiseBlock):
@@ -131,34 +135,3 @@ def _start_orthogonal(attention: MultiHeadAttention, fusion: _Fusion, gain: floa
     output = attention.get_parameter("output.weight").data
     for matrix, scale in ((values, 1), (output, 1), (information, gain)):
         matrix.copy_(nn.init.orthogonal_(matrix.new_empty(width, width)) * scale)
-
-
-class _EncoderLayer(nn.Module):
-    def __init__(self, settings: Settings) -> None:
-        super().__init__()
-        self.attention = MultiHeadAttention(
-            settings.width, settings.heads, settings.attention_dropout
-        )
-        self.fusion = _Fusion(settings)
-        if settings.orthogonal_start:
-            _start_orthogonal(self.attention, self.fusion, gain=4)
-
-    def forward(self, regions: Vectors, grid: KeysValues | None) -> Vectors:
-        """(4) to (6); a lone view attends to itself."""
-        attended = self.attention(regions, grid) if grid else self.attention.among(regions)
-        return regions.with_rows(self.fusion(attended, regions.rows))  # (7), (8)
-
-
-class _DecoderLayer(DecoderLayer):
-    stackable = True
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings.width, settings.heads, settings.attention_dropout)
-        self.add = AddAndNorm(settings.width, settings.dropout)
-        self.fusion = _Fusion(settings)
-        if settings.orthogonal_start:
-            _start_orthogonal(self.image_attention, self.fusion, gain=2)
-
-    def forward(self, words: Tensor, attend_to_words: Attend, attend_to_image: Attend) -> Tensor:
-        words = self.add(words, attend_to_words(words))  # (10) to (12)
-        return self.fusion(attend_to_image(words), words)  # (13), (14)

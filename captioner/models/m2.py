@@ -74,9 +74,8 @@ class Model(CaptionModel):
 class _MemoryAttention(MultiHeadAttention):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings.width, settings.heads, 0)
-        bound = math.sqrt(
-            6 / ((settings.memories + 1) * settings.width)
-        )  # Xavier's, as theirs gets
+        # Xavier's, as the authors' get.
+        bound = math.sqrt(6 / ((settings.memories + 1) * settings.width))
         shape = 2, settings.memories, settings.width
         self.memories = nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
 

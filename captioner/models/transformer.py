@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from captioner.data.features import Features
 from captioner.data.packing import Vectors
 from captioner.models.interface import CaptionModel, Count, ModelSettings, Rate, Sizes
-from captioner.models.layers.attention import MultiHeadAttention
 from captioner.models.layers.dropout import Dropout
 from captioner.models.layers.embedding import WordEmbedding, WordScores
 from captioner.models.layers.features import projection
@@ -19,6 +18,7 @@ from captioner.models.layers.transformer_decoder import (
     TransformerDecoder,
     xavier_start,
 )
+from captioner.models.layers.transformer_encoder import EncoderLayer, TransformerEncoder
 from extract.base.settings import require
 
 
@@ -44,7 +44,7 @@ class Model(CaptionModel):
         width = settings.width
         shape = sizes.features[self.views[0]], width
         self.projection = projection(*shape, settings.feature_dropout, settings.feature_norm)
-        self.encoder = nn.ModuleList(
+        self.encoder = TransformerEncoder(
             _EncoderLayer(settings) for _ in range(settings.encoder_layers)
         )
         self.norm = nn.LayerNorm(width)
@@ -66,24 +66,20 @@ class Model(CaptionModel):
 
     def encode(self, features: Features) -> Vectors:
         vectors = features[self.views[0]]
-        vectors = vectors.with_rows(self.projection(vectors.rows))
-        for layer in self.encoder:
-            vectors = layer(vectors)
+        vectors = self.encoder(vectors.with_rows(self.projection(vectors.rows)))
         return vectors.with_rows(self.norm(vectors.rows))
 
 
-class _EncoderLayer(nn.Module):
+class _EncoderLayer(EncoderLayer):
     def __init__(self, settings: Settings) -> None:
-        super().__init__()
-        self.attention = MultiHeadAttention(settings.width, settings.heads, settings.dropout)
+        super().__init__(settings.width, settings.heads, settings.dropout)
         self.feed_forward = FeedForward(settings.width, settings.inner_width, settings.dropout)
         self.norms = nn.ModuleList(nn.LayerNorm(settings.width) for _ in range(2))
         self.dropout = Dropout(settings.dropout)
 
-    def forward(self, vectors: Vectors) -> Vectors:
-        normed = vectors.with_rows(self.norms[0](vectors.rows))
-        rows = vectors.rows + self.dropout(self.attention.among(normed))
-        return vectors.with_rows(rows + self.dropout(self.feed_forward(self.norms[1](rows))))
+    def forward(self, rows: Tensor, attend: Attend) -> Tensor:
+        rows = rows + self.dropout(attend(self.norms[0](rows)))
+        return rows + self.dropout(self.feed_forward(self.norms[1](rows)))
 
 
 class _DecoderLayer(DecoderLayer):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
@@ -24,13 +24,14 @@ from captioner.models.interface import (
     StepOptions,
 )
 from captioner.models.layers import lookahead
-from captioner.models.layers.attention import AdditiveAttention, AdditiveSource
+from captioner.models.layers.attention import AdditiveAttention
 from captioner.models.layers.dropout import Dropout
 from captioner.models.layers.embedding import WordEmbedding, WordScores, rectified
 from captioner.models.layers.features import projection
 from captioner.models.layers.linear import Linear
-from captioner.models.layers.lstm import LstmCell, LstmUpdate
-from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder
+from captioner.models.layers.lstm import LstmCell
+from captioner.models.layers.lstm_decoder import Context, LstmDecoder
+from captioner.models.layers.recurrent_decoder import Recurrence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +45,6 @@ class Settings(ModelSettings):
 class _Memory(NamedTuple):
     vectors: Vectors
     mean: Tensor  # [images, width]
-
-
-class _Context(NamedTuple):
-    source: AdditiveSource
-    mean_gates: Tensor  # [images, 4 x width]: the mean's part in the attention LSTM
 
 
 class Model(CaptionModel):
@@ -65,17 +61,13 @@ class Model(CaptionModel):
         return _Memory(vectors.with_rows(self.projection(vectors.rows)), mean)
 
 
-class _Decoder(RecurrentDecoder):
+class _Decoder(LstmDecoder):
+    """Its `lstm` is the attention LSTM, of the word, the image's mean and h2."""
+
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
-        super().__init__()
-        width = self.width = settings.width
-        self.embedding = rectified(WordEmbedding(sizes, width), settings.dropout)
-        # The attention LSTM, cut by input so that only the recurrent part runs at every step.
-        self.word_gates = Linear(width, 4 * width, bias=False)
-        self.mean_gates = Linear(width, 4 * width)
-        self.recurrent_gates = Linear(2 * width, 4 * width)
-        nn.init.uniform_(self.recurrent_gates.weight, -(width**-0.5), width**-0.5)  # as LSTMCell
-        self.lstm_update = LstmUpdate()
+        width = settings.width
+        embedding = rectified(WordEmbedding(sizes, width), settings.dropout)
+        super().__init__(embedding, width, reads_mean=True)
         self.attention = AdditiveAttention(width, settings.attention_width)
         self.language_lstm = LstmCell(2 * width, width)
         self.dropout = Dropout(settings.dropout)
@@ -86,22 +78,18 @@ class _Decoder(RecurrentDecoder):
         if settings.look_back:
             self.look_back = Linear(width, settings.attention_width, bias=False)
 
-    def prepare(self, memory: _Memory) -> _Context:
-        return _Context(self.attention.source(memory.vectors), self.mean_gates(memory.mean))
+    def prepare(self, memory: _Memory) -> Context:
+        return self.context(self.attention.source(memory.vectors), memory.mean)
 
-    def start(self, context: _Context, rows: Packing) -> State:
-        zeros = context.mean_gates.new_zeros(len(rows), self.width)
+    def start(self, context: Context, rows: Packing) -> State:
+        zeros = context.mean.new_zeros(len(rows), self.width)
         return dict.fromkeys(["h1", "c1", "h2", "c2", "att1", "att2"], zeros)
 
-    def inputs(self, context: _Context, tokens: Tensor, images: Tensor) -> Tensor:
-        return self.word_gates(self.embedding(tokens)) + context.mean_gates.index_select(0, images)
-
     def recur(
-        self, context: _Context, state: State, inputs: Tensor, rows: Packing, options: StepOptions
+        self, context: Context, state: State, inputs: Tensor, rows: Packing, options: StepOptions
     ) -> Recurrence:
         """The output is [h2], or [h2; c2; att2] when predicting forward."""
-        gates = self.recurrent_gates(torch.cat([state["h2"], state["h1"]], -1))
-        h1, c1 = self.lstm_update(inputs, state["c1"], gates)
+        h1, c1 = self.lstm(inputs, state["h2"], (state["h1"], state["c1"]))
         att1, weights = self._attend(h1, state["att1"], context, rows)  # (6)
         h2, c2 = self.language_lstm(torch.cat([h1, att1], -1), (state["h2"], state["c2"]))  # (7)
         new = {"h1": h1, "c1": c1, "h2": h2, "c2": c2, "att1": att1, "att2": state["att2"]}
@@ -113,7 +101,7 @@ class _Decoder(RecurrentDecoder):
     def logits(self, output: Tensor) -> Tensor:
         return self.logit1(self.dropout(output[:, : self.width]))  # (8)
 
-    def forward(self, context: _Context, sentences: Sentences) -> Prediction:
+    def forward(self, context: Context, sentences: Sentences) -> Prediction:
         if not self.logit2:
             return super().forward(context, sentences)
         outputs = self.unroll(context, sentences, StepOptions(lookahead=1.0))
@@ -125,7 +113,7 @@ class _Decoder(RecurrentDecoder):
         return lookahead.count_later(sentences) if self.logit2 else 0
 
     def step(
-        self, context: _Context, state: State, tokens: Tensor, rows: Packing, options: StepOptions
+        self, context: Context, state: State, tokens: Tensor, rows: Packing, options: StepOptions
     ) -> Step:
         if not (self.logit2 and options.lookahead):
             return super().step(context, state, tokens, rows, options)
@@ -136,7 +124,7 @@ class _Decoder(RecurrentDecoder):
         return Step(lookahead.mixed(p2, p3, tokens, options), new, weights)
 
     def _attend(
-        self, hidden: Tensor, previous: Tensor, context: _Context, rows: Packing
+        self, hidden: Tensor, previous: Tensor, context: Context, rows: Packing
     ) -> tuple[Tensor, Tensor]:
         looked_back = self.look_back(previous.detach()) if self.look_back else None  # (2), (3)
         return self.attention(hidden, context.source, rows, looked_back)

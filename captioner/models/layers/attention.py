@@ -129,7 +129,7 @@ def _mask(packing: Packing) -> Tensor | None:
 
 def _fused_attention(queries: Tensor, *others: Any) -> Tensor:
     """torch's, but never by cuDNN, which builds a plan for each new shape, where ours change with
-    every batch, and is reported to give NaN gradients under a mask (pytorch/pytorch#196678)."""
+    every batch, and is reported to give NaN gradients under a mask."""
     switched = queries.is_cuda and torch.backends.cuda.cudnn_sdp_enabled()
     if switched:
         torch.backends.cuda.enable_cudnn_sdp(False)

@@ -12,7 +12,7 @@ from captioner.data.sentences import Sentences
 from captioner.models.interface import Decoder, Prediction, State, Step, StepOptions
 from captioner.models.layers.launches import launch_bound
 from captioner.models.layers.linear import repeated_calls
-from captioner.models.layers.lstm import LstmUpdate as LstmUpdate
+from captioner.models.layers.lstm import LstmUpdate as LstmUpdate  # outside models import it here
 
 
 class Recurrence(NamedTuple):
