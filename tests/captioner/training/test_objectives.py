@@ -1,4 +1,4 @@
-"""The self-critical gradients, on a policy whose every derivative is known."""
+"""The objectives' losses and gradients, mostly on a policy whose every derivative is known."""
 
 import math
 from random import Random
@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from captioner.data.sentences import Sentences, oriented
+from captioner.decoding import DecodeSettings, generate
 from captioner.decoding.ensemble import encode
 from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel, Decoder, ModelSettings, Sizes
@@ -217,6 +218,19 @@ def test_predict_forward_adds_its_second_heads_cross_entropy_on_the_samples(weig
     assert_close(loss.detach(), weight * sum(terms) / len(terms))
 
 
+def test_predict_forward_draws_from_its_first_head_alone():
+    model = build("lbpf", vocabulary=6, sharpen=2)
+
+    def beam(lookahead):
+        settings = DecodeSettings(max_words=MAX_WORDS, lookahead=lookahead)
+        return [
+            {h.words for h in image} for image in generate([model], random_features(), settings)
+        ]
+
+    drawn = drawn_sentences(batch_of(model, "beam").sentences["forward"])
+    assert [*map(set, drawn)] == beam(0) != beam(0.5)
+
+
 def test_lbpfs_paper_recipe_sums_each_sample_and_averages_the_second_head():
     """Eq. 17 to 19, from the probabilities that decoding gives step by step."""
     paper = load_recipe("lbpf", "paper").settings.scst
@@ -238,6 +252,17 @@ def test_lbpfs_paper_recipe_sums_each_sample_and_averages_the_second_head():
     assert abs(sum(policy_terms)) > 0.1
     expected = sum(policy_terms) / 9 + sum(ahead_terms) / len(ahead_terms)
     assert_close(BatchLoss(model)(batch, count_terms(model, [batch])).detach(), expected)
+
+
+def test_cross_entropy_smooths_its_labels_as_its_settings_say():
+    model, captions = ToyPolicy(), {key: [(2, 3)] for key in KEYS}
+    objective = CrossEntropy(CrossEntropySettings(label_smoothing=0.3), captions)
+    batch = objective.prepare(model, KEYS, random_features(), 0)
+    terms = []
+    for decoder, words in zip(model.decoders, [(2, 3), (3, 2)], strict=True):
+        rows = decoder.table.log_softmax(1)[[END, *words]]
+        terms.append(-0.7 * rows[range(3), [*words, END]].mean() - 0.3 * rows.mean())
+    assert_close(BatchLoss(model)(batch, count_terms(model, [batch])), sum(terms) / 2)
 
 
 @pytest.mark.parametrize("probability", [0.0, 0.3, 1.0])
