@@ -10,13 +10,14 @@ from torch import Tensor
 
 from captioner.data.features import Features, RelatedRecord, stack_records, to_device
 from captioner.data.scene_graphs import SceneGraph, SceneGraphs
-from captioner.data.sentences import Direction, Sentences, Words, oriented
+from captioner.data.sentences import Sentences
 from captioner.decoding import DecodeSettings, generate
 from captioner.decoding.attention import attention_weights
 from captioner.decoding.ensemble import encode
 from captioner.models import CaptionModel, Sizes
 from captioner.recipes import Recipe, load_recipe
 from captioner.recipes.settings import CAPTIONS, PretrainingSettings
+from captioner.text.directions import Direction, Words, oriented
 from captioner.training.loss import BatchLoss, MicroBatch, count_terms
 from captioner.training.parameters import check_layer_names, freeze
 from extract.base.paths import PathLike

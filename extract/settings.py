@@ -10,7 +10,7 @@ GRID_SIDE = 7
 DEFAULT_BATCH_SIZES = {"cpu": 4, "cuda": 32, "mps": 8}
 
 Precision = Literal["float32", "tf32", "float16", "bfloat16", "int8"]
-Filter = Literal["own", "nearest", "bilinear", "bicubic", "lanczos"]
+Filter = Literal["own", "nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
 
 
 @dataclass(frozen=True, kw_only=True)

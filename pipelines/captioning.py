@@ -96,7 +96,12 @@ class Captioner:
         if exported := exported_among(paths):
             from pipelines.engines.on_onnx import OnnxEngine
 
-            unfit = {"another --run": len(paths) > 1, "--preset": preset, "--relations": relations}
+            unfit = {
+                "another --run": len(paths) > 1,
+                "--preset": preset,
+                "--model": model_file,
+                "--relations": relations,
+            }
             if extra := next((name for name, given in unfit.items() if given), None):
                 raise SettingsError(f"{exported.path}: is an ONNX bundle, and cannot take {extra}")
             captioner = cls.__new__(cls)

@@ -10,8 +10,6 @@ from captioner.data.packing import Packing
 from captioner.text.directions import Direction, Words, oriented
 from captioner.text.vocabulary import END
 
-__all__ = ["Direction", "Sentences", "Words", "oriented"]
-
 
 @dataclass(frozen=True)
 class Sentences:

@@ -11,10 +11,11 @@ from torch.nn import functional
 
 from captioner.data.features import Features, View
 from captioner.data.packing import Packing
-from captioner.data.sentences import Direction, Sentences, Words
+from captioner.data.sentences import Sentences
 from captioner.models.interface import CaptionModel, Decoder, State, StepOptions
 from captioner.models.layers.launches import aligned, full, launch_bound
 from captioner.models.layers.linear import one_cast
+from captioner.text.directions import Direction, Words
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,9 @@ from functools import reduce
 import torch
 
 from captioner.data.features import Features
-from captioner.data.sentences import Direction
 from captioner.decoding.beam import BeamSearch
+from captioner.decoding.cuda_graphs import replay
 from captioner.decoding.ensemble import Ensemble, Ensembles, encode
-from captioner.decoding.graphs import replay
 from captioner.decoding.hypotheses import Hypothesis, collect
 from captioner.decoding.ranking import AsWords, rank
 from captioner.decoding.sampling import Sampling
@@ -18,6 +17,7 @@ from captioner.decoding.settings import DecodeSettings
 from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel
 from captioner.models.layers.linear import repeated_calls
+from captioner.text.directions import Direction
 from extract.base.errors import CaptionerError, SettingsError
 
 

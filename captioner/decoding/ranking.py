@@ -48,12 +48,10 @@ def consensus_scores(sentences: Sequence[Words], cider: CiderD) -> list[float]:
     if len(sentences) == 1:
         return [0.0]
     # CIDEr-D is a mean over references, so a sentence's own part can be taken out again.
-    everyone, count = cider.prepare(sentences), len(sentences)
-    totals = {
-        words: count * cider.score(words, everyone) - cider.score(words, cider.prepare([words]))
-        for words in set(sentences)
-    }
-    return [totals[words] / (count - 1) for words in sentences]
+    groups, count = [sentences, *([words] for words in sentences)], len(sentences)
+    scores = cider.score_batch(groups, groups)
+    expected = (count * scores[:count] - scores[count:]) / (count - 1)
+    return expected.round(12).tolist()  # so that probability settles a tie, not rounding error
 
 
 def _best_first(ranked: Hypothesis) -> tuple[float, float]:

@@ -63,6 +63,7 @@ def compare(
     caption_column: str | None = None,
     language: str | None = None,
     group: bool = False,
+    relations: PathLike | None = None,
 ) -> list[Compared]:
     """Score run folders and results files on the same images.
 
@@ -80,6 +81,7 @@ def compare(
     runs = [path for path in dict.fromkeys(paths) if RunFolder.exists(path)]
     files = [path for path in dict.fromkeys(paths) if path not in runs]
     columns: dict[str, Any] = {"image_column": image_column, "caption_column": caption_column}
+    relations_of = relations_by_run(runs, relations)
 
     scored: dict[Path, ScoredResults] = {}
     source = None
@@ -101,6 +103,7 @@ def compare(
                 allow_seen=allow_seen,
                 model_file=model_file,
                 language=language,
+                relations=relations_of[run],
                 **columns,
             )
             done = evaluator.evaluate()
@@ -144,6 +147,14 @@ def compare(
             )
         )
     return compared
+
+
+def relations_by_run(runs: Sequence[Path], given: PathLike | None) -> dict[Path, PathLike | None]:
+    """The file goes to those that read relations, so that they can stand beside others."""
+    relating = [run for run in runs if "predicates" in RunFolder(run).stored.labels]
+    if given and not relating:
+        raise SettingsError("none of these runs reads relations; drop --relations")
+    return {run: given if run in relating else None for run in runs}
 
 
 def _grouped(paths: Sequence[Path], runs: Sequence[Path], group: bool) -> list[list[Path]]:

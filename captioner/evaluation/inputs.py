@@ -33,8 +33,7 @@ def find_input(run: Run, name: str, given: PathLike | None) -> Path:
     if path is None:
         raise CaptionerError(f"{run.path}: comes without its {name}; pass --{name}")
     if not path.exists():
-        cure = f"pass --{name}" + " to `evaluate`, or put them back" * (name == "relations")
-        raise CaptionerError(f"{run.path}: its {name} are no longer at {path}; {cure}")
+        raise CaptionerError(f"{run.path}: its {name} are no longer at {path}; pass --{name}")
     return path
 
 

@@ -27,6 +27,7 @@ def sweep(
     image_column: str | None = None,
     caption_column: str | None = None,
     language: str | None = None,
+    relations: PathLike | None = None,
 ) -> list[tuple[dict[str, Any], Evaluation]]:
     """Try every combination of decoding settings on the validation split; best CIDEr-D first.
 
@@ -47,6 +48,7 @@ def sweep(
         image_column=image_column,
         caption_column=caption_column,
         language=language,
+        relations=relations,
     )
     predictor, opened = evaluator.predictor, evaluator.predictor.runs[0]
     chosen = opened.choose_stage(predictor.stages[0])

@@ -16,12 +16,11 @@ from captioner.metrics.contract import (
     NBest,
     Scorer,
     Scores,
-    as_paths,
     require_english,
 )
 from extract.base.bulk import collector_paused
 from extract.base.errors import CaptionerError, examples
-from extract.base.paths import PathLike
+from extract.base.paths import PathLike, as_paths
 from extract.base.progress import activity
 from extract.base.text_files import parse_json, read_text
 

@@ -1,7 +1,6 @@
 """What a metric is given, and what it gives back."""
 
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ import numpy as np
 from captioner.data.caption_files import CaptionedImage
 from captioner.text.languages import ENGLISH, is_english
 from extract.base.errors import SettingsError
-from extract.base.paths import PathLike
 
 NBest = Mapping[Any, Sequence[str]]  # each image's raw captions, best first
 TrainingText = Mapping[Path, Sequence[Sequence[str]]]  # by file, each image's raw captions
@@ -67,10 +65,6 @@ class Metric:
     def prepare(self, scored: ImageSet) -> Scorer:
         """Read and check all that needs no captions, so that a fault costs no decoding."""
         raise NotImplementedError
-
-
-def as_paths(given: PathLike | Iterable[PathLike]) -> list[Path]:
-    return [*map(Path, [given] if isinstance(given, str | os.PathLike) else given)]
 
 
 def require_english(metric: str, language: str) -> None:

@@ -10,12 +10,12 @@ import numpy as np
 
 from captioner.data.unpaired import read_unpaired
 from captioner.metrics.bleu import bleu_from_statistics, bleu_statistics
-from captioner.metrics.contract import ImageSet, Metric, NBest, Scorer, Scores, as_paths
+from captioner.metrics.contract import ImageSet, Metric, NBest, Scorer, Scores
 from captioner.metrics.ngram_index import NgramIndex, split_joined
 from captioner.text.encoded import EncodedCaptions
 from captioner.text.languages import Tokenizer, tokenizer_for
 from extract.base.errors import SettingsError
-from extract.base.paths import PathLike
+from extract.base.paths import PathLike, as_paths
 from extract.base.progress import counted
 
 logger = logging.getLogger(__name__)

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from captioner.data.features import Features, View
 from captioner.data.packing import Packing
 from captioner.data.scene_graphs import SceneGraphs
-from captioner.data.sentences import Direction, Sentences
+from captioner.data.sentences import Sentences
 from captioner.models.layers.common_words import CommonWords
 from captioner.models.layers.compiling import compile_blocks
 from captioner.models.layers.embedding import WordEmbedding, WordScores
 from captioner.models.layers.features import Standardiser, without_some_cells
+from captioner.text.directions import Direction
 from extract.base.settings import require
 from extract.store import ViewInfo
 

@@ -6,13 +6,14 @@ from dataclasses import replace
 import torch
 
 from captioner.data.features import Features
-from captioner.data.sentences import Sentences, Words
+from captioner.data.sentences import Sentences
 from captioner.decoding.ensemble import Ensemble, SearchState, encode
 from captioner.decoding.sampling import draw
 from captioner.models import CaptionModel
 from captioner.models.interface import StepOptions
 from captioner.models.layers.linear import repeated_calls
 from captioner.recipes.settings import TeacherForcingSettings
+from captioner.text.directions import Words
 from captioner.training.loss import MicroBatch
 
 

@@ -14,12 +14,12 @@ from captioner.data.dataset import find_features, read_splits, with_split
 from captioner.data.features import RecordSource
 from captioner.data.glove import read_glove
 from captioner.data.relations import Linker, RelatedStore, RelationsFile
-from captioner.data.sentences import Words
 from captioner.data.unpaired import read_unpaired
 from captioner.decoding.settings import MAX_WORDS
 from captioner.recipes import TrainSettings
 from captioner.runs import Run
 from captioner.text.codec import CODEC_VERSION, WORDS, Codec, WordCodec
+from captioner.text.directions import Words
 from captioner.text.encoded import EncodedCaptions, SentencesByKey
 from captioner.text.languages import check_segmented, tokenizer_for
 from captioner.text.subwords import SubwordCodec

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from captioner.data.features import RecordSource
-from captioner.data.sentences import Words
 from captioner.recipes.settings import StageSettings
 from captioner.runs import Run
+from captioner.text.directions import Words
 from captioner.text.vocabulary import UNKNOWN
 from captioner.training.dataset import TrainingSet
 from extract.base.progress import activity, counted

@@ -25,13 +25,13 @@ from captioner.training import preparation, validation
 from captioner.training.calibration import initial_model
 from captioner.training.cross_entropy import CrossEntropy
 from captioner.training.dataset import TrainingSet
-from captioner.training.graphs import kept_graphs
 from captioner.training.log import Callback
 from captioner.training.loop import StageLoop
 from captioner.training.loss import Objective
 from captioner.training.pretraining import OwnObjective
 from captioner.training.process_group import ProcessGroup, deferred_signals, join_process_group
 from captioner.training.request import resolve_request
+from captioner.training.scene_graphs import kept_graphs
 from captioner.training.self_critical import Reward, SelfCritical
 from captioner.training.validation import Judge
 from extract.base.errors import SettingsError

@@ -15,10 +15,11 @@ from torch.nn import functional
 
 from captioner.data.features import Features
 from captioner.data.scene_graphs import SceneGraphs
-from captioner.data.sentences import Direction, Sentences
+from captioner.data.sentences import Sentences
 from captioner.models import CaptionModel
 from captioner.models.interface import Examples
 from captioner.models.layers.linear import one_cast
+from captioner.text.directions import Direction
 from captioner.text.vocabulary import END, UNKNOWN
 
 

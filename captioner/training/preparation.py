@@ -26,10 +26,10 @@ from captioner.text.subwords import SubwordCodec
 from captioner.text.tokenizer import TOKENIZER_VERSION
 from captioner.training.coverage import report_coverage
 from captioner.training.dataset import TrainingSet
-from captioner.training.graphs import keep_graphs
 from captioner.training.log import TENSORBOARD_FOLDER
 from captioner.training.new_codec import new_codec
 from captioner.training.request import Request, begun_run, refused_changes
+from captioner.training.scene_graphs import keep_graphs
 from captioner.training.warm_start import unfit_settings
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.files import remove_partial_files

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from captioner.data.features import Features
 from captioner.data.scene_graphs import SceneGraph, SceneGraphs
-from captioner.data.sentences import Sentences, Words
+from captioner.data.sentences import Sentences
 from captioner.models import CaptionModel
+from captioner.text.directions import Words
 from captioner.training.loss import MicroBatch
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from captioner.data.features import Features
-from captioner.data.sentences import Direction, Sentences, Words
+from captioner.data.sentences import Sentences
 from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import Ensembles, encode
 from captioner.decoding.generation import search_all
@@ -18,6 +18,7 @@ from captioner.metrics.cider import CiderD
 from captioner.metrics.endings import BAD_ENDINGS
 from captioner.models import CaptionModel
 from captioner.recipes.settings import SelfCriticalSettings
+from captioner.text.directions import Direction, Words
 from captioner.text.vocabulary import END, Vocabulary
 from captioner.training.loss import MicroBatch
 

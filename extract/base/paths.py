@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
@@ -13,6 +14,10 @@ IMAGE_SUFFIXES = frozenset(
     | {".webp", ".avif", ".heic", ".heif", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm", ".jxl"}
 )
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def as_paths(given: PathLike | Iterable[PathLike]) -> list[Path]:
+    return [*map(Path, [given] if isinstance(given, str | os.PathLike) else given)]
 
 
 def printable(path: Path | str) -> str:

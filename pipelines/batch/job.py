@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from captioner.metrics.contract import as_paths
 from captioner.runs.folder import ModelFiles, RunPaths
 from extract.base.errors import SettingsError
 from extract.base.outputs import claim_output
-from extract.base.paths import PathLike, printable
+from extract.base.paths import PathLike, as_paths, printable
 from extract.base.progress import counted, counting
 from pipelines.batch.journal import Journal, journal_path, open_journal
 from pipelines.batch.resuming import Output

@@ -5,11 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from captioner.metrics.contract import as_paths
 from captioner.runs import RunFolder
 from extract.base.files import atomic_write
 from extract.base.outputs import OutputError
-from extract.base.paths import sha256_of
+from extract.base.paths import as_paths, sha256_of
 from pipelines.batch.journal import Journal
 from pipelines.batch.worker import Setup
 from pipelines.bundles.manifest import Bundle

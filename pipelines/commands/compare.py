@@ -22,6 +22,7 @@ from pipelines.commands._shared import (
     json_option,
     model_file_option,
     printable,
+    relations_option,
 )
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 @language_option()
 @metric_options
 @click.option("--features", type=PATH, help="A feature store in place of the runs' own.")
+@relations_option
 @click.option("--stage", type=click.Choice(["xe", "scst"]), help="Which weights of the runs.")
 @click.option(
     "--group",

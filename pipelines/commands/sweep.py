@@ -17,6 +17,7 @@ LOOKAHEADS = "decode.lookahead=0,0.1,0.3,0.5,0.7,1"
 @_shared.stage_option
 @_shared.features_option
 @_shared.captions_option
+@_shared.relations_option
 @_shared.column_options
 @language_option()
 @_shared.device_option

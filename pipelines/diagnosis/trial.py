@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from captioner.data.features import Features, stack_features, to_device
-from captioner.data.sentences import Words
 from captioner.decoding import generate
 from captioner.devices import autocast_dtype
 from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel, Sizes
 from captioner.recipes import TrainSettings, load_recipe
+from captioner.text.directions import Words
 from captioner.text.vocabulary import END, Vocabulary
 from captioner.training.cross_entropy import CrossEntropy
 from captioner.training.process_group import ProcessGroup

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from captioner.evaluation import Evaluator
+from captioner.evaluation.comparison import relations_by_run
 from captioner.evaluation.leakage import Seen
 from captioner.metrics import DEFAULT_METRICS, METRICS, check_metrics
 from captioner.metrics.scoring import FEW_IMAGES_FOR_CIDER
@@ -86,13 +87,11 @@ def write_report(
     )
     records = {run: RunFolder(run).stored for run in paths}
     inputs = [path for record in records.values() for path in record.inputs.values()]
-    relating = [run for run in paths if "predicates" in records[run].labels]
-    if relations and not relating:
-        raise SettingsError("none of these runs reads relations; drop --relations")
+    relations_of = relations_by_run(paths, relations)
     with claim_output(out, inputs=[captions, relations, *inputs]):
         entrants: list[scores.Entrant] = []
         for name, path in zip(_short_names(paths), paths, strict=True):
-            its = relations if path in relating else None
+            its = relations_of[path]
             entrants.append(_enter(name, open_run(path, relations=its), entrants, shown, pictures))
         pictures.warn()
         result = ReportResult(

@@ -102,7 +102,7 @@ def test_files_are_neither_missed_nor_ignored_nor_changed_in_silence(data, tmp_p
         evaluate(run, "test")
 
 
-def test_a_report_gives_moved_relations_to_the_runs_that_read_them(data, tmp_path):
+def test_moved_relations_are_given_to_the_runs_that_read_them(data, tmp_path):
     files = side_files(data[1], "gcn-lstm", semantic=True)
     semantic = train_tiny(*data, tmp_path / "semantic", "gcn-lstm", options=files, **SEMANTIC).run
     spatial = train_tiny(*data, tmp_path / "spatial", "gcn-lstm").run
@@ -113,6 +113,13 @@ def test_a_report_gives_moved_relations_to_the_runs_that_read_them(data, tmp_pat
     result = run_command(*line, "--run", semantic, "--relations", moved)
     assert json.loads(result.stdout)["scores"] == expected
     assert "drop --relations" in error_of(*line, "--relations", moved, status=2)
+    compared = run_command(
+        "compare", spatial, semantic, "--split=val", "--relations", moved, "--json"
+    )
+    swept = run_command("sweep", "decode.beam=3", "--run", semantic, "--relations", moved, "--json")
+    cider = pytest.approx(expected["semantic"]["CIDEr"])
+    assert json.loads(compared.stdout)["systems"][1]["scores"]["CIDEr"]["value"] == cider
+    assert json.loads(swept.stdout)[0]["CIDEr"] == cider
 
 
 @pytest.mark.parametrize("name", ["lstm-a", "gcn-lstm", "sgae", "rfnet", "arnet", "m2"])

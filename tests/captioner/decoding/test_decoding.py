@@ -7,13 +7,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from captioner.data.sentences import oriented
 from captioner.decoding import DecodeSettings, Hypothesis, ensemble, generate
 from captioner.decoding.attention import attention_weights
 from captioner.decoding.ranking import consensus_scores, rank
 from captioner.decoding.sampling import draw, truncated
 from captioner.metrics.cider import CiderD
 from captioner.recipes import model_names
+from captioner.text.directions import oriented
 from captioner.text.vocabulary import END, UNKNOWN
 from extract.base.errors import SettingsError
 from tests.support.models import build, random_features, stepwise

@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from captioner.data.sentences import Sentences
-from captioner.decoding import DecodeSettings, generate, graphs
+from captioner.decoding import DecodeSettings, cuda_graphs, generate
 from captioner.decoding.attention import attention_weights
 from captioner.decoding.ensemble import encode
 from captioner.decoding.generation import begin
@@ -162,7 +162,7 @@ def test_a_captured_search_follows_new_batches_and_new_weights(name, cuda):
         with torch.no_grad():
             for parameter in model.parameters():
                 parameter.mul_(1.1)
-    assert len(graphs._kept[model]) == 1
+    assert len(cuda_graphs._kept[model]) == 1
 
 
 @pytest.mark.parametrize("method", ["greedy", "sample"])
@@ -183,7 +183,7 @@ def test_capture_in_half_precision_draws_the_same_words(name, method, cuda):
 
 
 def test_searches_of_several_shapes_take_turns_and_the_oldest_goes(cuda, monkeypatch):
-    monkeypatch.setattr(graphs, "MOST_KEPT", 2)
+    monkeypatch.setattr(cuda_graphs, "MOST_KEPT", 2)
     model = opinionated("bitmulv").to(cuda)
     for regions in [(3, 7), (20, 2), (5, 1), (4, 4, 5), (18, 3)]:
         features = random_features(regions, device=cuda)
@@ -191,7 +191,7 @@ def test_searches_of_several_shapes_take_turns_and_the_oldest_goes(cuda, monkeyp
         assert_same(
             generate([model], features, DecodeSettings(max_words=3, capture=True)), expected
         )
-    assert len(graphs._kept[model]) == 2
+    assert len(cuda_graphs._kept[model]) == 2
 
 
 def test_a_replayed_step_is_one_launch(standin):
@@ -237,7 +237,7 @@ def test_a_context_of_packed_vectors_and_a_state_that_hands_on_are_captured(cuda
         expected = generate([model], features, DecodeSettings(**METHODS["greedy"]))
         captured = DecodeSettings(**METHODS["greedy"], capture=True)
         assert_same(generate([model], features, captured), expected)
-    assert len(graphs._kept[model]) == 1
+    assert len(cuda_graphs._kept[model]) == 1
 
 
 def test_a_context_that_cannot_be_copied_is_refused(cuda):

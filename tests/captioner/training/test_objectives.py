@@ -9,7 +9,7 @@ from pycocoevalcap.cider.cider_scorer import CiderScorer
 from torch import nn
 from torch.testing import assert_close
 
-from captioner.data.sentences import Sentences, oriented
+from captioner.data.sentences import Sentences
 from captioner.decoding import DecodeSettings, generate
 from captioner.decoding.ensemble import encode
 from captioner.metrics.cider import CiderD
@@ -17,6 +17,7 @@ from captioner.models import CaptionModel, Decoder, ModelSettings, Sizes
 from captioner.models.interface import Prediction, Step
 from captioner.recipes import load_recipe
 from captioner.recipes.settings import CrossEntropySettings, SelfCriticalSettings, StageSettings
+from captioner.text.directions import oriented
 from captioner.text.vocabulary import END, UNKNOWN, Vocabulary
 from captioner.training.cross_entropy import CrossEntropy, with_sampled_inputs
 from captioner.training.loss import BatchLoss, count_terms
