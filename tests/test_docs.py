@@ -1,11 +1,13 @@
 """The manual agrees with the code, and with itself."""
 
+import os
 import re
 from pathlib import Path
 
 import pytest
 
 from docs.generate import pages
+from tests.support.walks import follow
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("captioner/*/*.md")]
@@ -29,3 +31,29 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", prose(target).lower())
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], link
+
+
+WALK = """Save this as `a.txt`:
+
+```text
+12 apples, and so on
+```
+
+```sh
+exit 1
+```
+
+```console
+$ cat \\
+    a.txt
+3 apples, ...
+$ true
+```
+"""
+
+
+def test_a_walk_fails_if_a_command_does_or_prints_something_else(tmp_path):
+    follow(WALK, tmp_path, os.environ, 60)
+    for old, new in [("3 apples", "3 pears"), ("$ true", "$ false"), ("$ true", "$ echo more")]:
+        with pytest.raises(AssertionError):
+            follow(WALK.replace(old, new), tmp_path, os.environ, 60)
