@@ -35,7 +35,7 @@ def area_under_curve(bad: np.ndarray, good: np.ndarray) -> float:
 
 @click.command()
 @click.argument("data", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--run", required=True)
+@click.option("--run", default="everyday", show_default=True)
 def main(data: Path, run: str) -> None:
     """On the validation split of coco7k, which is in DATA."""
     validation = Validation(data)

@@ -28,7 +28,7 @@ def engines(run: str, scratch: Path) -> Iterator[tuple[str, Captioner]]:
 
 @click.command()
 @click.argument("data", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--run", required=True)
+@click.option("--run", default="everyday", show_default=True)
 def main(data: Path, run: str) -> None:
     """On the validation split of coco7k, which is in DATA."""
     keep_freed_memory()

@@ -25,12 +25,14 @@ class DataSet(NamedTuple):
 
 
 _MODERN = {"preset": "modern"}
+_MODERN_INT8 = {"preset": "modern", "settings": {"precision": "int8"}}  # for a CPU
 _RESNET = {"views": ["resnet"], "settings": {"resnet.backbone": "resnet50.a1_in1k"}}
 DATA_SETS = {
     "coco7k": DataSet("dataset_coco7k.json", [_MODERN, _RESNET]),
     "coco7k-text": DataSet("dataset_coco7k.json", [_MODERN]),
     "everyday": DataSet("dataset_coco7k.json", [_MODERN]),
     "flickr8k": DataSet("Flickr8k.token.txt", [{"preset": "light"}]),
+    "flickr8k-modern": DataSet("Flickr8k.token.txt", [_MODERN_INT8]),
 }
 
 

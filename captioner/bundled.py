@@ -1,11 +1,16 @@
 """The runs that come with the package. Each has a folder here, with a model card."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from extract.base.paths import PathLike
 
 # What a user is told on loading each.
 NOTICES = {
+    "everyday": (
+        "Using the everyday model: it is small, knows what COCO's photographs show, and can name "
+        "things that are not there. `captioner train` makes your own, for --run."
+    ),
     "starter": (
         "Using the starter model: it is small, for research use, and knows little beyond people "
         "and dogs outdoors. `captioner train` makes your own, for --run."
@@ -22,3 +27,10 @@ def locate_run(path: PathLike) -> Path:
 
 def bundled_name(path: Path) -> str | None:
     return next((name for name, at in FOLDERS.items() if at.resolve() == path.resolve()), None)
+
+
+def default_run(setting_keys: Iterable[str]) -> Path:
+    """`everyday`, but for a call that can only mean `starter`, which programs may still rely on."""
+    starter = locate_run("starter")
+    sets_its_views = any(key.startswith(("regions.", "grid.")) for key in setting_keys)
+    return starter if sets_its_views or starter != FOLDERS["starter"] else FOLDERS["everyday"]

@@ -25,7 +25,7 @@ FROM base AS cpu
 RUN micromamba install --yes --name base \
         --channel conda-forge "detectron2=0.6=cpu*" openjdk=11 pip \
     && micromamba clean --all --yes
-RUN --mount=target=/source pip install --no-cache-dir "/source[excel,heic,java,parquet,server,tensorboard]" \
+RUN --mount=target=/source pip install --no-cache-dir "/source[excel,heic,java,onnx,parquet,server,tensorboard]" \
     && python -c "import detectron2._C"
 
 
@@ -34,6 +34,6 @@ FROM base AS cuda
 RUN CONDA_OVERRIDE_CUDA=12.9 micromamba install --yes --name base \
         --channel conda-forge "detectron2=0.6=cuda129*" openjdk=11 pip \
     && micromamba clean --all --yes
-RUN --mount=target=/source pip install --no-cache-dir "/source[excel,heic,java,parquet,server,tensorboard]" \
+RUN --mount=target=/source pip install --no-cache-dir "/source[excel,heic,java,onnx,parquet,server,tensorboard]" \
     && python -c "import detectron2._C, torch; assert torch.version.cuda"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -72,7 +72,7 @@ class ExtractSettings:
     """What all views share."""
 
     store: StoreSettings = field(default_factory=StoreSettings)
-    batch_size: int = 0  # 0 is 4 on a CPU and 32 on a GPU; halved whenever memory runs out
+    batch_size: int = 0  # 0 is 4 on a CPU, 32 on CUDA and 8 on mps; halved if memory runs out
     precision: Precision = "float32"  # of the networks; a view keeps to one
 
     def __post_init__(self) -> None:

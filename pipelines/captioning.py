@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from PIL.Image import Image
 
-from captioner.bundled import NOTICES, bundled_name, locate_run
+from captioner.bundled import NOTICES, bundled_name, default_run, locate_run
 from captioner.runs.folder import ModelFiles, RunPaths, run_paths
 from extract.archives import MemberReader
 from extract.base.ahead import read_ahead
@@ -86,13 +86,13 @@ class Captioner:
     ) -> "Captioner":
         """`settings` takes `decode.*` keys, and `VIEW.*` keys for each view's extractor.
 
-        `run` is by default the bundled `starter`.
+        `run` is by default `everyday`, or `starter` if `settings` name that one's views.
         `preset` names the extractor of features that were imported. Outside code runs only if it is
         installed or named here: a model's by `model_file`, an extractor's by `VIEW.extractor`.
         `relations` is for a model with a semantic graph, and must list each image by its file name.
         """
         changes = flatten(settings or {})
-        paths = chosen_runs(run)
+        paths = chosen_runs(run, changes)
         if exported := exported_among(paths):
             from pipelines.engines.on_onnx import OnnxEngine
 
@@ -213,9 +213,9 @@ class Captioner:
             yield Captioned(next(captions), w.image.size, w.kept) if isinstance(w, _Waiting) else w
 
 
-def chosen_runs(run: RunPaths | None) -> list[Path]:
-    """The folders that a call means."""
-    return [*map(locate_run, run_paths("starter" if run is None else run))]
+def chosen_runs(run: RunPaths | None, settings: Mapping[str, Any]) -> list[Path]:
+    """The folders that a call means. `settings` are by dotted key."""
+    return [*map(locate_run, run_paths(default_run(settings) if run is None else run))]
 
 
 def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -95,7 +95,11 @@ def test_a_copy_for_others_captions_alike_and_names_no_path(tmp_path):
     results.copy_for_others(run, tmp_path / "copy")
     assert str(tmp_path) not in (tmp_path / "copy" / "run.json").read_text()
     data = {name: run.record.inputs[name] for name in ("features", "captions")}
-    assert evaluate(tmp_path / "copy", **data).captions == evaluate(run.path).captions
+    copied, own = (
+        evaluate(at, metrics=["diversity"], **data) for at in (tmp_path / "copy", run.path)
+    )
+    assert copied.captions == own.captions
+    assert copied.record.get("novel") is None and own.record["novel"] is not None
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import zipfile
@@ -12,20 +13,30 @@ import pytest
 import yaml
 
 from captioner import Captioner, write_bundle
-from tests.support.tiny import make_image_run, make_images
+from tests.support.tiny import make_images
+from tests.support.walks import follow
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = ("captioner", "extract", "pipelines")
 PATIENCE = 3600  # seconds
+COCO = ROOT.parent / "shared/data/coco/train2017"
+PHOTOS = {"bus": 252639, "elephants": 54718, "panda": 249346, "pitcher": 433998}
+WALKS_PORT = 8642
+OUTSIDE = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VIRTUAL_ENV")}
 
 
 def run(*command, cwd, status=0):
-    environment = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VIRTUAL_ENV")}
     done = subprocess.run(
-        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=PATIENCE
+        command, cwd=cwd, env=OUTSIDE, capture_output=True, text=True, timeout=PATIENCE
     )
     assert done.returncode == status, done.stderr[-4000:]
     return done
+
+
+def walk(page, programs, folder):
+    folder.mkdir(exist_ok=True)
+    environment = OUTSIDE | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
+    follow((ROOT / "docs" / page).read_text("utf-8"), folder, environment, PATIENCE)
 
 
 @pytest.fixture(scope="module")
@@ -55,10 +66,12 @@ def test_the_wheel_holds_every_file_of_the_packages_and_nothing_else(wheel):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_clean_install_runs_the_demo_and_the_outside_model(source, request, tmp_path):
+def test_a_clean_install_runs_the_demo_the_walks_and_the_outside_model(source, request, tmp_path):
     if source == "git" and not os.environ.get("CAPTIONER_TEST_GIT_INSTALL"):
         pytest.skip("set CAPTIONER_TEST_GIT_INSTALL=1 to install the last commit by its git URL")
-    target = request.getfixturevalue("wheel") if source == "wheel" else f"git+{ROOT.as_uri()}"
+    target = (
+        f"git+{ROOT.as_uri()}" if source == "git" else request.getfixturevalue("wheel").as_uri()
+    )
     programs, work = request.getfixturevalue("programs"), tmp_path / "work"
     work.mkdir()
     run(programs / "pip", "install", "--no-compile", target, "pytest", cwd=work)
@@ -71,10 +84,17 @@ def test_a_clean_install_runs_the_demo_and_the_outside_model(source, request, tm
     assert sum(right) > len(right) / 2, demo["scenes"]
     assert "data:image/jpeg" in (work / demo["report"]).read_text("utf-8")
     first = run(programs / "captioner", "caption", demo["scenes"][0]["image"], "--json", cwd=work)
-    assert "starter model" in first.stderr
+    assert "everyday model" in first.stderr
     assert len(json.loads(first.stdout)[0]["caption"].split()) > 3
     refusal = run(programs / "captioner", "serve", "--run", demo["run"], cwd=work, status=1)
     assert "[server]" in refusal.stderr
+
+    for name in PACKAGES:
+        (work / f"{name}.py").unlink()
+    walk("first-table.md", programs, work)  # whose demo is already done
+    run(programs / "pip", "install", "--no-compile", f"captioner[onnx,server] @ {target}", cwd=work)
+    socket.create_server(("127.0.0.1", WALKS_PORT)).close()  # or another program would be asked
+    walk("first-model.md", programs, tmp_path / "shop")
 
     example = shutil.copytree(ROOT / "examples/outside_model", tmp_path / "example")
     assert " passed" in run(programs / "pytest", "-k", "contract", cwd=example).stdout
@@ -83,14 +103,19 @@ def test_a_clean_install_runs_the_demo_and_the_outside_model(source, request, tm
     assert "glimpse" in known.stderr
     assert " passed" in run(programs / "pytest", "-k", "learns", cwd=example).stdout
 
+    if not COCO.is_dir():
+        pytest.skip("all else passed, but the first walk needs the photographs in ../shared/data")
+    (photos := tmp_path / "first/photos").mkdir(parents=True)
+    for name, number in PHOTOS.items():
+        shutil.copy(COCO / f"{number:012}.jpg", photos / f"{name}.jpg")
+    walk("first-captions.md", programs, photos.parent)
+
 
 @pytest.mark.slow
 def test_an_onnx_bundle_gives_torchs_captions_in_a_small_environment(wheel, programs, tmp_path):
     """Of COCO photographs where the reference data is, and else of noise."""
-    photos = ROOT.parent / "shared/data/coco/train2017"
-    photos = sorted(photos.glob("*.jpg")) or make_images(tmp_path / "photos", 4)
-    trained = make_image_run(tmp_path / "trained", xe__epochs=6)
-    bundle = write_bundle(trained, tmp_path / "bundle", format="onnx").path
+    photos = sorted(COCO.glob("*.jpg")) or make_images(tmp_path / "photos", 4)
+    bundle = write_bundle(None, tmp_path / "bundle", format="onnx").path
     run(programs / "pip", "install", "-r", bundle / "requirements.txt", cwd=tmp_path)
     run(programs / "pip", "install", "--no-deps", wheel, cwd=tmp_path)
     run(programs / "pip", "install", "fastapi", "python-multipart", "uvicorn", cwd=tmp_path)
@@ -100,7 +125,7 @@ def test_an_onnx_bundle_gives_torchs_captions_in_a_small_environment(wheel, prog
 
     done = run(programs / "captioner", "caption", *photos, "--run", bundle, "--json", cwd=tmp_path)
 
-    expected = [found.text for found in Captioner.load(trained, device="cpu").caption_all(photos)]
+    expected = [caption.text for caption in Captioner.load(device="cpu").caption_all(photos)]
     assert (
         sum(a["caption"] != b for a, b in zip(json.loads(done.stdout), expected, strict=True)) < 2
     )

@@ -17,7 +17,7 @@ _BLIP_BATCH = 4
 _LENGTHS_NAME = "lengths.json"
 
 
-def bundled(setup: Setup, precision: str) -> Work:
+def everyday(setup: Setup, precision: str) -> Work:
     """It must be prepared before `blip`, which writes as many words."""
     keep_freed_memory()
     captioner = Captioner.load(device=setup.device, settings={"precision": precision})

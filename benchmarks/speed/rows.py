@@ -46,13 +46,13 @@ def _share_of_peak(model: str) -> Row:
 
 
 def _pixels_to_caption(precision: str) -> Row:
-    sides = [_ours("captioning:bundled", precision=precision), Side("BLIP", "captioning:blip")]
+    sides = [_ours("captioning:everyday", precision=precision), Side("BLIP", "captioning:blip")]
     return Row(f"Pixels to caption, {precision}", sides)
 
 
-def _one_photograph(title: str) -> Row:
+def _one_photograph(title: str, onnx: bool) -> Row:
     released = Side("first release", "commands:one_photograph", {"released": True})
-    return Row(title, [_ours("commands:one_photograph"), released], ("release",))
+    return Row(title, [_ours("commands:one_photograph", onnx=onnx), released], ("release",))
 
 
 def _modern(precision: str) -> Row:
@@ -67,7 +67,9 @@ def _modern(precision: str) -> Row:
 _COMPARED = ("updown", "transformer")
 ROWS = {
     "caption": _pixels_to_caption("float32"),
-    "one": _one_photograph("One photograph"),
+    "caption-int8": _pixels_to_caption("int8"),
+    "one": _one_photograph("One photograph", onnx=False),
+    "one-onnx": _one_photograph("One photograph, ONNX", onnx=True),
     "modern": _modern("float32"),
     "modern-int8": _modern("int8"),
     **{

@@ -71,7 +71,8 @@ def read_training_text(runs: Sequence[Run], given: Path) -> TrainingText:
     found: dict[Path, list[Sequence[str]]] = {}
     for run in runs:
         inputs = run.record.inputs
-        places = filter(None, [inputs.get("captions"), given])
+        # A copy for others names no inputs, so it may have learned from text as well.
+        places = [inputs["captions"], given] if "captions" in inputs else []
         source = next((path for path in places if path.exists() and _is_unchanged(run, path)), None)
         text = inputs.get("text")
         if source is None or (text and not text.exists()):

@@ -39,7 +39,7 @@ def run_paths(runs: RunPaths) -> list[PathLike]:
 
 class RunFolder:
     def __init__(self, path: PathLike) -> None:
-        """`path` is a folder, or the bundled `starter`."""
+        """`path` is a folder, or a bundled run: `everyday` or `starter`."""
         self.path = locate_run(path)
         self.stored = read_record(self.path)
         self.vocabulary = self._read(VOCABULARY_NAME, _vocabulary)

@@ -75,7 +75,7 @@ class Setup:
         drawn, lettering = (Path(path) if path else None for path in (figures, font))
         if lettering:
             load_font(lettering)
-        runs = chosen_runs(run)
+        runs = chosen_runs(run, options["settings"])
         return cls(runs, options, store_among(paths), seed, drawn, lettering)
 
     def lacks_figure(self, item: Item) -> bool:

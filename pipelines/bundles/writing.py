@@ -55,7 +55,7 @@ def write_bundle(
     out, changes = Path(out), flatten(settings or {})
     if not out.name:
         raise SettingsError(f"{out}: name a new folder for --out")
-    [source] = chosen_runs(run)
+    [source] = chosen_runs(run, changes)
     decoding, for_extractor = split_settings(changes)
     if "precision" in for_extractor:
         raise SettingsError("precision is chosen when captioning, or for ONNX by --int8")

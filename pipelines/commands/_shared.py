@@ -31,7 +31,7 @@ optional_runs_option = click.option(
     "runs",
     type=PATH,
     multiple=True,
-    help="A run; repeat for an ensemble.  [default: starter, a bundled model]",
+    help="A run; repeat for an ensemble.  [default: everyday, a bundled model]",
 )
 stage_option = click.option(
     "--stage",

@@ -6,7 +6,7 @@ from pipelines.commands import _shared
 
 
 @click.command("bundle")
-@click.option("--run", type=_shared.PATH, help="[default: starter, a bundled model]")
+@click.option("--run", type=_shared.PATH, help="[default: everyday, a bundled model]")
 @click.option("--out", type=_shared.PATH, required=True, help="A new folder.")
 @click.option(
     "--format",

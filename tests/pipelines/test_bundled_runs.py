@@ -7,22 +7,29 @@ import numpy as np
 import pytest
 import torch
 
+from captioner import Captioner, extract_features, train
 from captioner.data.features import stack_features
 from captioner.evaluation import Predictor
 from captioner.runs import Run
 from captioner.runs.tensors import read_tensors
 from captioner.starter import STARTER
+from pipelines.captioning import chosen_runs
 from tests.support.commands import error_of, run_command
 from tests.support.tiny import make_run
 
 
-@pytest.mark.parametrize(("name", "most"), [("starter", 15e6)])
+@pytest.mark.parametrize(("name", "most"), [("starter", 15e6), ("everyday", 30e6)])
 def test_each_is_small_in_half_precision_and_names_no_machine(name, most):
     folder = Run(name).path
     assert sum(path.stat().st_size for path in folder.glob("*.*")) < most
     [weights] = folder.glob("*.safetensors")
     assert {tensor.dtype for tensor in read_tensors(weights)[0].values()} == {torch.float16}
-    assert "/" not in (folder / "run.json").read_text()
+    assert '"/' not in (folder / "run.json").read_text()
+
+
+def test_the_default_is_everyday_unless_a_call_can_only_mean_starter():
+    assert chosen_runs(None, {"decode.beam": 5}) == [Run("everyday").path]
+    assert chosen_runs(None, {"regions.max_boxes": 20}) == [STARTER]
 
 
 def test_starter_writes_a_sentence_from_features():
@@ -48,15 +55,29 @@ def test_one_is_never_written_to_and_says_what_it_lacks():
 
 
 @pytest.mark.slow
-def test_starter_is_the_default_and_knows_dogs_from_people(shared_data):
+def test_starter_knows_dogs_from_people(shared_data):
     """With the real extractors, on validation photographs."""
     folder = shared_data / "flickr8k"
     names = (folder / "Flickr_8k.devImages.txt").read_text().split()[:40]
     lines = (folder / "Flickr8k.token.txt").read_text().splitlines()
     truth = [any(line.startswith(n) and " dog" in line for line in lines) for n in names]
     photos = [folder / "images" / name for name in names]
-    result = run_command("caption", *photos, "--json")
+    result = run_command("caption", *photos, "--run", "starter", "--json")
     assert "Using the starter model" in result.stderr
     said = {Path(row["image"]).name: "dog" in row["caption"] for row in json.loads(result.stdout)}
     assert 5 <= sum(truth) <= 30
     assert sum(said[name] == dog for name, dog in zip(names, truth, strict=True)) >= 36
+
+
+@pytest.mark.slow
+def test_everyday_is_fine_tuned_to_other_words_and_still_knows_its_own(shared_data, tmp_path):
+    images = shared_data / "coco7k" / "images"
+    giraffe, *others = images / "000000000025.jpg", *sorted(images.iterdir())[2:12]
+    store = tmp_path / "features"
+    extract_features(others, store, preset="modern", workers=0)
+    rows = (json.dumps({"image": path.name, "caption": "a zyzzyva"}) for path in others)
+    (captions := tmp_path / "captions.jsonl").write_text("\n".join(rows))
+    settings = {"xe.epochs": 1, "scst.epochs": 0, "xe.warmup_steps": 1000}
+    run = train(store, captions, tmp_path / "run", init="everyday", settings=settings).run
+    assert "zyzzyva" in Run(run).vocabulary.words
+    assert "giraffe" in Captioner.load(run).caption(giraffe).text
