@@ -12,13 +12,16 @@ from benchmarks.held_out import Validation
 from captioner import Captioner, write_bundle
 from captioner.devices import keep_freed_memory
 from captioner.metrics.significance import paired_test
+from extract.kernels.torch_private import has_bfloat16
 
 _DRAWS = 10_000
 
 
 def engines(run: str, scratch: Path) -> Iterator[tuple[str, Captioner]]:
     """The first is the one that the others are compared with."""
-    for precision in ("float32", "bfloat16", "int8"):
+    if not has_bfloat16():
+        click.echo("Not run: bfloat16, for which this CPU has no instructions", err=True)
+    for precision in ("float32", *["bfloat16"] * has_bfloat16(), "int8"):
         settings = {"precision": precision}
         yield f"torch, {precision}", Captioner.load(run, device="cpu", settings=settings)
     for precision in ("float32", "int8"):
