@@ -1,6 +1,7 @@
 """score, compare and frequencies."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -109,7 +110,9 @@ def test_compare_tells_a_difference_from_noise():
     assert close["differences"]["CIDEr"]["within_noise"]
 
 
-def test_a_name_that_is_not_utf_8_is_printed_escaped():
+def test_a_name_that_is_not_utf_8_is_printed_escaped(request):
+    logging.disable()  # xdist cannot send back a log that holds this name
+    request.addfinalizer(lambda: logging.disable(logging.NOTSET))
     write_results(name := os.fsdecode(b"caf\xe9.json"), TEST)
     assert r"caf\udce9.json" in run(f"compare {name} --captions captions.csv --samples 100").stdout
 
