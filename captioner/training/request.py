@@ -98,6 +98,11 @@ def resolve_request(
     tokenizer_for(settings.data.language)  # refuses an unknown one
     if unchanged.data.codec == WORDS != settings.data.codec and "data.max_words" not in chosen:
         settings = with_changes(settings, {"data.max_words": 0})  # It was a count of words.
+    learns_tokens = settings.xe.epochs and settings.data.codec in (WORDS, SUBWORDS)
+    if base and base.bundled and learns_tokens and "data.min_word_count" not in named:
+        # Its own suits all of COCO's text, and would lose most of a user's new words.
+        least = recipe.settings.data.min_word_count
+        settings = with_changes(settings, {"data.min_word_count": least})
     if settings.data.max_words and "decode.max_words" not in chosen:
         settings = with_changes(settings, {"decode.max_words": settings.data.max_words})
     open_ended = {

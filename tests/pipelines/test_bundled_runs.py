@@ -77,7 +77,7 @@ def test_everyday_is_fine_tuned_to_other_words_and_still_knows_its_own(shared_da
     extract_features(others, store, preset="modern", workers=0)
     rows = (json.dumps({"image": path.name, "caption": "a zyzzyva"}) for path in others)
     (captions := tmp_path / "captions.jsonl").write_text("\n".join(rows))
-    settings = {"xe.epochs": 1, "scst.epochs": 0, "xe.warmup_steps": 1000}
+    settings = {"xe.epochs": 1, "scst.epochs": 0, "xe.learning_rate": 1e-6}
     run = train(store, captions, tmp_path / "run", init="everyday", settings=settings).run
     assert "zyzzyva" in Run(run).vocabulary.words
     assert "giraffe" in Captioner.load(run).caption(giraffe).text
