@@ -15,7 +15,7 @@ from pipelines.commands import _shared
     show_default=True,
     help="onnx runs without torch.",
 )
-@click.option("--int8", is_flag=True, help="For onnx: a smaller and faster backbone.")
+@click.option("--int8", is_flag=True, help="For onnx: a third of the size.")
 @_shared.model_file_option
 @_shared.stage_option
 @_shared.preset_option
