@@ -1,7 +1,6 @@
 """What a run's folder says of itself. This imports no torch, and executes no model's code."""
 
 import json
-import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +17,7 @@ from captioner.text.languages import tokenizer_for
 from captioner.text.subwords import SubwordCodec
 from captioner.text.vocabulary import Vocabulary
 from extract.base.errors import CaptionerError, SettingsError
-from extract.base.paths import PathLike
+from extract.base.paths import PathLike, as_paths
 
 VOCABULARY_NAME = "vocabulary.json"
 FREQUENCIES_NAME = "frequencies.json"
@@ -31,8 +30,8 @@ ModelFiles = PathLike | Iterable[PathLike] | None  # the Python files of outside
 RunPaths = PathLike | Iterable[PathLike]  # several are an ensemble
 
 
-def run_paths(runs: RunPaths) -> list[PathLike]:
-    if not (paths := [runs] if isinstance(runs, str | os.PathLike) else list(runs)):
+def run_paths(runs: RunPaths) -> list[Path]:
+    if not (paths := as_paths(runs)):
         raise SettingsError("name at least one run")
     return paths
 

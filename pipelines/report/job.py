@@ -63,7 +63,7 @@ def write_report(
     `relations` is for those of the runs that read any.
     """
     out = Path(out)
-    paths = [*map(Path, run_paths(runs))]
+    paths = run_paths(runs)
     _check_request(paths, out, gallery, stage)
     if not isinstance(metrics, str) and any(name not in METRICS for name in metrics):
         raise SettingsError(f"a report's metrics are {', '.join(METRICS)}")
@@ -85,8 +85,7 @@ def write_report(
         caption_column=caption_column,
         language=language,
     )
-    records = {run: RunFolder(run).stored for run in paths}
-    inputs = [path for record in records.values() for path in record.inputs.values()]
+    inputs = [path for run in paths for path in RunFolder(run).stored.inputs.values()]
     relations_of = relations_by_run(paths, relations)
     with claim_output(out, inputs=[captions, relations, *inputs]):
         entrants: list[scores.Entrant] = []
