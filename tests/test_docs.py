@@ -48,6 +48,8 @@ $ cat \\
     a.txt
 3 apples, ...
 $ true
+$ echo bus-027a.png -1.5
+bus-...png 2
 ```
 """
 

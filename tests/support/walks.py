@@ -15,6 +15,7 @@ from tests.support.processes import Process
 
 _BLOCK = re.compile(r"(?:Save this as\s+`(\S+)`:\n\n)?```(\w*)\n(.*?)```", re.DOTALL)
 _COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
+_NUMBER = re.compile(r"((?<!\w)[-+])?\d+([.,]\d+)*")  # A hyphen within a name is no sign.
 
 
 class Save(NamedTuple):
@@ -36,7 +37,7 @@ def steps(page):
 
 
 def agrees(shown, printed):
-    shown, printed = (re.sub(r"[-+]?\d+([.,]\d+)*", "0", text) for text in (shown, printed))
+    shown, printed = (_NUMBER.sub("0", text) for text in (shown, printed))
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
     return doctest.OutputChecker().check_output(shown, printed, flags)
 
