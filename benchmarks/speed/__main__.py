@@ -24,7 +24,7 @@ _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True)
 @click.option("--image-count", type=click.IntRange(1), default=1000, show_default=True)
 @click.option("--detectron2-python", type=click.Path(exists=True), help="One that has detectron2.")
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), help="[default: a GPU, if any]")
-@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
+@click.option("--rounds", type=click.IntRange(1), default=5, help="[default: 5; 2 if long]")
 @click.option("--float32", is_flag=True, help="Train in it even where `train` would use bfloat16.")
 @click.option("--tiny", is_flag=True, help="Tiny models, to try the benchmark itself.")
 def main(

@@ -14,6 +14,8 @@ HEADER = """\
 | Work | Images a second | Peak MB | Against | Times as fast (range) | Its peak MB | Notes |
 |---|---|---|---|---|---|---|"""
 
+_LONG_ROUNDS = 2
+
 Rounds = list[dict[str, Done]]  # by side
 
 
@@ -23,7 +25,7 @@ def measure(row: Row, setup: Setup, rounds: int) -> Rounds:
     results = []
     with ExitStack() as stack:
         sides = [(s.name, stack.enter_context(started(s, setup, python))) for s in row.sides]
-        for number in range(rounds + 1):
+        for number in range(1 + (min(rounds, _LONG_ROUNDS) if row.long else rounds)):
             done = {name: work(number) for name, work in sides[:: -1 if number % 2 else 1]}
             checks = {name: side.check for name, side in done.items() if side.check}
             if not all(np.allclose(c, done["captioner"].check, 1e-4) for c in checks.values()):

@@ -79,7 +79,8 @@ def bare_network(setup: Setup) -> Work:
 
 def bare_siglip(setup: Setup, precision: Precision) -> Work:
     keep_freed_memory()
-    _, settings = ExtractorSpec.resolve(["siglip"], preset="modern").extractors["siglip"].open("")
+    spec = ExtractorSpec.resolve(["siglip"], preset="modern")
+    _, settings = spec.extractors["siglip"].open("siglip")
     network = grid.build(settings, torch.device(setup.device), precision)
     pixels = network.prepare(Image.open(photographs(setup)[0]))
     return _on_one_batch(setup, network.run, [pixels] * DEFAULT_BATCH_SIZES[setup.device])

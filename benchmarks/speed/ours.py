@@ -59,7 +59,8 @@ def training(setup: Setup, model: str, stage: str, precision: str = "") -> Work:
         spent.clear()
         start, chosen = time.perf_counter(), keys[number % len(keys)]
         images = [captions[int(key)] for key in chosen]
-        lengths.update({n: workload.sampled_lengths(images, n) for n in (1, workload.SENTENCES)})
+        samples_then_greedy = [[*image, image[0]] for image in images]
+        lengths[workload.SENTENCES + 1] = [len(s) for image in samples_then_greedy for s in image]
         with _clocked(spent, "waiting share"):
             features = next(batches)
         updater.step(objective, [(chosen, features)], 0, 1e-6).loss.item()
@@ -120,7 +121,7 @@ def beam_search(setup: Setup, model: str) -> Work:
 
 def reward(setup: Setup) -> Work:
     """Ten images at a time, as a step has them."""
-    captions = workload.captions(setup)
+    captions = workload.training_set(setup)
     score = reward_of(captions)
     found = [workload.candidates(image) for image in captions[:500]]
 

@@ -71,7 +71,7 @@ def beam_search(setup: Setup, model: str, cached: bool = False) -> Work:
 
 
 def reward(setup: Setup) -> Work:
-    captions = workload.captions(setup)
+    captions = workload.training_set(setup)
     rewards, options = _rewards(setup, captions), _options(setup, "updown", cached=False)
     width, batches = workload.DECODED_WORDS, []
     for number in range(500 // workload.BATCH):
@@ -157,8 +157,8 @@ def _rewards(setup: Setup, captions: list[list[workload.Words]]) -> Any:
     scorer.document_frequency = defaultdict(float)
     for image in captions:
         scorer.cook_append(None, [" ".join(map(str, (*words, 0))) for words in image])
-    scorer.compute_doc_freq()
-    scorer.clear()
+        scorer.compute_doc_freq()
+        scorer.clear()
     scorer.df_mode, scorer.ref_len = "stored", math.log(len(captions))
     rewards = _import(setup, "captioning.utils.rewards")
     rewards.CiderD_scorer = cider

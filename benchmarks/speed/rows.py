@@ -14,12 +14,13 @@ class Row:
     title: str
     sides: list[Side]
     needs: tuple[str, ...] = ()  # fields of `Setup`
+    long: bool = False  # a round takes minutes
 
     def against(self, checkout: Path) -> "Row":
         """Our side, beside the same in another checkout of captioner."""
         ours = self.sides[0]
         sides = [ours, replace(ours, name="other checkout", checkout=checkout)]
-        return Row(self.title, sides, tuple(need for need in self.needs if need == "scoring"))
+        return replace(self, sides=sides, needs=tuple({"scoring"} & {*self.needs}))
 
 
 def _ours(entry: str, **options: Any) -> Side:
@@ -47,7 +48,7 @@ def _share_of_peak(model: str) -> Row:
 
 def _pixels_to_caption(precision: str) -> Row:
     sides = [_ours("captioning:everyday", precision=precision), Side("BLIP", "captioning:blip")]
-    return Row(f"Pixels to caption, {precision}", sides)
+    return Row(f"Pixels to caption, {precision}", sides, long=True)
 
 
 def _one_photograph(title: str, onnx: bool) -> Row:
@@ -61,7 +62,7 @@ def _modern(precision: str) -> Row:
         Side("plain loop", "networks:plain_siglip"),
         Side("bare network", "networks:bare_siglip", {"precision": precision}),
     ]
-    return Row(f"`extract --preset modern`, {precision}", sides)
+    return Row(f"`extract --preset modern`, {precision}", sides, long=True)
 
 
 _COMPARED = ("updown", "transformer")
@@ -103,10 +104,12 @@ ROWS = {
             Side("plain loop", "networks:plain_loop"),
             Side("bare network", "networks:bare_network"),
         ],
+        long=True,
     ),
     "detector": Row(
         "Visual Genome detector",
         [_ours("networks:detector"), Side("stock detectron2", "networks:stock_detector")],
         ("detectron2_python",),
+        long=True,
     ),
 }

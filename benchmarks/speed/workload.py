@@ -1,12 +1,14 @@
 """The data that every side is given: COCO's captions or their likeness, and random features."""
 
+import json
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.coco_text import coco_captions
 from benchmarks.speed.contestant import Done, Setup, Work
 from captioner.data.caption_files import read_captions
 from captioner.text.tokenizer import tokenize
@@ -19,6 +21,7 @@ MAX_WORDS = 16  # as the peer trims COCO
 BEAM = 3
 DECODED_WORDS = 20  # at most
 READ_IMAGES = 500
+_TRAINING_IMAGES = 113_287
 
 Words = tuple[int, ...]
 
@@ -33,7 +36,22 @@ def captions(setup: Setup) -> list[list[Words]]:
             for image in lengths
         ]
     images = read_captions(Path(setup.scoring) / "references.json").images
-    words = [[tokenize(text)[:MAX_WORDS] for text in i.captions[:SENTENCES]] for i in images]
+    return _numbered(image.captions for image in images)
+
+
+def training_set(setup: Setup) -> list[list[Words]]:
+    """The same, for as many of COCO's images as Karpathy's split trains on."""
+    if setup.tiny:
+        return captions(setup)
+    by_image = defaultdict(list)
+    for split in ("train2014", "val2014"):
+        for note in json.loads(coco_captions(split))["annotations"]:
+            by_image[note["image_id"]].append(note["caption"])
+    return _numbered([*by_image.values()][:_TRAINING_IMAGES])
+
+
+def _numbered(images: Iterable[Sequence[str]]) -> list[list[Words]]:
+    words = [[tokenize(text)[:MAX_WORDS] for text in image[:SENTENCES]] for image in images]
     counts = Counter(word for image in words for sentence in image for word in sentence)
     ids = {word: min(2 + rank, TOKENS - 1) for rank, (word, _) in enumerate(counts.most_common())}
     return [[tuple(ids[w] for w in s) for s in image] for image in words if len(image) == SENTENCES]
