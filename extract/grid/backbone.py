@@ -20,7 +20,7 @@ from extract.images.tensors import normalised
 from extract.interface import Description, Grid
 from extract.kernels import torch_private
 from extract.kernels.convolution import pack_convolutions
-from extract.kernels.int8 import int8_layers
+from extract.kernels.int8 import check_int8
 from extract.kernels.linear import pack_linears
 from extract.networks.inference import at_precision, exact_inference
 from extract.networks.weights import Weights
@@ -104,7 +104,11 @@ class GridBackbone:
     ) -> None:
         whole = GridNetwork(settings, weights).to(device)
         if int8 := precision == "int8":
-            _check_int8(settings.backbone, whole, device)
+            if device.type != "cpu" or not torch_private.int8_weight_limit():
+                raise ExtractError(
+                    "precision int8 needs an x86 CPU and torch's oneDNN; choose another"
+                )
+            check_int8(settings.backbone, whole)
             precision = "bfloat16" if torch_private.has_bfloat16() else "float32"  # of the rest
         pack_linears(pack_convolutions(whole.network), int8)
         self._steps, self._device = whole.steps, device
@@ -122,14 +126,6 @@ class GridBackbone:
         """[B, cells, width] float32, row by row."""
         with exact_inference():
             return np.stack([grid.features for grid in self.run([*map(self.prepare, images)])])
-
-
-def _check_int8(name: str, network: nn.Module, device: torch.device) -> None:
-    if device.type != "cpu" or not torch_private.int8_weight_limit():
-        raise ExtractError("precision int8 needs an x86 CPU and torch's oneDNN; choose another")
-    linear = sum(weight.numel() for layer in int8_layers(network) for weight in layer.parameters())
-    if 2 * linear < sum(weight.numel() for weight in network.parameters()):
-        raise ExtractError(f"precision int8 is for transformer backbones, and {name} is not one")
 
 
 def find_architecture(settings: GridSettings) -> tuple[Architecture, Repository | None]:

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from extract.base.errors import ExtractError
 from extract.kernels import torch_private
 
 _BLOCK = 32  # channels that are turned together
 
 
-def int8_layers(network: nn.Module) -> set[nn.Module]:
+def int8_layers(network: nn.Module) -> set[nn.Linear]:
     """Those of its repeated blocks. The first and last layers are little work, and more fragile."""
     return {
         layer
@@ -28,17 +29,33 @@ def int8_layers(network: nn.Module) -> set[nn.Module]:
     }
 
 
+def check_int8(name: str, network: nn.Module) -> None:
+    linear = sum(weight.numel() for layer in int8_layers(network) for weight in layer.parameters())
+    if 2 * linear < sum(weight.numel() for weight in network.parameters()):
+        raise ExtractError(f"int8 is for transformer backbones, and {name} is not one")
+
+
+def rounded_weight(layer: nn.Linear, limit: int) -> tuple[Tensor, Tensor]:
+    """Turned, as integers [out, in] of at most `limit`; and their scales [out]."""
+    weight, scales = turned(layer.weight.detach(), limit)
+    return weight.div_(scales).round_().to(torch.int8), scales[:, 0]
+
+
+def turned(rows: Tensor, limit: int = 127) -> tuple[Tensor, Tensor]:
+    """[..., in], and the scales [..., 1] that bring each row's largest value to `limit`."""
+    rows = (rows.reshape(-1, _BLOCK) @ _hadamard()).view(rows.shape).float()
+    largest = torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True))
+    return rows, largest.clamp_min(1e-12) / limit
+
+
 class Int8Forward:
     def __init__(self, layer: nn.Linear) -> None:
         self.gelu = ""  # the approximation of one that follows, if any
-        weight, self._bias = _turned(layer.weight.detach()), layer.bias  # [out, in]
-        self._scales = _largest(weight)[:, 0] / torch_private.int8_weight_limit()
-        whole = weight.div_(self._scales[:, None]).round_().to(torch.int8)
-        self._packed = torch_private.pack_int8(whole)
+        whole, self._scales = rounded_weight(layer, torch_private.int8_weight_limit())
+        self._packed, self._bias = torch_private.pack_int8(whole), layer.bias
 
     def __call__(self, rows: Tensor) -> Tensor:
-        rows = _turned(rows).float()
-        scales = _largest(rows) / 127  # [..., 1]
+        rows, scales = turned(rows)
         # 128 stands for 0, and a cast rounds down. torch is slow to cast a float to a byte.
         whole = rows.mul_(1 / scales).add_(128.5).short().byte()
         product = torch_private.int8_linear(whole, self._packed, self._scales).mul_(scales)
@@ -46,14 +63,6 @@ class Int8Forward:
             product.add_(self._bias)
         # The tanh approximation, within 0.001 of this, is the slower in torch.
         return functional.gelu(product) if self.gelu else product
-
-
-def _turned(rows: Tensor) -> Tensor:
-    return (rows.reshape(-1, _BLOCK) @ _hadamard()).view(rows.shape)
-
-
-def _largest(rows: Tensor) -> Tensor:
-    return torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True)).clamp_min(1e-12)
 
 
 @functools.cache

@@ -4,7 +4,6 @@ Only the model's contract is used, so a model from outside exports like ours.
 """
 
 import logging
-import shutil
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -27,11 +26,10 @@ from extract.base.settings import flatten
 from extract.grid.backbone import GridNetwork
 from extract.spec import ExtractorSpec
 from extract.store import ViewInfo
+from pipelines.bundles.int8 import round_for_export
 from pipelines.bundles.manifest import ENCODER_NAME, Graphs, backbone_name, step_name
-from pipelines.engines.onnx_sessions import import_onnxruntime
 
 _CPU = torch.device("cpu")
-_INT8_BLOCK = 128  # channels that share a scale, so that an outlier spoils only its neighbours
 
 
 @torch.no_grad()
@@ -48,7 +46,9 @@ def export_graphs(predictor: Predictor, spec: ExtractorSpec, folder: Path, int8:
         size = network.steps.size
         pixels = torch.zeros(1, size, size, 3, dtype=torch.uint8)
         outputs = dict(zip((f"{view}.cells", f"{view}.pooled"), network(pixels), strict=False))
-        _export(network, {"pixels": pixels}, [*outputs], folder / backbone_name(view), int8=int8)
+        if int8:
+            round_for_export(its.backbone, network)
+        _export(network, {"pixels": pixels}, [*outputs], folder / backbone_name(view))
         features |= outputs
         views[view] = {
             "size": size,
@@ -159,8 +159,6 @@ def _export(
     outputs: Sequence[str],
     path: Path,
     growing: list[dict[int, Any]] | None = None,
-    *,
-    int8: bool = False,
 ) -> None:
     # Copies, since the exporter takes two views of one tensor for one input.
     values = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs.values()]
@@ -182,34 +180,16 @@ def _export(
         assert program is not None
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # stack traces, with this machine's paths
-        if int8:
-            _quantised(program.model_proto).save_model_to_file(str(path), True)
-            shutil.copymode(path, f"{path}.data")  # onnx lets its owner alone read it
-        else:
-            program.save(path, external_data=True)
-
-
-def _quantised(model: Any) -> Any:
-    import_onnxruntime()
-    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
-
-    # Level 4 also rounds the activations to int8, block by block, and multiplies as integers.
-    quantiser = MatMulNBitsQuantizer(
-        model, bits=8, block_size=_INT8_BLOCK, is_symmetric=True, accuracy_level=4
-    )
-    quantiser.process()
-    return quantiser.model
+        program.save(path, external_data=True)
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter and the quantiser log every node."""
-    before, placeholder = logging.root.manager.disable, logging.NullHandler()
+    """The exporter logs every node."""
+    before = logging.root.manager.disable
     logging.disable(logging.ERROR)
-    logging.root.addHandler(placeholder)  # so that the quantiser's `basicConfig` does nothing
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logging.root.removeHandler(placeholder)
         logging.disable(before)

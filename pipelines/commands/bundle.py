@@ -15,7 +15,7 @@ from pipelines.commands import _shared
     show_default=True,
     help="onnx runs without torch.",
 )
-@click.option("--int8", is_flag=True, help="For onnx: a third of the size.")
+@click.option("--int8", is_flag=True, help="For onnx: smaller, faster, and a little less exact.")
 @_shared.model_file_option
 @_shared.stage_option
 @_shared.preset_option

@@ -1,7 +1,6 @@
 """`bundle`: a run with its extractor, for torch or for ONNX Runtime."""
 
 import json
-import logging
 import shutil
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import pytest
 
 from captioner import Captioner, SettingsError, extract_features, write_bundle
 from captioner.recipes import model_names
-from pipelines.bundles import exporting
+from extract.base.errors import ExtractError
 from tests.extract.test_backbones import saved
 from tests.support.commands import error_of, run_command
 from tests.support.tiny import make_image_run, make_images, train_tiny
@@ -113,31 +112,22 @@ def test_onnx_gives_torchs_captions_whatever_the_decoding(run, exported):
 
 
 @pytest.mark.slow
-def test_an_int8_bundle_is_close_and_as_readable_as_any_new_file(run, exported, tmp_path):
-    int8 = write_bundle(run, tmp_path / "int8", format="onnx", int8=True).path
-    photo = min((run.parent / "images").iterdir())
-    exact, rounded = (Captioner.load(path).caption(photo) for path in (exported, int8))
+def test_an_int8_bundle_is_close_and_as_readable_as_any_new_file(data, run, exported, tmp_path):
+    images, features = run.parent / "images", tmp_path / "features"
+    backbone = {"grid.backbone": "test_vit", "grid.weights": "random", "grid.size": 160}
+    extract_features(images, features, views="grid", settings=backbone, workers=0, device="cpu")
+    wide = train_tiny(features, data[1], tmp_path / "run", model__views="grid").run
+    int8 = write_bundle(wide, tmp_path / "int8", format="onnx", int8=True).path
+    photo = min(images.iterdir())
+    exact, rounded = (Captioner.load(path, device="cpu").caption(photo) for path in (wide, int8))
     assert rounded.logprob == pytest.approx(exact.logprob, abs=0.1)
-    assert b"MatMulNBits" in (int8 / "backbone.siglip.onnx").read_bytes()
+    assert b"MatMulInteger" in (int8 / "backbone.grid.onnx").read_bytes()
+    with pytest.raises(ExtractError, match="int8 is for transformer backbones"):
+        write_bundle(run.parent / "run", tmp_path / "convolutional", format="onnx", int8=True)
     (plain := tmp_path / "plain").touch()
     assert {p.stat().st_mode for p in (*int8.iterdir(), *exported.iterdir())} == {
         plain.stat().st_mode
     }
-
-
-def test_quantising_leaves_the_programs_logging_as_it_was(monkeypatch):
-    onnx = pytest.importorskip("onnx")
-    model = onnx.parser.parse_model(
-        '<ir_version: 10, opset_import: ["": 21]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
-    )
-    with monkeypatch.context() as patch:
-        # The quantiser configures logging when it is imported, unless there are handlers: pytest's.
-        patch.delitem(sys.modules, "onnxruntime.quantization.matmul_nbits_quantizer", raising=False)
-        patch.setattr(logging.root, "handlers", [])
-        patch.setattr(logging.root, "level", logging.WARNING)
-        with exporting._quiet():
-            exporting._quantised(model)
-        assert (logging.root.handlers, logging.root.level) == ([], logging.WARNING)
 
 
 @pytest.mark.slow
