@@ -73,7 +73,7 @@ class ExtractorSpec:
         shared, by_view = _split(flatten(changes or {}), [*views, *VIEWS])
         settings = with_changes(ExtractSettings(), shared)
         for view in set(VIEWS) - set(views):  # unused, but a misspelt key is still an error
-            if "extractor" not in by_view[view]:
+            if by_view[view] and "extractor" not in by_view[view]:
                 _choose(view, starts.get(view) or _start_from(view, None, {}), by_view[view])
         infos, extractors = {}, {}
         for view in views:

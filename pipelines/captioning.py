@@ -15,6 +15,7 @@ from captioner.bundled import NOTICES, bundled_name, default_run, locate_run
 from captioner.runs.folder import ModelFiles, RunPaths, run_paths
 from extract.archives import MemberReader
 from extract.base.ahead import read_ahead
+from extract.base.bulk import collector_paused
 from extract.base.errors import SettingsError
 from extract.base.paths import PathLike
 from extract.base.settings import flatten
@@ -73,6 +74,7 @@ class Captioner:
         cast("TorchEngine", self.engine).predictor = predictor
 
     @classmethod
+    @collector_paused()  # It would walk torch's objects again and again as they are imported.
     def load(
         cls,
         run: RunPaths | None = None,

@@ -134,4 +134,4 @@ def _start_orthogonal(attention: MultiHeadAttention, fusion: _Fusion, gain: floa
     information = fusion.gate.information_and_gate.weight.data[:width, :width]
     output = attention.get_parameter("output.weight").data
     for matrix, scale in ((values, 1), (output, 1), (information, gain)):
-        matrix.copy_(nn.init.orthogonal_(matrix.new_empty(width, width)) * scale)
+        matrix.copy_(nn.init.orthogonal_(matrix.new_empty(width, width), scale))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from captioner.decoding import DecodeSettings
 from captioner.models import CaptionModel, ModelSettings, Sizes
@@ -99,7 +100,8 @@ class Run(RunFolder):
     def outline(self, settings: ModelSettings, sizes: Sizes) -> CaptionModel:
         """A model of this run's architecture, whose weights may have nothing but their shapes."""
         # Building on no device skips drawing weights, but leaves a tensor that is not saved empty.
-        with torch.device("cpu" if self.record.origin else "meta"), torch.random.fork_rng([]):
+        device = torch.device("cpu" if self.record.origin else "meta")
+        with device, _NoDrawsOnMeta(), torch.random.fork_rng([]):
             return self._code.module.Model(settings, sizes)
 
     def load_model(self, stage: str, device: torch.device | None = None) -> CaptionModel:
@@ -134,3 +136,12 @@ class Run(RunFolder):
             raise CaptionerError(f"{self.path / RECORD_NAME}: {fact}; upgrade")
         if theirs < TOKENIZER_VERSION:
             logger.warning("%s: %s, so its scores may differ from before", self.path, fact)
+
+
+class _NoDrawsOnMeta(TorchFunctionMode):
+    """To draw nothing from a normal distribution, torch imports its compiler: over a second."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.init.normal_ and kwargs["tensor"].is_meta:
+            return kwargs["tensor"]
+        return func(*args, **kwargs or {})

@@ -1,6 +1,9 @@
 """Where a network's weights are, and what identifies them."""
 
 import functools
+import hashlib
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,11 +12,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from extract.base.errors import ExtractError
-from extract.base.paths import sha256_of
+from extract.base.paths import cache_folder, sha256_of
 from extract.base.progress import activity
 from extract.settings import RANDOM_WEIGHTS
 
 WEIGHTS_NAME = "model.safetensors"
+_LARGE_BYTES = 200e6
 
 # The weights' digest is part of a view's identity, so an upstream commit must not change them.
 # Any other repository is pinned, in the store and in its runs, at the revision first used.
@@ -106,6 +110,18 @@ def read_state_dict(path: Path) -> dict[str, torch.Tensor]:
 
 
 @functools.lru_cache(maxsize=16)
-def _digest(path: Path, _version: tuple[int, ...]) -> str:
+def _digest(path: Path, version: tuple[int, ...]) -> str:
+    """A large file's is kept on disk, since reading it takes longer than captioning an image."""
+    kept = (
+        cache_folder() / "digests-1" / hashlib.sha256(ascii((path, version)).encode()).hexdigest()
+    )
+    with suppress(OSError, UnicodeError):
+        if re.fullmatch(r"sha256:[0-9a-f]{64}", digest := kept.read_text("ascii")):
+            return digest
     with activity(f"Checking {path.name}"):
-        return f"sha256:{sha256_of(path)}"
+        digest = f"sha256:{sha256_of(path)}"
+    if path.stat().st_size >= _LARGE_BYTES:
+        with suppress(OSError):  # A cache that cannot be written only costs time.
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            kept.write_text(digest, "ascii")
+    return digest

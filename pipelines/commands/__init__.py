@@ -3,6 +3,8 @@
 Command modules import the work inside their functions, so that `--help` stays instant.
 """
 
+import atexit
+import gc
 import importlib
 import pkgutil
 import signal
@@ -81,3 +83,4 @@ def _sigterm_as_ctrl_c() -> Iterator[None]:
 @click.version_option(package_name="captioner")
 def main() -> None:
     """From a folder of images to a trained, scored captioning model."""
+    atexit.register(gc.freeze)  # or Python would walk all of torch's objects before it ends

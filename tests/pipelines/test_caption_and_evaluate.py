@@ -13,7 +13,7 @@ from captioner.evaluation import evaluate
 from pipelines.captioning import Captioner
 from pipelines.demo.scenes import draw_scene
 from tests.support.commands import error_of, run_command
-from tests.support.tiny import make_image_run, make_run
+from tests.support.tiny import make_image_run, make_images, make_run
 
 
 @pytest.fixture(scope="module")
@@ -138,6 +138,18 @@ import captioner.training, captioner.evaluation
 assert not {{"ray", "detectron2", "timm", "transformers"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)
+
+
+@pytest.mark.slow
+def test_the_default_model_captions_without_the_slowest_imports(tmp_path):
+    [photo] = make_images(tmp_path / "photos", 1)
+    script = f"""
+import sys
+from pipelines.commands import main
+main(["caption", {str(photo)!r}, "--device=cpu"], standalone_mode=False)
+sys.exit(", ".join({{"torch._dynamo", "ray", "timm", "transformers"}} & sys.modules.keys()) or 0)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_the_demos_judge_wants_every_colour_on_its_shape():
