@@ -143,7 +143,8 @@ class SearchState:
 
     def _keep_alive(self, alive: Tensor, parents: Tensor | None) -> None:
         before = self.rows
-        self.rows = Packing(alive.flatten().nonzero()[:, 0], before.groups, before.slots)
+        index = alive.flatten().nonzero()[:, 0]
+        self.rows = Packing(index, before.groups, before.slots, dense=len(index) == alive.numel())
         if not self.states:
             self._start()
         elif parents is not None or len(before) != len(self.rows):

@@ -1,6 +1,7 @@
 """Greedy decoding and sampling."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,6 +10,15 @@ from captioner.decoding.ensemble import Ensemble
 from captioner.decoding.search import Search
 from captioner.decoding.settings import DecodeSettings
 from captioner.text.vocabulary import END
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplesThenGreedy(DecodeSettings):
+    """Each image's samples are followed by its greedy sentence, which spares a second search."""
+
+    @property
+    def hypotheses(self) -> int:
+        return self.samples + 1
 
 
 class Sampling(Search):
@@ -22,6 +32,8 @@ class Sampling(Search):
         log_probs, rows = self.next_words(), self.state.rows
         greedy = self.settings.method == "greedy"
         words = log_probs.argmax(1) if greedy else draw(truncated(log_probs, self.settings))
+        if isinstance(self.settings, SamplesThenGreedy):
+            words = words.where(rows.index % rows.slots < rows.slots - 1, log_probs.argmax(1))
         chosen = rows.pad(log_probs.gather(1, words[:, None])[:, 0])
         ended = ~self.alive
         self.scores = self.scores + chosen.masked_fill_(ended, 0)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import chain, islice
 
 import torch
@@ -14,6 +13,7 @@ from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import Ensembles, encode
 from captioner.decoding.generation import search_all
 from captioner.decoding.ranking import AsWords
+from captioner.decoding.sampling import SamplesThenGreedy
 from captioner.metrics.cider import CiderD
 from captioner.metrics.endings import BAD_ENDINGS
 from captioner.models import CaptionModel
@@ -51,7 +51,7 @@ class SelfCritical:
         self._as_words = as_words
         self.dropout, self._settings, self._reward = settings.dropout, settings, reward
         self._bad_endings = set(vocabulary.encode(w for w in BAD_ENDINGS if w in vocabulary))
-        self._search = DecodeSettings(
+        self._search = (SamplesThenGreedy if settings.baseline == "greedy" else DecodeSettings)(
             method="beam" if settings.baseline == "beam" else "sample",
             beam=settings.samples,
             samples=settings.samples,
@@ -70,7 +70,7 @@ class SelfCritical:
         device = ensembles["forward"].device
         drawn, greedy = _draw(ensembles, self._search), {}
         if self._settings.baseline == "greedy":
-            greedy = _draw(ensembles, replace(self._search, method="greedy"))
+            greedy = {name: [[image.pop()] for image in by] for name, by in drawn.items()}
         # At the length limit the end token is forced, not drawn, so it is left out.
         limit = self._search.max_words
         sentences = {name: Sentences.of(by, name, device, limit) for name, by in drawn.items()}

@@ -13,6 +13,7 @@ from extract.kernels import torch_private
 from extract.kernels.int8 import Int8Forward, int8_layers
 
 _TYPICAL_ROWS = 784  # four images of 196 tokens
+_MANY_TOKENS = 128
 
 
 def pack_linears(network: nn.Module, int8: bool = False) -> nn.Module:
@@ -42,7 +43,12 @@ class _PackedForward:
     def __call__(self, rows: Tensor) -> Tensor:
         reduced = torch.is_autocast_enabled("cpu")
         dtype = torch.get_autocast_dtype("cpu") if reduced else torch.float32
-        if reduced and not (dtype == torch.bfloat16 and torch_private.has_bfloat16()):
+        if reduced:
+            pays = dtype == torch.bfloat16 and torch_private.has_bfloat16()
+        else:  # By one image's rows, so that its batch does not choose its kernel.
+            few = rows.shape[1:-1].numel() < _MANY_TOKENS
+            pays = few or torch_private.packing_pays_on_many_rows()
+        if not pays:
             rows = nn.Linear.forward(self._layer, rows)
             return nn.functional.gelu(rows, approximate=self.gelu) if self.gelu else rows
         if dtype not in self._packed:

@@ -32,6 +32,11 @@ def has_bfloat16() -> bool:
     return not plain_requested() and ask is not None and bool(ask())
 
 
+def packing_pays_on_many_rows() -> bool:
+    """In float32. Without AVX-512, torch's plain product is then up to a quarter faster."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def pack_linear(weight: Tensor, typical_rows: int) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, typical_rows)
 

@@ -93,8 +93,7 @@ class MultiHeadAttention(nn.Module):
         probability = self.dropout if self.training else 0.0
         # A sentence's padding comes after its words, so the causal mask already hides it.
         mask = None if causal else source.mask
-        if queries.device.type == "cpu" and queries.requires_grad:
-            # The CPU's fused kernel is made for long sequences, and is slow to train short ones.
+        if queries.device.type == "cpu":  # Its fused kernel is slow on short sequences.
             weights = _attention_weights(queries, source.keys, mask, causal)
             attended = dropout(weights, probability) @ source.values
         else:

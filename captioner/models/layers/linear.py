@@ -1,17 +1,20 @@
 """A linear layer that does not prepare its weights anew at every call.
 
 - Inside `repeated_calls`, a layer that is called once for every word is cast, or laid out for the
-  CPU's kernel, once, and its weight gradient is one product over all the calls.
+  CPU's kernel, once, and its weight gradient is one product over all the calls. A CPU multiplies
+  equal rows once.
 - Inside `one_cast`, all of a model's layers share a single cast to autocast's precision.
 - `fused` computes several layers of one input as one product.
 """
 
+import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -20,7 +23,8 @@ from captioner.models.layers.launches import launch_bound
 from extract.kernels import torch_private
 
 _SMALLEST_PACKED = 1 << 18  # weights; fewer stay in the cache, and gain nothing
-_TYPICAL_ROWS = 64
+_SMALLEST_SHARED = 1 << 21  # weights; with fewer, looking for equal rows costs what it saves
+_TYPICAL_ROWS, _MANY_ROWS = 64, 256
 _ALIGNMENT = 128  # elements; the fastest kernels want their operands to start at such a multiple
 
 _Calls = list[tuple[Tensor, Tensor]]  # each call's input, and the gradient of its output
@@ -175,10 +179,8 @@ class _HeldWeights:
         if torch.is_grad_enabled():
             self._anchor = _WeightGradient.apply(weight, bias, self.calls)
         self.weight, self._bias = weight.detach(), None if bias is None else bias.detach()
-        self._packed = None
-        packable = weight.device.type == "cpu" and dtype == torch.float32 and weight.ndim == 2
-        if packable and weight.numel() >= _SMALLEST_PACKED and torch_private.has_onednn():
-            self._packed = torch_private.pack_linear(self.weight, _TYPICAL_ROWS)
+        fit = weight.device.type == "cpu" and dtype == torch.float32 and weight.ndim == 2
+        self._packable = fit and weight.numel() >= _SMALLEST_PACKED and torch_private.has_onednn()
 
     def apply(self, rows: Tensor) -> Tensor:
         rows = rows.to(self.weight.dtype)
@@ -187,9 +189,33 @@ class _HeldWeights:
         return self.multiply(rows)
 
     def multiply(self, rows: Tensor) -> Tensor:
-        if self._packed is None:
-            return _linear(rows, self.weight, self._bias)
-        return torch_private.linear(rows, self._packed, self._bias)
+        if self._packable and self.weight.numel() >= _SMALLEST_SHARED and (found := _repeats(rows)):
+            distinct, which = found
+            return self._product(distinct).index_select(0, which)
+        return self._product(rows)
+
+    def _product(self, rows: Tensor) -> Tensor:
+        if self._packable and (len(rows) < _MANY_ROWS or torch_private.packing_pays_on_many_rows()):
+            return torch_private.linear(rows, self._packed, self._bias)
+        return _linear(rows, self.weight, self._bias)
+
+    @functools.cached_property
+    def _packed(self) -> Tensor:
+        return torch_private.pack_linear(self.weight, _TYPICAL_ROWS)
+
+
+def _repeats(rows: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The distinct rows, and which of them each row is; None if there is nothing to save.
+
+    Hypotheses of one parent have the same state, and many have the same last word.
+    """
+    if rows.ndim != 2:
+        return None
+    _, first, inverse = np.unique(rows.sum(1).numpy(), return_index=True, return_inverse=True)
+    if len(first) == len(rows):
+        return None
+    distinct, which = rows.index_select(0, torch.from_numpy(first)), torch.from_numpy(inverse)
+    return (distinct, which) if torch.equal(distinct.index_select(0, which), rows) else None
 
 
 class _WeightGradient(torch.autograd.Function):

@@ -12,6 +12,7 @@ from captioner.models.layers.attention import MultiHeadAttention
 from captioner.models.layers.dropout import Dropout
 from captioner.models.layers.linear import Linear, one_cast, repeated_calls
 from captioner.runs import Run
+from extract.kernels import torch_private
 from tests.support.models import build, random_features, stepwise, teacher_forced
 from tests.support.tiny import make_data, train_tiny
 
@@ -43,6 +44,23 @@ def test_repeated_calls_change_no_value_and_no_gradient(width, bias, device):
     assert_close(held, plain)
     for _ in range(2):
         assert_close(torch.autograd.grad(held, inputs, retain_graph=True), expected)
+
+
+@pytest.mark.skipif(not torch_private.has_onednn(), reason="no oneDNN")
+def test_equal_rows_are_multiplied_once_and_rows_of_equal_sums_are_not_confused(monkeypatch):
+    torch.manual_seed(0)
+    layer, distinct = Linear(1024, 2048), torch.randint(-9, 9, (3, 1024)).float()
+    counts, real = [], torch_private.linear
+    monkeypatch.setattr(torch_private, "linear", lambda x, *a: counts.append(len(x)) or real(x, *a))
+    for rows in (distinct[[2, 0, 2, 1, 0]], torch.cat([distinct, distinct[:1].flip(1)])):
+        inputs = [rows.requires_grad_(), *layer.parameters()]
+        plain = layer(rows)
+        with repeated_calls():
+            held = layer(rows)
+        assert_close(held, plain, atol=1e-4, rtol=0)
+        slopes = torch.randn_like(plain)
+        assert_close(*(torch.autograd.grad(output, inputs, slopes) for output in (held, plain)))
+    assert counts == [3, 4]
 
 
 def test_weights_are_held_no_longer_than_the_block():

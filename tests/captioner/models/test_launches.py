@@ -67,7 +67,7 @@ def sentences_end_as_real_ones_do(standin, monkeypatch):
         ("bitmulv", "xe", 1000, 0),
         ("bitmulv", "scst", 4500, 6),
         ("lbpf", "xe", 1800, 0),
-        ("lbpf", "scst", 3500, 12),
+        ("lbpf", "scst", 3000, 6),
     ],
 )
 def test_a_training_step(name, stage, most, most_waits, standin):
