@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from docs.generate import pages
-from tests.support.walks import follow
+from tests.support.walks import agrees, follow
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("captioner/*/*.md")]
@@ -59,3 +59,11 @@ def test_a_walk_fails_if_a_command_does_or_prints_something_else(tmp_path):
     for old, new in [("3 apples", "3 pears"), ("$ true", "$ false"), ("$ true", "$ echo more")]:
         with pytest.raises(AssertionError):
             follow(WALK.replace(old, new), tmp_path, os.environ, 60)
+
+
+def test_a_walk_takes_any_verdict_but_needs_one():
+    shown = "| mine | -14.9 (-69.5 to +43.6) | Cannot tell |\n"
+    assert agrees(shown, "| mine | -34.7 (-61.5 to -9.5) † | Contradicted |\n")
+    assert agrees(shown, "| mine | +34.7 (+9.5 to +61.5) † | Supported |\n")
+    assert not agrees(shown, "| mine | -14.9 (-69.5 to +43.6) ‡ | Cannot tell |\n")
+    assert not agrees(shown, "| mine | -14.9 (-69.5 to +43.6) | Not complete |\n")

@@ -2,7 +2,8 @@
 
 A block after "Save this as `NAME`:" is written to that file. In a `console` block, a line that
 starts with `$` is run, and the lines under it are what it prints on stdout. There, `...` stands for
-anything, and a number for any number. No other block is run.
+anything, and a number for any number. Training differs between CPUs, so a verdict, which follows
+from the numbers, stands for any verdict too. No other block is run.
 """
 
 import contextlib
@@ -16,6 +17,8 @@ from tests.support.processes import Process
 _BLOCK = re.compile(r"(?:Save this as\s+`(\S+)`:\n\n)?```(\w*)\n(.*?)```", re.DOTALL)
 _COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
 _NUMBER = re.compile(r"((?<!\w)[-+])?\d+([.,]\d+)*")  # A hyphen within a name is no sign.
+_VERDICT = re.compile(r"(?<=\| )(Supported|Contradicted|Cannot tell)(?= \|)")
+_SIGNIFICANT = re.compile(r"(?<=\d\)) †")
 
 
 class Save(NamedTuple):
@@ -37,9 +40,12 @@ def steps(page):
 
 
 def agrees(shown, printed):
-    shown, printed = (_NUMBER.sub("0", text) for text in (shown, printed))
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-    return doctest.OutputChecker().check_output(shown, printed, flags)
+    return doctest.OutputChecker().check_output(_form(shown), _form(printed), flags)
+
+
+def _form(text):
+    return _NUMBER.sub("0", _VERDICT.sub("verdict", _SIGNIFICANT.sub("", text)))
 
 
 def follow(page, folder, environment, patience):
