@@ -69,9 +69,8 @@ def test_the_wheel_holds_every_file_of_the_packages_and_nothing_else(wheel):
 def test_a_clean_install_runs_the_demo_the_walks_and_the_outside_model(source, request, tmp_path):
     if source == "git" and not os.environ.get("CAPTIONER_TEST_GIT_INSTALL"):
         pytest.skip("set CAPTIONER_TEST_GIT_INSTALL=1 to install the last commit by its git URL")
-    target = (
-        f"git+{ROOT.as_uri()}" if source == "git" else request.getfixturevalue("wheel").as_uri()
-    )
+    git_url = f"git+file://localhost{ROOT}"  # With extras, an older pip wants a host in it.
+    target = git_url if source == "git" else request.getfixturevalue("wheel").as_uri()
     programs, work = request.getfixturevalue("programs"), tmp_path / "work"
     work.mkdir()
     run(programs / "pip", "install", "--no-compile", target, "pytest", cwd=work)
