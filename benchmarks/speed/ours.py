@@ -60,7 +60,8 @@ def training(setup: Setup, model: str, stage: str, precision: str = "") -> Work:
         start, chosen = time.perf_counter(), keys[number % len(keys)]
         images = [captions[int(key)] for key in chosen]
         samples_then_greedy = [[*image, image[0]] for image in images]
-        lengths[workload.SENTENCES + 1] = [len(s) for image in samples_then_greedy for s in image]
+        slots = workload.SENTENCES + 1
+        lengths[slots] = workload.sampled_lengths(samples_then_greedy, slots)
         with _clocked(spent, "waiting share"):
             features = next(batches)
         updater.step(objective, [(chosen, features)], 0, 1e-6).loss.item()
