@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from captioner.data.features import Features, RelatedRecord, stack_records, to_device
-from captioner.data.scene_graphs import SceneGraph, SceneGraphs
+from captioner.data.graphs.scene_graphs import SceneGraph, SceneGraphs
 from captioner.data.sentences import Sentences
-from captioner.decoding import DecodeSettings, generate
+from captioner.decoding import DecodeSettings
 from captioner.decoding.attention import attention_weights
 from captioner.decoding.ensemble import encode
+from captioner.decoding.generation import generate
 from captioner.models import CaptionModel, Sizes
 from captioner.recipes import Recipe, load_recipe
 from captioner.recipes.settings import CAPTIONS, PretrainingSettings
-from captioner.text.directions import Direction, Words, oriented
+from captioner.text.directions import Direction, TokenIds, oriented
+from captioner.text.vocabulary import Vocabulary
 from captioner.training.loss import BatchLoss, MicroBatch, count_terms
 from captioner.training.parameters import check_layer_names, freeze
 from extract.base.paths import PathLike
@@ -27,7 +29,7 @@ from extract.store import ViewInfo, ViewRecord
 __all__ = ["ModelCheckError", "check_model"]
 
 _VOCABULARY = 11
-_CAPTIONS: list[list[Words]] = [
+_CAPTIONS: list[list[TokenIds]] = [
     [(2, 3, 4), (5,)],
     [(6, 7, 8, 9, 10, 2)],
     [(3, 3), (4, 5, 6, 7), (8, 2, 9)],
@@ -150,12 +152,12 @@ def _alike(first: Tensor, second: Tensor) -> bool:
 def _forced(
     model: CaptionModel,
     features: Features,
-    captions: Sequence[Sequence[Words]] = _CAPTIONS,
+    captions: Sequence[Sequence[TokenIds]] = _CAPTIONS,
     direction: Direction = "forward",
 ) -> Tensor:
     """Log-probabilities [tokens, vocabulary] under teacher forcing."""
     decoder = model.directions[direction]
-    sentences = Sentences.of(captions, direction)
+    sentences = Sentences.of(captions, Vocabulary.special, direction)
     return decoder(decoder.prepare(model(features)), sentences).logits.log_softmax(-1)
 
 
@@ -163,7 +165,9 @@ def _batch(
     model: CaptionModel, features: Features, loss: str, images: Sequence[int] = _IMAGES
 ) -> MicroBatch:
     captions = [_CAPTIONS[image] for image in images]
-    sentences = {name: Sentences.of(captions, name) for name in model.directions}
+    sentences = {
+        name: Sentences.of(captions, Vocabulary.special, name) for name in model.directions
+    }
     if loss == CAPTIONS:
         return MicroBatch(features, sentences)
     graphs = SceneGraphs.of([_GRAPHS[image] for image in images], _LABELS)
@@ -198,8 +202,8 @@ def _steps_equal_teacher_forcing(trial: _Trial) -> None:
         candidates = generate([model], trial.features(), settings)
         for direction in model.directions:
             found = [[h for h in image if h.direction == direction] for image in candidates]
-            words = [[h.words for h in image] for image in found]
-            sentences = Sentences.of(words, direction)
+            words = [[h.ids for h in image] for image in found]
+            sentences = Sentences.of(words, Vocabulary.special, direction)
             forced = _forced(model, trial.features(), words, direction)
             totals = sentences.sum_by_sentence(forced.gather(1, sentences.targets[:, None])[:, 0])
             _expect(
@@ -284,8 +288,7 @@ def _attention_covers_the_first_view(trial: _Trial) -> None:
     maps = attention_weights(encode([model], features), features, best)
     for caption, weights, count in zip(best, maps, counts, strict=True):
         _expect(
-            weights.shape == (len(caption.words), count)
-            and np.allclose(weights.sum(1), 1, 0, 1e-4),
+            weights.shape == (len(caption.ids), count) and np.allclose(weights.sum(1), 1, 0, 1e-4),
             f"a word's weights must sum to 1 over its image's rows of {model.views[0]}",
         )
 

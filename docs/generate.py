@@ -12,8 +12,7 @@ import click
 
 from captioner.decoding import DecodeSettings
 from captioner.models import ModelSettings, architecture
-from captioner.recipes import load_recipe, model_names
-from captioner.recipes import settings as training
+from captioner.recipes import load_recipe, model_names, settings as training
 from extract import settings as extraction
 from pipelines.commands import main
 

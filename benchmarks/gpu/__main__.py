@@ -13,7 +13,7 @@ from benchmarks.speed.contestant import ROOT, Setup
 from captioner.devices import nvidia_card, pick_device
 from captioner.recipes import load_recipe
 from extract.base.errors import Error
-from pipelines.extraction.resources import usable_cpus
+from pipelines.cluster.resources import usable_cpus
 
 _TESTS = [sys.executable, "-m", "pytest", "tests", "-m", "gpu", "--skip-uninstalled"]
 _TESTS += ["-q", "--tb=short", "--durations=5"]

@@ -16,7 +16,7 @@ from benchmarks.speed.contestant import Setup
 from benchmarks.speed.photographs import photographs
 from captioner.data.features import load_batches
 from captioner.devices import seed_generators
-from captioner.evaluation import Predictor
+from captioner.evaluation.predictor import Predictor
 from captioner.metrics import score_captions
 from captioner.models import CaptionModel, Sizes
 from captioner.models.layers.embedding import WordScores
@@ -113,7 +113,7 @@ def validation(setup: Setup, model: str, changes: Mapping[str, Any]) -> Timing:
     def validate() -> None:
         batches = [keys[start : start + size] for start in range(0, len(keys), size)]
         texts = [
-            " ".join(vocabulary.decode(found[0].words))
+            " ".join(vocabulary.decode(found[0].ids))
             for features in load_batches(store, batches, network.views, predictor.device)
             for found in predictor(features)
         ]

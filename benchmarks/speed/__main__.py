@@ -9,7 +9,7 @@ import torch
 from benchmarks.speed.comparison import HEADER, measure, table_lines
 from benchmarks.speed.contestant import Setup
 from benchmarks.speed.rows import ROWS
-from pipelines.extraction.resources import usable_cpus
+from pipelines.cluster.resources import usable_cpus
 
 _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True)
 

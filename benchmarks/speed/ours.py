@@ -16,7 +16,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.speed import workload
 from benchmarks.speed.contestant import Done, Setup, Work
 from captioner.data.features import Features, load_batches, stack_features, to_device
-from captioner.decoding import DecodeSettings, generate
+from captioner.decoding import DecodeSettings
+from captioner.decoding.generation import generate
 from captioner.decoding.search import Search
 from captioner.devices import keep_freed_memory
 from captioner.metrics.cider import CiderD
@@ -114,7 +115,7 @@ def beam_search(setup: Setup, model: str) -> Work:
     def decode(images: range) -> list[int]:
         lengths[workload.BEAM] = workload.beam_lengths([captions[n] for n in images])
         return [
-            len(found[0].words) for found in generate([network.eval()], features(images), settings)
+            len(found[0].ids) for found in generate([network.eval()], features(images), settings)
         ]
 
     return workload.at_best_batch_size(setup, decode)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from captioner.data.packing import Packing
-from captioner.text.directions import Direction, Words, oriented
-from captioner.text.vocabulary import END
+from captioner.text.directions import Direction, TokenIds, oriented
+from captioner.text.vocabulary import SpecialIds
 
 
 @dataclass(frozen=True)
@@ -25,19 +25,21 @@ class Sentences:
     @classmethod
     def of(
         cls,
-        by_image: Sequence[Sequence[Words]],
+        by_image: Sequence[Sequence[TokenIds]],
+        special: SpecialIds,
         direction: Direction = "forward",
         device: torch.device | None = None,
         limit: int | None = None,
     ) -> "Sentences":
-        """The words are given in reading order. A sentence keeps at most `limit` tokens."""
+        """The ids are given in reading order. A sentence keeps at most `limit` tokens."""
         sentences = [
-            [(*oriented(words, direction), END)[:limit] for words in image] for image in by_image
+            [(*oriented(ids, direction), special.end)[:limit] for ids in image]
+            for image in by_image
         ]
         flat = [tokens for image in sentences for tokens in image]
         both = torch.tensor(
             [
-                [token for tokens in flat for token in (END, *tokens[:-1])],
+                [token for tokens in flat for token in (special.start, *tokens[:-1])],
                 [token for tokens in flat for token in tokens],
             ]
         )

@@ -28,7 +28,9 @@ def attention_weights(
     weights = {}
     for direction in set(readers):
         ensemble = replace(ensembles[direction], members=ensembles[direction].members[:1])
-        sentences = Sentences.of([[c.words] for c in captions], direction, ensemble.device)
+        sentences = Sentences.of(
+            [[c.ids] for c in captions], model.special, direction, ensemble.device
+        )
         inputs = sentences.tokens_by_sentence.pad(sentences.inputs)  # [images, steps]
         search = SearchState(ensemble, 1, StepOptions(attention=True), inputs.shape[1])
         steps = []
@@ -39,6 +41,6 @@ def attention_weights(
         weights[direction] = torch.stack(steps, 1).float().cpu().numpy()
     found = []
     for image, (caption, direction) in enumerate(zip(captions, readers, strict=True)):
-        rows = weights[direction][image, : len(caption.words), : counts[image]]
+        rows = weights[direction][image, : len(caption.ids), : counts[image]]
         found.append(np.array(rows if direction == "forward" else rows[::-1]))
     return found

@@ -15,7 +15,8 @@ from captioner.data.sentences import Sentences
 from captioner.models.interface import CaptionModel, Decoder, State, StepOptions
 from captioner.models.layers.launches import aligned, full, launch_bound
 from captioner.models.layers.linear import one_cast
-from captioner.text.directions import Direction, Words
+from captioner.text.directions import Direction, TokenIds
+from captioner.text.vocabulary import SpecialIds
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,18 @@ class Ensemble:
     models: Sequence[CaptionModel]  # which hold every weight that the decoders read
     weights: tuple[float, ...] = ()  # each member's; none means equal ones
 
-    def log_probs(self, sentences: Sequence[Sequence[Words]]) -> Tensor:
+    @property
+    def special(self) -> SpecialIds:
+        return self.models[0].special
+
+    def log_probs(self, sentences: Sequence[Sequence[TokenIds]]) -> Tensor:
         """[sentences]: each one's log-probability under teacher forcing."""
         by_token, batch = self.token_log_probs(sentences)
         return batch.sum_by_sentence(by_token)
 
-    def token_log_probs(self, sentences: Sequence[Sequence[Words]]) -> tuple[Tensor, Sentences]:
+    def token_log_probs(self, sentences: Sequence[Sequence[TokenIds]]) -> tuple[Tensor, Sentences]:
         """[tokens], and how they are laid out."""
-        batch = Sentences.of(sentences, self.direction, self.device)
+        batch = Sentences.of(sentences, self.special, self.direction, self.device)
         by_member = [
             -functional.cross_entropy(
                 decoder(context, batch).logits.float(), batch.targets, reduction="none"

@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from captioner.text.directions import Direction, Words, oriented
+from captioner.text.directions import Direction, TokenIds, oriented
 from captioner.text.vocabulary import END
 
 
 @dataclass(frozen=True)
 class Hypothesis:
-    words: Words  # in reading order
+    ids: TokenIds  # in reading order
     logprob: float  # under the decoder that wrote it, end token included
     direction: Direction
     score: float | None = field(default=None, compare=False)  # by which it was ranked
 
     @property
-    def tokens(self) -> int:
-        return len(self.words) + 1
+    def length(self) -> int:
+        """In tokens, with the end token."""
+        return len(self.ids) + 1
 
 
 def collect(tokens: Any, logprobs: Any, direction: Direction) -> list[list[Hypothesis]]:

@@ -7,14 +7,16 @@ from typing import Any, Protocol
 from captioner.decoding.hypotheses import Hypothesis
 from captioner.decoding.settings import DecodeSettings
 from captioner.metrics.cider import CiderD
-from captioner.text.directions import Direction, Words
+from captioner.text.directions import Direction, TokenIds
 from extract.base.errors import CaptionerError
 
-AsWords = Callable[[Sequence[Words]], Sequence[Words]]  # from a model's ids to those of CIDEr-D
+AsWords = Callable[
+    [Sequence[TokenIds]], Sequence[TokenIds]
+]  # from a model's ids to those of CIDEr-D
 
 
 class Reader(Protocol):
-    def log_probs(self, sentences: Sequence[Sequence[Words]]) -> Any:
+    def log_probs(self, sentences: Sequence[Sequence[TokenIds]]) -> Any:
         """Of each image's sentences under teacher forcing, as one flat tensor or array."""
 
 
@@ -31,19 +33,17 @@ def rank(
     elif settings.ranking == "consensus":
         if cider is None:
             raise CaptionerError("consensus ranking needs the training split's n-gram frequencies")
-        scores = [
-            consensus_scores(as_words([h.words for h in image]), cider) for image in candidates
-        ]
+        scores = [consensus_scores(as_words([h.ids for h in image]), cider) for image in candidates]
     else:
         power = 1.0 if settings.ranking == "per-token" else settings.length_penalty
-        scores = [[h.logprob / h.tokens**power for h in image] for image in candidates]
+        scores = [[h.logprob / h.length**power for h in image] for image in candidates]
     return [
         sorted((replace(h, score=v) for v, h in zip(values, image, strict=True)), key=_best_first)
         for image, values in zip(candidates, scores, strict=True)
     ]
 
 
-def consensus_scores(sentences: Sequence[Words], cider: CiderD) -> list[float]:
+def consensus_scores(sentences: Sequence[TokenIds], cider: CiderD) -> list[float]:
     """Each sentence's expected CIDEr-D if the others were the references."""
     if len(sentences) == 1:
         return [0.0]
@@ -62,11 +62,11 @@ def _joint_scores(
     candidates: list[list[Hypothesis]], ensembles: Mapping[Direction, Reader]
 ) -> list[list[float]]:
     """Log-probability per token, averaged over every direction's decoder."""
-    distinct = [list(dict.fromkeys(h.words for h in image)) for image in candidates]
+    distinct = [list(dict.fromkeys(h.ids for h in image)) for image in candidates]
     first, *others = (ensemble.log_probs(distinct) for ensemble in ensembles.values())
     values = iter((sum(others, first) / len(ensembles)).tolist())
     by_words = [{words: next(values) for words in image} for image in distinct]
     return [
-        [score[h.words] / h.tokens for h in image]
+        [score[h.ids] / h.length for h in image]
         for image, score in zip(candidates, by_words, strict=True)
     ]

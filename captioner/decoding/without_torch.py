@@ -7,7 +7,7 @@ import numpy as np
 
 from captioner.decoding.hypotheses import Hypothesis
 from captioner.decoding.settings import DecodeSettings
-from captioner.text.directions import Direction, Words, oriented
+from captioner.text.directions import Direction, TokenIds, oriented
 from captioner.text.vocabulary import END, UNKNOWN
 
 
@@ -28,12 +28,14 @@ def search(
     steps, k, penalty = settings.max_words + 1, settings.hypotheses, settings.length_penalty
     overshoots = predicts_ahead and not settings.normalise_lookahead
     most_gain = math.log1p(settings.lookahead) if overshoots else 0.0
-    alive: list[tuple[int, Words, float]] = [(0, (), 0.0)] * (1 if settings.method == "beam" else k)
+    alive: list[tuple[int, TokenIds, float]] = [(0, (), 0.0)] * (
+        1 if settings.method == "beam" else k
+    )
     done: list[Hypothesis] = []
     state = decoder.start()
 
     def rank(found: Hypothesis) -> float:
-        return found.logprob / found.tokens**penalty
+        return found.logprob / found.length**penalty
 
     while alive:
         parents, sentences, scores = zip(*alive, strict=True)
@@ -75,7 +77,7 @@ def _choices(
     return [divmod(int(place), totals.shape[1]) for place in best[np.argsort(flat[best])]]
 
 
-def _bar(log_probs: np.ndarray, words: Words, settings: DecodeSettings) -> None:
+def _bar(log_probs: np.ndarray, words: TokenIds, settings: DecodeSettings) -> None:
     """Rule out, in [vocabulary], whatever cannot follow these words."""
     log_probs[[UNKNOWN] if words else [UNKNOWN, END]] = -math.inf
     if len(words) == settings.max_words:

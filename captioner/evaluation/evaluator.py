@@ -13,12 +13,9 @@ from typing import Any
 from captioner.data.caption_files import CaptionedImage, Columns, ImageId
 from captioner.data.dataset import find_features
 from captioner.data.features import RecordSource
-from captioner.data.relations import RelatedStore, RelationsFile
 from captioner.decoding import Hypothesis
 from captioner.evaluation.inputs import (
     check_split,
-    find_input,
-    find_relations,
     is_own_data,
     read_split,
     read_training_text,
@@ -92,16 +89,21 @@ class Evaluator:
         decoding = flatten(settings or {})
         changes = {key: decoding.pop(key) for key in _RUN_SETTINGS if key in decoding}
         predictor = Predictor.load(
-            runs, stage=stage, device=device, settings=decoding, model_file=model_file
+            runs,
+            stage=stage,
+            device=device,
+            settings=decoding,
+            model_file=model_file,
+            relations=relations,
         )
         run, columns = predictor.runs[0], Columns(image_column, caption_column)
         changed = with_changes(run.settings, changes)
         language = language or run.settings.data.language
         check_metrics(metrics, language)
 
-        store = FeatureStore(find_input(run, "features", features))
+        store = FeatureStore(run.find_input("features", features))
         predictor.check_store(store)
-        source = find_input(run, "captions", captions)
+        source = run.find_input("captions", captions)
         listed = read_split(run, split, source, columns)
         images = find_features(
             listed, store, [*predictor.views], source, skip_missing=changed.data.skip_missing
@@ -120,13 +122,9 @@ class Evaluator:
         about = {"split": split, "captions": str(source), "features": str(store.path), "seen": seen}
         own = is_own_data(run, source, store.path, columns) and changed.data == run.settings.data
         other_data = None if own else _digest([prints, [i.image_id for i in images.values()]])
-        related = None
-        if found := find_relations(predictor, relations):
-            path, view, linker = found
-            related = RelatedStore(
-                store, view, RelationsFile(path).of_stored(store, images), linker
-            )
-            other_data = _digest([other_data, sha256_of(path)]) if relations else other_data
+        related = predictor.records(store, images)
+        if relations:
+            other_data = _digest([other_data, sha256_of(Path(relations))])
         return cls(predictor, store, images, changed, metrics, about, other_data, language, related)
 
     @property

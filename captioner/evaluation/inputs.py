@@ -7,13 +7,10 @@ from typing import Any
 
 from captioner.data.caption_files import CaptionedImage, Columns, read_captions, source_digest
 from captioner.data.dataset import read_splits
-from captioner.data.relations import Linker
 from captioner.data.unpaired import read_unpaired
-from captioner.evaluation.predictor import Predictor
 from captioner.metrics.contract import TrainingText
 from captioner.runs import Run
 from extract.base.errors import CaptionerError, SettingsError
-from extract.base.paths import PathLike
 
 logger = logging.getLogger(__name__)
 
@@ -23,28 +20,6 @@ SPLITS = ("train", "val", "test")
 def check_split(split: str) -> None:
     if split not in SPLITS:
         raise SettingsError(f"no split is called {split!r}; choose from {', '.join(SPLITS)}")
-
-
-def find_input(run: Run, name: str, given: PathLike | None) -> Path:
-    """`name` is "features", "captions" or "relations"."""
-    if given:
-        return Path(given)
-    path = run.record.inputs.get(name)
-    if path is None:
-        raise CaptionerError(f"{run.path}: comes without its {name}; pass --{name}")
-    if not path.exists():
-        raise CaptionerError(f"{run.path}: its {name} are no longer at {path}; pass --{name}")
-    return path
-
-
-def find_relations(predictor: Predictor, given: PathLike | None) -> tuple[Path, str, Linker] | None:
-    """The file, the view whose regions it joins, and what joins them; if any model reads one."""
-    if not (run := predictor.relating):
-        if given:
-            raise SettingsError(f"{predictor.runs[0].path}: reads no relations; drop --relations")
-        return None
-    path = find_input(run, "relations", given)
-    return path, run.settings.model.view_names[0], Linker(path, run.record.labels["predicates"])
 
 
 def read_split(run: Run, split: Any, source: Path, columns: Columns) -> list[CaptionedImage]:

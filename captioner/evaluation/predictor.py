@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,10 +11,11 @@ import numpy as np
 import torch
 
 from captioner.data.features import Features, RecordSource, load_batches
-from captioner.decoding import DecodeSettings, Hypothesis, generate
+from captioner.data.graphs.relations import Relations
+from captioner.decoding import DecodeSettings, Hypothesis
 from captioner.decoding.attention import attention_weights
 from captioner.decoding.ensemble import Ensembles, encode
-from captioner.decoding.generation import decode
+from captioner.decoding.generation import decode, generate
 from captioner.decoding.probabilities import token_log_probs
 from captioner.decoding.ranking import AsWords
 from captioner.devices import pick_device, seed_generators
@@ -24,6 +25,7 @@ from captioner.runs import Run
 from captioner.runs.folder import ModelFiles, RunPaths, run_paths
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.memory import explaining_memory
+from extract.base.paths import PathLike
 from extract.base.progress import activity
 from extract.store import FeatureStore, ViewInfo
 
@@ -50,6 +52,7 @@ class Predictor:
     models: Sequence[CaptionModel]
     settings: DecodeSettings
     stages: Sequence[str] = ()  # whose weights the models hold; none while they are training
+    relations: PathLike | None = None  # in place of the runs' own file
 
     def __post_init__(self) -> None:
         _check_alike(self.runs)
@@ -65,13 +68,16 @@ class Predictor:
         device: str = "auto",
         settings: Mapping[str, Any] | None = None,
         model_file: ModelFiles = None,
+        relations: PathLike | None = None,
     ) -> "Predictor":
         opened = tuple(Run(path, model_file=model_file) for path in run_paths(runs))
+        if relations and not any(map(_relations_read, opened)):
+            raise SettingsError(f"{opened[0].path}: reads no relations; drop --relations")
         stages = tuple(run.choose_stage(stage) for run in opened)
         decoding, where = opened[0].decoding(stages[0], settings), pick_device(device)
         with activity("Loading the weights"), explaining_memory("the model is too large"):
             models = [run.load_model(name, where) for run, name in zip(opened, stages, strict=True)]
-        return cls(opened, tuple(models), decoding, stages)
+        return cls(opened, tuple(models), decoding, stages, relations)
 
     def __call__(self, features: Features) -> list[list[Hypothesis]]:
         """Each image's candidates, best first."""
@@ -101,6 +107,18 @@ class Predictor:
         """A run that reads relations, if any does. All such read the same ones."""
         return next(filter(_relations_read, self.runs), None)
 
+    @functools.cached_property
+    def side_input(self) -> Relations | None:
+        """What the models read of each image besides its features, from a file."""
+        if not (run := self.relating):
+            return None
+        view, *predicates = _relations_read(run)
+        return Relations(run.find_input("relations", self.relations), view, predicates)
+
+    def records(self, store: FeatureStore, keys: Collection[str]) -> RecordSource[str]:
+        """The store, with any side input of these images."""
+        return self.side_input.joined_to(store, keys) if self.side_input else store
+
     @property
     def most_candidates(self) -> int:
         directions = {name for model in self.models for name in model.directions}
@@ -114,7 +132,7 @@ class Predictor:
         return setting or max(1, min(images, hypotheses // self.most_candidates))
 
     def text(self, hypothesis: Hypothesis) -> str:
-        return self.runs[0].codec.decode(hypothesis.words)
+        return self.runs[0].codec.decode(hypothesis.ids)
 
     def attention(self, features: Features, captions: Sequence[Hypothesis]) -> list[np.ndarray]:
         """The first model's, [words, vectors] for each image. A word's is its pieces' mean."""
@@ -143,7 +161,7 @@ class Predictor:
             _say_once(f"{self.runs[0].record.model}: {note}")
         by_token = attention_weights(ensembles, features, captions)
         return [
-            np.stack([rows[word.tokens].mean(0) for word in self.runs[0].codec.words(c.words)])
+            np.stack([rows[word.tokens].mean(0) for word in self.runs[0].codec.words(c.ids)])
             for rows, c in zip(by_token, captions, strict=True)
         ]
 

@@ -13,14 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from captioner.data.features import Features, View
+from captioner.data.graphs.scene_graphs import SceneGraphs
 from captioner.data.packing import Packing
-from captioner.data.scene_graphs import SceneGraphs
 from captioner.data.sentences import Sentences
 from captioner.models.layers.common_words import CommonWords
 from captioner.models.layers.compiling import compile_blocks
 from captioner.models.layers.embedding import WordEmbedding, WordScores
 from captioner.models.layers.features import Standardiser, without_some_cells
 from captioner.text.directions import Direction
+from captioner.text.vocabulary import SpecialIds, Vocabulary
 from extract.base.settings import require
 from extract.store import ViewInfo
 
@@ -96,10 +97,16 @@ class Sizes:
     # Each view's `kind`, its `shape` if a grid, and the width of its `pooled` vector (0 for none).
     views: Mapping[str, ViewInfo] = field(default_factory=dict)
     labels: int = 0  # of sentence graphs, besides those that are tokens; see `SceneGraphs`
+    special: SpecialIds = Vocabulary.special  # the codec's start, end and unknown ids
 
     @classmethod
     def of(
-        cls, vocabulary: int, views: Mapping[str, ViewInfo], word_vectors: int = 0, labels: int = 0
+        cls,
+        vocabulary: int,
+        views: Mapping[str, ViewInfo],
+        word_vectors: int = 0,
+        labels: int = 0,
+        special: SpecialIds = Vocabulary.special,
     ) -> "Sizes":
         views = dict(views) | {
             name + POOLED: replace(info, width=info.pooled, kind="grid", shape=(1, 1), pooled=0)
@@ -107,7 +114,7 @@ class Sizes:
             if info.pooled
         }
         widths = {name: info.width for name, info in views.items()}
-        return cls(vocabulary, widths, word_vectors, views, labels)
+        return cls(vocabulary, widths, word_vectors, views, labels, special)
 
 
 @dataclass(frozen=True)
@@ -197,6 +204,7 @@ class CaptionModel(nn.Module, ABC):
     def __init__(self, settings: ModelSettings, sizes: Sizes) -> None:
         super().__init__()
         self.views, self.stored_views = settings.view_names, settings.stored_views
+        self.special = sizes.special
         self._grid_dropout = settings.grid_dropout
         self.standardisers = nn.ModuleDict(
             {

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from captioner.data.features import Features
+from captioner.data.graphs.scene_graphs import SceneGraphs
 from captioner.data.packing import Packing, Vectors
-from captioner.data.scene_graphs import SceneGraphs
 from captioner.models.interface import CaptionModel, Count, Examples, ModelSettings, OwnLoss, Sizes
 from captioner.models.layers.attention import AdditiveAttention, AdditiveSource
 from captioner.models.layers.dropout import Dropout

@@ -6,13 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from captioner.bundled import bundled_name, locate_run
 from captioner.metrics.cider import CiderD
+from captioner.runs.bundled import bundled_name, locate_run
 from captioner.runs.notes import read_note
 from captioner.runs.record import RECORD_NAME, read_record
 from captioner.stages import STAGES, Stage
 from captioner.text.codec import WORDS, Codec, WordCodec
-from captioner.text.directions import Words
+from captioner.text.directions import TokenIds
 from captioner.text.languages import tokenizer_for
 from captioner.text.subwords import SubwordCodec
 from captioner.text.vocabulary import Vocabulary
@@ -73,12 +73,22 @@ class RunFolder:
             return self.vocabulary
         return self._read(FREQUENCIES_NAME, lambda stored: _vocabulary(stored["words"]))
 
-    def as_words(self, sentences: Sequence[Words]) -> Sequence[Words]:
+    def as_words(self, sentences: Sequence[TokenIds]) -> Sequence[TokenIds]:
         """From the model's ids to the `lexicon`'s, by way of the text that a metric would get."""
         if self._data["codec"] == WORDS:
             return sentences
         texts = map(self.codec.decode, sentences)
         return self.lexicon.encode_apart(map(tokenizer_for(self._data["language"]), texts))
+
+    def find_input(self, name: str, given: PathLike | None = None) -> Path:
+        """One of the files that it was trained on, such as "captions", unless one is `given`."""
+        if given:
+            return Path(given)
+        if (path := self.stored.inputs.get(name)) is None:
+            raise CaptionerError(f"{self.path}: comes without its {name}; pass --{name}")
+        if not path.exists():
+            raise CaptionerError(f"{self.path}: its {name} are no longer at {path}; pass --{name}")
+        return path
 
     def weights_path(self, stage: str) -> Path:
         return self.path / f"{stage}.safetensors"

@@ -92,7 +92,9 @@ class Run(RunFolder):
     @property
     def sizes(self) -> Sizes:
         record, labels = self.record, len(self.record.labels.get("graphs", ()))
-        return Sizes.of(len(self.vocabulary), record.views, record.word_vectors, labels)
+        return Sizes.of(
+            len(self.vocabulary), record.views, record.word_vectors, labels, self.vocabulary.special
+        )
 
     def new_model(self) -> CaptionModel:
         return self._code.module.Model(self.settings.model, self.sizes)

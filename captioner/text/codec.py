@@ -12,7 +12,7 @@ import regex
 from captioner.text.languages import ENGLISH, tokenizer_for
 from captioner.text.tokenizer import tokenize_keeping_currency
 from captioner.text.tokenizer.rules import BRACKETS
-from captioner.text.vocabulary import Vocabulary
+from captioner.text.vocabulary import SpecialIds, Vocabulary
 
 WORDS, SUBWORDS = "words", "subwords"
 
@@ -43,6 +43,10 @@ class Codec(ABC):
     @abstractmethod
     def spell(self, token: str) -> str:
         """As it is written, with any space that goes before it."""
+
+    @property
+    def special(self) -> SpecialIds:
+        return self.vocabulary.special
 
     def with_vocabulary(self, vocabulary: Vocabulary) -> Self:
         codec = copy.copy(self)

@@ -3,9 +3,9 @@
 from typing import Literal
 
 Direction = Literal["forward", "backward"]
-Words = tuple[int, ...]  # ids, without the end token
+TokenIds = tuple[int, ...]  # a sentence, without its start and end tokens
 
 
-def oriented(words: Words, direction: Direction) -> Words:
+def oriented(ids: TokenIds, direction: Direction) -> TokenIds:
     """From reading order to a decoder's order, or back."""
-    return words if direction == "forward" else words[::-1]
+    return ids if direction == "forward" else ids[::-1]

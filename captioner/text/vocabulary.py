@@ -3,13 +3,28 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
+from typing import NamedTuple
 
 END = 0  # also starts a sentence
 UNKNOWN = 1
 _SPECIAL_TOKENS = ("<end>", "<unk>")
 
 
+class SpecialIds(NamedTuple):
+    """The ids that spell no text. They may be any, and one id may both start and end."""
+
+    start: int
+    end: int
+    unknown: int | None  # None where every text can be spelt
+
+    @property
+    def never_written(self) -> list[int]:
+        return [token for token in (self.start, self.unknown) if token not in (None, self.end)]
+
+
 class Vocabulary:
+    special = SpecialIds(start=END, end=END, unknown=UNKNOWN)
+
     def __init__(self, words: Sequence[str]) -> None:
         self.words = tuple(words)
         self._tokens = (*_SPECIAL_TOKENS, *words)

@@ -13,7 +13,7 @@ from captioner.models import CaptionModel
 from captioner.models.interface import StepOptions
 from captioner.models.layers.linear import repeated_calls
 from captioner.recipes.settings import TeacherForcingSettings
-from captioner.text.directions import Words
+from captioner.text.directions import TokenIds
 from captioner.training.loss import MicroBatch
 
 
@@ -21,7 +21,7 @@ class CrossEntropy:
     dropout = True
 
     def __init__(
-        self, settings: TeacherForcingSettings, captions: Mapping[str, list[Words]]
+        self, settings: TeacherForcingSettings, captions: Mapping[str, list[TokenIds]]
     ) -> None:
         self._settings, self._captions = settings, captions
 
@@ -38,7 +38,9 @@ class CrossEntropy:
     ) -> MicroBatch:
         captions = [self._captions[key] for key in keys]
         device = features[model.views[0]].rows.device
-        sentences = {name: Sentences.of(captions, name, device) for name in model.directions}
+        sentences = {
+            name: Sentences.of(captions, model.special, name, device) for name in model.directions
+        }
         if probability := self.sampling_probability(epoch):
             for name, ensemble in encode([model.eval()], features).items():
                 sentences[name] = with_sampled_inputs(ensemble, sentences[name], probability)

@@ -13,13 +13,13 @@ from captioner.data.caption_files import CaptionedImage, Columns
 from captioner.data.dataset import find_features, read_splits, with_split
 from captioner.data.features import RecordSource
 from captioner.data.glove import read_glove
-from captioner.data.relations import Linker, RelatedStore, RelationsFile
+from captioner.data.graphs.relations import Linker, RelatedStore, RelationsFile
 from captioner.data.unpaired import read_unpaired
 from captioner.decoding.settings import MAX_WORDS
 from captioner.recipes import TrainSettings
 from captioner.runs import Run
 from captioner.text.codec import CODEC_VERSION, WORDS, Codec, WordCodec
-from captioner.text.directions import Words
+from captioner.text.directions import TokenIds
 from captioner.text.encoded import EncodedCaptions, SentencesByKey
 from captioner.text.languages import check_segmented, tokenizer_for
 from captioner.text.subwords import SubwordCodec
@@ -144,7 +144,7 @@ class TrainingSet:
             raise CaptionerError(f"{self.glove}: has none of the captions' words")
         return self._vectors
 
-    def sentences(self, codec: Codec) -> Mapping[str, list[Words]]:
+    def sentences(self, codec: Codec) -> Mapping[str, list[TokenIds]]:
         """What cross-entropy trains on: trimmed, with rare words as `<unk>`."""
         return SentencesByKey(self.keys + self.text_keys, self._trimmed(codec))
 
@@ -163,7 +163,7 @@ class TrainingSet:
         owners, tokens = sorted_pairs(owners[ours], captions.tokens[ours], size)
         return np.bincount(tokens[changes(owners) | changes(tokens)], minlength=size) / images
 
-    def validation_sentences(self, codec: Codec) -> Mapping[str, list[Words]]:
+    def validation_sentences(self, codec: Codec) -> Mapping[str, list[TokenIds]]:
         """In the form of `sentences`."""
         most = self.length(codec)
         return {
@@ -171,7 +171,7 @@ class TrainingSet:
             for key, image in self.validation.items()
         }
 
-    def references(self, vocabulary: Vocabulary) -> Mapping[str, list[Words]]:
+    def references(self, vocabulary: Vocabulary) -> Mapping[str, list[TokenIds]]:
         """What rewards compare with: untrimmed, with the end token, and each rare word distinct."""
         references = self._captions.as_references(self._words, vocabulary)
         return SentencesByKey(self.keys + self.text_keys, references)

@@ -12,7 +12,7 @@ import torch
 from captioner.data.features import RecordSource
 from captioner.recipes.settings import StageSettings
 from captioner.runs import Run
-from captioner.text.directions import Words
+from captioner.text.directions import TokenIds
 from captioner.text.vocabulary import UNKNOWN
 from captioner.training.dataset import TrainingSet
 from extract.base.progress import activity, counted
@@ -65,7 +65,7 @@ class ImaginedFeatures(StoredFeatures):
         self,
         store: RecordSource[str],
         views: Sequence[str],
-        sentences: Mapping[str, list[Words]],
+        sentences: Mapping[str, list[TokenIds]],
         images: Sequence[str],
         groups: Sequence[str],
         neighbours: int,

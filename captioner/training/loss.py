@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from captioner.data.features import Features
-from captioner.data.scene_graphs import SceneGraphs
+from captioner.data.graphs.scene_graphs import SceneGraphs
 from captioner.data.sentences import Sentences
 from captioner.models import CaptionModel
 from captioner.models.interface import Examples

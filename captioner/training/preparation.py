@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from captioner.data.caption_files import source_digest
-from captioner.data.relations import commonest_predicates
+from captioner.data.graphs.relations import commonest_predicates
 from captioner.recipes import TrainSettings
 from captioner.runs import Run, RunRecord
 from captioner.runs.folder import (

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from captioner.data.features import Features
-from captioner.data.scene_graphs import SceneGraph, SceneGraphs
+from captioner.data.graphs.scene_graphs import SceneGraph, SceneGraphs
 from captioner.data.sentences import Sentences
 from captioner.models import CaptionModel
-from captioner.text.directions import Words
+from captioner.text.directions import TokenIds
 from captioner.training.loss import MicroBatch
 
 
@@ -20,7 +20,10 @@ class OwnObjective:
     dropout = True
 
     def __init__(
-        self, loss: str, captions: Mapping[str, list[Words]], graphs: TrainingGraphs | None = None
+        self,
+        loss: str,
+        captions: Mapping[str, list[TokenIds]],
+        graphs: TrainingGraphs | None = None,
     ) -> None:
         self._loss, self._captions, self._graphs = loss, captions, graphs
 
@@ -31,7 +34,9 @@ class OwnObjective:
         self, model: CaptionModel, keys: Sequence[str], features: Features, epoch: int
     ) -> MicroBatch:
         device, graphs = features[model.views[0]].rows.device, None
-        sentences = Sentences.of([self._captions[key] for key in keys], "forward", device)
+        sentences = Sentences.of(
+            [self._captions[key] for key in keys], model.special, "forward", device
+        )
         if self._graphs:
             graphs = SceneGraphs.of(
                 [self._graphs.by_key[k] for k in keys], self._graphs.ids, device

@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
-from captioner.data.parsing import parse_captions
-from captioner.data.scene_graphs import SceneGraph, further_labels, read_graphs, write_graphs
+from captioner.data.graphs.parsing import parse_captions
+from captioner.data.graphs.scene_graphs import SceneGraph, further_labels, read_graphs, write_graphs
 from captioner.runs import Run
 from captioner.runs.folder import GRAPHS_NAME
 from captioner.text.codec import Codec

@@ -18,20 +18,20 @@ from captioner.metrics.cider import CiderD
 from captioner.metrics.endings import BAD_ENDINGS
 from captioner.models import CaptionModel
 from captioner.recipes.settings import SelfCriticalSettings
-from captioner.text.directions import Direction, Words
+from captioner.text.directions import Direction, TokenIds
 from captioner.text.vocabulary import END, Vocabulary
 from captioner.training.loss import MicroBatch
 
-Drawn = dict[Direction, list[list[Words]]]  # [image][sentence], in reading order
+Drawn = dict[Direction, list[list[TokenIds]]]  # [image][sentence], in reading order
 
 
 class Reward:
     """CIDEr-D on words' ids. The end token counts, or stopping in mid-phrase would pay."""
 
-    def __init__(self, references: Mapping[str, list[Words]], cider: CiderD[int]) -> None:
+    def __init__(self, references: Mapping[str, list[TokenIds]], cider: CiderD[int]) -> None:
         self._references, self._cider = references, cider
 
-    def __call__(self, keys: Sequence[str], sentences: Sequence[Sequence[Words]]) -> list[float]:
+    def __call__(self, keys: Sequence[str], sentences: Sequence[Sequence[TokenIds]]) -> list[float]:
         """Of each image's sentences, flat. A backward one too is given in reading order."""
         ended = [[(*words, END) for words in image] for image in sentences]
         return self._cider.score_batch(ended, [self._references[key] for key in keys]).tolist()
@@ -73,7 +73,9 @@ class SelfCritical:
             greedy = {name: [[image.pop()] for image in by] for name, by in drawn.items()}
         # At the length limit the end token is forced, not drawn, so it is left out.
         limit = self._search.max_words
-        sentences = {name: Sentences.of(by, name, device, limit) for name, by in drawn.items()}
+        sentences = {
+            name: Sentences.of(by, model.special, name, device, limit) for name, by in drawn.items()
+        }
         flat = self._as_words([ids for by in drawn.values() for image in by for ids in image])
         sums: dict[str, float] = {
             "sentences": len(flat),
@@ -105,7 +107,7 @@ class SelfCritical:
         )
 
     def _rewards(
-        self, keys: Sequence[str], searches: list[list[list[Words]]]
+        self, keys: Sequence[str], searches: list[list[list[TokenIds]]]
     ) -> list[list[list[float]]]:
         """[search][image][sentence]. One call scores them all, and reads the references once."""
         by_image = list(zip(*searches, strict=True))
@@ -124,4 +126,4 @@ def _draw(ensembles: Ensembles, settings: DecodeSettings) -> Drawn:
     found = search_all(ensembles, settings)
     if not all(map(all, found.values())):
         raise FloatingPointError
-    return {name: [[h.words for h in image] for image in by] for name, by in found.items()}
+    return {name: [[h.ids for h in image] for image in by] for name, by in found.items()}

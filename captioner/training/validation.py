@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 
 from captioner.data.features import load_batches
-from captioner.evaluation import Evaluator, Predictor
+from captioner.evaluation.evaluator import Evaluator
+from captioner.evaluation.predictor import Predictor
 from captioner.models import CaptionModel
 from captioner.runs import Run
 from captioner.text.codec import WORDS

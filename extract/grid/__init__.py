@@ -1,8 +1,7 @@
 """Grid features: a backbone's last map, by timm, by transformers or by our own SigLIP."""
 
 from extract.grid.backbone import GridBackbone, build, describe, feature_width, find_weights
-from extract.settings import GRID_SIDE
-from extract.settings import GridSettings as Settings
+from extract.settings import GRID_SIDE, GridSettings as Settings
 
 __all__ = [
     "GRID_SIDE",

@@ -7,8 +7,7 @@ import torch
 
 from extract.interface import Description, Regions
 from extract.regions.detector import Detector, DetectorFamily
-from extract.settings import Precision
-from extract.settings import RegionSettings as Settings
+from extract.settings import Precision, RegionSettings as Settings
 
 __all__ = ["Detector", "Regions", "Settings", "build", "describe", "detector_family"]
 

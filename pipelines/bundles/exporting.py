@@ -27,7 +27,7 @@ from extract.grid.backbone import GridNetwork
 from extract.spec import ExtractorSpec
 from extract.store import ViewInfo
 from pipelines.bundles.int8 import round_for_export
-from pipelines.bundles.manifest import ENCODER_NAME, Graphs, backbone_name, step_name
+from pipelines.captioning.bundle_manifest import ENCODER_NAME, Graphs, backbone_name, step_name
 
 _CPU = torch.device("cpu")
 

@@ -21,9 +21,9 @@ from extract.base.progress import activity
 from extract.base.settings import flatten
 from extract.grid.backbone import find_architecture
 from extract.spec import ExtractorSpec
-from pipelines.bundles.manifest import Bundle
-from pipelines.captioning import chosen_runs, split_settings
-from pipelines.engines.on_torch import rebuild_extractor
+from pipelines.captioning.bundle_manifest import Bundle
+from pipelines.captioning.captioner import chosen_runs, split_settings
+from pipelines.captioning.engines.on_torch import rebuild_extractor
 
 _NOT_FOR_ONNX = {"h5py", "ray", "timm", "torch", "torchvision", "transformers"}
 _CONFIGURATIONS = ("config.json", "preprocessor_config.json")
@@ -55,7 +55,7 @@ def write_bundle(
     out, changes = Path(out), flatten(settings or {})
     if not out.name:
         raise SettingsError(f"{out}: name a new folder for --out")
-    [source] = chosen_runs(run, changes)
+    [source] = chosen_runs(run)
     decoding, for_extractor = split_settings(changes)
     if "precision" in for_extractor:
         raise SettingsError("precision is chosen when captioning, or for ONNX by --int8")

@@ -65,7 +65,7 @@ def command(
     With - as a path, it reads a list of them from standard input.
     """
     from extract.base.settings import parse_assignments
-    from pipelines.batch import caption_images, stream_captions
+    from pipelines.captioning.batch import caption_images, stream_captions
 
     if options["font"] and not options["figures"]:
         raise click.UsageError("--font is for the figures of --attention")

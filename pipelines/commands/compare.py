@@ -26,7 +26,7 @@ from pipelines.commands._shared import (
 )
 
 if TYPE_CHECKING:
-    from captioner.evaluation import Compared
+    from captioner.evaluation.comparison import Compared
     from captioner.metrics.significance import Interval
 
 
@@ -58,7 +58,7 @@ def command(systems: tuple[Path, ...], as_json: bool, **options: Any) -> None:
 
     Scores are printed times 100; in JSON they are not.
     """
-    from captioner.evaluation import compare
+    from captioner.evaluation.comparison import compare
 
     compared = compare(systems, **options)
     if as_json:
@@ -70,7 +70,7 @@ def command(systems: tuple[Path, ...], as_json: bool, **options: Any) -> None:
 
 
 def _echo_table(compared: list["Compared"]) -> None:
-    from captioner.evaluation import describe_seen
+    from captioner.evaluation.leakage import describe_seen
 
     first = compared[0]
     click.echo(f"{images_of(first.record)}; 95% intervals; changes from {first.name}")

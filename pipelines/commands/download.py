@@ -24,7 +24,7 @@ def command(
     COCO comes with the Karpathy split. Run again, it resumes. A zip file that you put in the
     folder is used instead of a download.
     """
-    from pipelines.download import download_data_set
+    from pipelines.download.job import download_data_set
 
     folder = out or Path("data", name)
     result = download_data_set(name, folder, _shared.comma_separated(parts), mirror, not no_verify)

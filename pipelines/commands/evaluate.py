@@ -36,7 +36,8 @@ def command(
 
     Scores are printed times 100; in JSON they are not.
     """
-    from captioner.evaluation import Evaluator, describe_seen
+    from captioner.evaluation.evaluator import Evaluator
+    from captioner.evaluation.leakage import describe_seen
     from captioner.evaluation.saving import claim_results
     from extract.base.settings import parse_assignments
 

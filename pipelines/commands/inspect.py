@@ -16,7 +16,7 @@ def command(path: Path, as_list: bool, as_json: bool, **columns: str | None) -> 
     """Show what a store, a run or a caption file holds."""
     from captioner.metrics.scoring import SCORE_KEYS
     from extract.base.progress import idle
-    from pipelines.inspection import describe, list_contents
+    from pipelines.inspection.contents import describe, list_contents
 
     if as_list:
         entries = list_contents(path, **columns)

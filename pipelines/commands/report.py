@@ -38,7 +38,7 @@ from pipelines.commands import _scoring, _shared
 @_shared.json_option
 def command(assignments: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Write one HTML file of scores, curves, captions and attention."""
-    from captioner.evaluation import describe_seen
+    from captioner.evaluation.leakage import describe_seen
     from extract.base.settings import parse_assignments
     from pipelines.report import write_report
 

@@ -49,7 +49,7 @@ def command(
 ) -> None:
     """Keep a run loaded behind a web page and a JSON API."""
     from extract.base.settings import parse_assignments
-    from pipelines.captioning import Captioner
+    from pipelines.captioning.captioner import Captioner
     from pipelines.server import Limits, create_app, listen, serve, url_of
 
     settings = parse_assignments(assignments)

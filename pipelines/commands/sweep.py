@@ -28,7 +28,8 @@ def command(choices: tuple[str, ...], run: Path, as_json: bool, **options: Any) 
     Without arguments it sweeps Predict Forward's λ: decode.lookahead=0,0.1,0.3,0.5,0.7,1.
     Scores are printed times 100; in JSON they are not.
     """
-    from captioner.evaluation import describe_seen, sweep
+    from captioner.evaluation.leakage import describe_seen
+    from captioner.evaluation.tuning import sweep
     from extract.base.settings import parse_assignments
 
     lists = parse_assignments(choices or [LOOKAHEADS])

@@ -10,7 +10,7 @@ from extract.base.errors import CaptionerError
 from extract.base.files import atomic_write, holds_other_files
 from extract.base.outputs import claim_output
 from extract.base.progress import counted
-from pipelines.captioning import Captioner
+from pipelines.captioning.captioner import Captioner
 from pipelines.demo.scenes import Scene, draw_scene
 from pipelines.extraction import extract_features
 from pipelines.report import write_report

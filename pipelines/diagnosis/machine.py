@@ -20,7 +20,7 @@ from extract.networks.weights import cached_hub_file
 from extract.regions.detr import REPOSITORY as DETR
 from extract.regions.visual_genome.published import FILE_NAME as DETECTOR
 from extract.settings import PRESETS
-from pipelines.extraction.resources import usable_cpus
+from pipelines.cluster.resources import usable_cpus
 
 _LIBRARIES = ("torch", "torchvision", "timm", "transformers", "numpy", "pillow", "lmdb", "ray")
 _GB = 1e9

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from captioner.data.features import Features, stack_features, to_device
-from captioner.decoding import generate
+from captioner.decoding.generation import generate
 from captioner.devices import autocast_dtype
 from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel, Sizes
 from captioner.recipes import TrainSettings, load_recipe
-from captioner.text.directions import Words
+from captioner.text.directions import TokenIds
 from captioner.text.vocabulary import END, Vocabulary
 from captioner.training.cross_entropy import CrossEntropy
 from captioner.training.process_group import ProcessGroup
@@ -23,7 +23,7 @@ from extract.base.settings import flatten, with_changes
 from pipelines.diagnosis.machine import Finding
 
 _CPU = torch.device("cpu")
-_CAPTIONS: dict[str, list[Words]] = {"a": [(2, 3, 4)], "b": [(2, 5, 6, 7)], "c": [(8, 3)]}
+_CAPTIONS: dict[str, list[TokenIds]] = {"a": [(2, 3, 4)], "b": [(2, 5, 6, 7)], "c": [(8, 3)]}
 _VOCABULARY = Vocabulary(list("abcdefg"))
 _WIDTH, _STEPS, _COMPARED_STEPS, _RATE = 32, 30, 3, 1e-2
 _TOLERANCE = {True: 0.05, False: 0.002}  # of a loss, by whether the precision is reduced
@@ -102,6 +102,6 @@ def _train(
 
 def _decode(
     model: CaptionModel, settings: TrainSettings, features: Features, device: torch.device
-) -> list[Words]:
+) -> list[TokenIds]:
     found = generate([model.eval()], to_device(features, device), settings.decode)
-    return [candidates[0].words for candidates in found]
+    return [candidates[0].ids for candidates in found]

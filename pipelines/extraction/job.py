@@ -23,10 +23,10 @@ from extract.settings import preset_views
 from extract.spec import ExtractorSpec
 from extract.store import VIEWS, FeatureStore, StoreWriter
 from extract.store.manifest import MANIFEST_NAME, Manifest
+from pipelines.cluster.allocation import allocated, check_request
+from pipelines.cluster.ray_session import runs_without_ray
+from pipelines.cluster.resources import usable_cpus
 from pipelines.extraction import estimates
-from pipelines.extraction.cluster import allocated, check_request
-from pipelines.extraction.ray_session import runs_without_ray
-from pipelines.extraction.resources import usable_cpus
 from pipelines.extraction.shard_work import ShardWork, make_shard_worker
 
 logger = logging.getLogger(__name__)
@@ -169,7 +169,7 @@ def _run_on_ray(
     # A detector takes one image at a time, which leaves most of a large card idle.
     detects = any(info.kind == "regions" for info in spec.views.values())
     with allocated(workers, device, address, gpus_per_worker, share_cards=detects) as allocation:
-        from pipelines.extraction.ray_pool import RayPool  # after Ray is confined
+        from pipelines.cluster.ray_pool import RayPool  # after Ray is confined
 
         if not allocation.gpus:
             estimates.warn_if_long(spec, plan, allocation.workers * allocation.threads)

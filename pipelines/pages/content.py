@@ -6,7 +6,7 @@ from typing import Any
 
 from PIL import Image
 
-from pipelines.captions import Caption
+from pipelines.captioning.caption import Caption
 
 
 def describe(caption: Caption) -> dict[str, Any]:

@@ -9,11 +9,12 @@ import numpy as np
 from captioner.data.caption_files import ImageId
 from captioner.data.features import load_batches
 from captioner.decoding import Hypothesis
-from captioner.evaluation import Evaluation, Evaluator, Predictor
+from captioner.evaluation.evaluator import Evaluation, Evaluator
+from captioner.evaluation.predictor import Predictor
 from extract.base.progress import counted
 from extract.store import FeatureStore
-from pipelines.attention import Attention, place_attention
-from pipelines.captions import Caption, make_caption
+from pipelines.captioning.attention import Attention, place_attention
+from pipelines.captioning.caption import Caption, make_caption
 from pipelines.pages import describe
 from pipelines.report.pictures import Pictures
 from pipelines.report.scores import LABELS

@@ -7,8 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from captioner.evaluation import Evaluator
 from captioner.evaluation.comparison import relations_by_run
+from captioner.evaluation.evaluator import Evaluator
 from captioner.evaluation.leakage import Seen
 from captioner.metrics import DEFAULT_METRICS, METRICS, check_metrics
 from captioner.metrics.scoring import FEW_IMAGES_FOR_CIDER

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from captioner.data.caption_files import CaptionedImage
-from captioner.evaluation import Evaluation, Predictor, describe_seen
+from captioner.evaluation.evaluator import Evaluation
+from captioner.evaluation.leakage import describe_seen
+from captioner.evaluation.predictor import Predictor
 from captioner.metrics.significance import Difference, Interval, bootstrap_intervals, paired_test
 from extract.base.errors import CaptionerError, examples
 

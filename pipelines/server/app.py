@@ -11,7 +11,7 @@ from fastapi.responses import HTMLResponse, JSONResponse
 
 from extract.base.paths import IMAGE_SUFFIXES
 from extract.images import ImageError
-from pipelines.captioning import Captioned, Captioner
+from pipelines.captioning.captioner import Captioned, Captioner
 from pipelines.pages import describe, render, thumbnail
 from pipelines.server.batching import Batcher
 from pipelines.server.schema import REFUSALS, UPLOAD_BODY, CaptionReply, Info, Limits

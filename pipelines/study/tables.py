@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from csv import DictWriter
 from typing import Any
 
-from pipelines.caption_output import spreadsheet_text
+from pipelines.captioning.output import spreadsheet_text
 from pipelines.study.summary import Figure, Gain, Line, Summary
 
 _COLUMNS = {

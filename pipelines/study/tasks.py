@@ -88,7 +88,7 @@ class Scoring(Task):
         return Scores(saved["overall"], dict(saved["per_image"]), {}, statistics, saved["record"])
 
     def _work(self, device: str) -> dict[str, Any]:
-        from captioner.evaluation import evaluate
+        from captioner.evaluation.evaluator import evaluate
 
         done = evaluate(**self.options, device=device)
         if failures := done.scores.failures:

@@ -13,8 +13,8 @@ import torch
 
 from captioner.devices import keep_freed_memory, pick_device
 from extract.base.errors import Error
-from pipelines.extraction.ray_session import ray_session
-from pipelines.extraction.resources import allocate, usable_cpus
+from pipelines.cluster.ray_session import ray_session
+from pipelines.cluster.resources import allocate, usable_cpus
 from pipelines.study.tasks import Task
 
 Worker = Callable[[Task], Future[list[str]]]  # It takes one task at a time.
@@ -107,7 +107,7 @@ class _RayWorker:
 def _on_ray(jobs: int | None, device: str, stack: ExitStack) -> list[Worker]:
     import ray
 
-    from pipelines.extraction.ray_pool import live_nodes
+    from pipelines.cluster.ray_pool import live_nodes
 
     share = allocate(live_nodes(), device, jobs)
     restarting = {"max_restarts": _RETRIES, "max_task_retries": _RETRIES}

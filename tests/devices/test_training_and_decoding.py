@@ -8,8 +8,9 @@ import torch
 from torch.testing import assert_close
 
 from captioner.data.features import load_batches
-from captioner.decoding import DecodeSettings, generate
-from captioner.evaluation import evaluate
+from captioner.decoding import DecodeSettings
+from captioner.decoding.generation import generate
+from captioner.evaluation.evaluator import evaluate
 from captioner.metrics.cider import CiderD
 from captioner.models.layers.embedding import WordScores
 from captioner.recipes import load_recipe, model_names

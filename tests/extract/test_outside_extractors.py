@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from captioner import Captioner, extract_features
 from extract.base.errors import ExtractError
 from extract.checks import check_extractor
 from extract.store import FeatureStore
-from pipelines import Captioner, extract_features
 from tests.support.tiny import make_images, train_tiny
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "colour_grid" / "colours.py"

@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 from PIL import Image
 
-from pipelines import Attention, Caption, SettingsError, draw_attention
-from pipelines.attention import grid_boxes
+from captioner import Attention, Caption, SettingsError, draw_attention
+from pipelines.captioning.attention import grid_boxes
 from pipelines.commands import main
 from tests.support.tiny import make_image_run
 

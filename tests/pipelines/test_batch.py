@@ -17,7 +17,7 @@ from contextlib import closing, suppress
 import pytest
 
 from captioner import Captioner, SettingsError, caption_images, read_captions
-from pipelines.batch.journal import Journal, journal_path
+from pipelines.captioning.batch.journal import Journal, journal_path
 from tests.support.commands import error_of, run_command
 from tests.support.tiny import make_image_run, make_images
 

@@ -9,11 +9,11 @@ import torch
 
 from captioner import Captioner, extract_features, train
 from captioner.data.features import stack_features
-from captioner.evaluation import Predictor
+from captioner.evaluation.predictor import Predictor
 from captioner.runs import Run
+from captioner.runs.bundled import FOLDERS
 from captioner.runs.tensors import read_tensors
-from captioner.starter import STARTER
-from pipelines.captioning import chosen_runs
+from pipelines.captioning.captioner import chosen_runs
 from tests.support.commands import error_of, run_command
 from tests.support.tiny import make_run
 
@@ -27,9 +27,8 @@ def test_each_is_small_in_half_precision_and_names_no_machine(name, most):
     assert '"/' not in (folder / "run.json").read_text()
 
 
-def test_the_default_is_everyday_unless_a_call_can_only_mean_starter():
-    assert chosen_runs(None, {"decode.beam": 5}) == [Run("everyday").path]
-    assert chosen_runs(None, {"regions.max_boxes": 20}) == [STARTER]
+def test_the_default_is_everyday():
+    assert chosen_runs(None) == [Run("everyday").path]
 
 
 def test_starter_writes_a_sentence_from_features():
@@ -42,7 +41,7 @@ def test_starter_writes_a_sentence_from_features():
 def test_a_run_of_that_name_in_the_current_folder_comes_first(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("starter").mkdir()
-    assert Run("starter").path == STARTER
+    assert Run("starter").path == FOLDERS["starter"]
     assert json.loads(run_command("inspect", "starter", "--json").stdout)["model"] == "bitmulv"
     make_run(tmp_path, "updown").replace("starter")
     assert Run("starter").record.model == "updown"

@@ -7,8 +7,8 @@ from itertools import product
 import pytest
 
 from captioner.data.caption_files import read_captions
-from pipelines.caption_output import Layout, entry_of
-from pipelines.captioning import Candidate, Caption
+from pipelines.captioning.captioner import Candidate, Caption
+from pipelines.captioning.output import Layout, entry_of
 from tests.support.caption_sources import write_folder
 from tests.support.commands import error_of, run_command
 from tests.support.tiny import make_data, train_tiny

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from captioner import Captioner, ExtractError, ImageError, extract_features, write_report
 from captioner.models import att2in
-from pipelines import Captioner, ExtractError, ImageError, extract_features, write_report
 from pipelines.server.app import _caption_uploads, _Upload
 from tests.support.commands import error_of, run_command
 from tests.support.pages import report_data

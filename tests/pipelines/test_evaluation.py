@@ -10,7 +10,9 @@ import torch
 
 import captioner
 from captioner import evaluate, save_evaluation
-from captioner.evaluation import Evaluator, Predictor, predictor
+from captioner.evaluation import predictor
+from captioner.evaluation.evaluator import Evaluator
+from captioner.evaluation.predictor import Predictor
 from extract.store import StoreWriter, ViewInfo, ViewRecord
 from tests.support.commands import error_of, run_command
 from tests.support.tiny import make_run, train_tiny

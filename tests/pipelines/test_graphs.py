@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from captioner import Captioner, evaluate, write_report
-from captioner.data.parsing import graph_of
-from captioner.data.relations import Linker, Relation, RelationsFile
-from captioner.data.scene_graphs import SceneGraph
+from captioner.data.graphs.parsing import graph_of
+from captioner.data.graphs.relations import Linker, Relation, RelationsFile
+from captioner.data.graphs.scene_graphs import SceneGraph
 from captioner.runs import Run
 from extract.base.errors import CaptionerError, SettingsError
 from extract.store import ViewRecord

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from pipelines import Captioner
+from captioner import Captioner
 from pipelines.server.app import _caption_uploads, _Upload
 from tests.support.commands import run_command
 from tests.support.tiny import GRID_SETTINGS, as_options, make_image_run

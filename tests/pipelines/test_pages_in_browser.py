@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from captioner import RunFolder, read_captions
-from pipelines import Captioner, write_report
+from captioner import Captioner, RunFolder, read_captions, write_report
 from pipelines.server import Limits, create_app
 from tests.support.pages import MARKUP, chromium, report_data, serving, visit
 from tests.support.tiny import make_image_run, make_run, train_tiny

@@ -8,8 +8,7 @@ import pytest
 from marionette_driver import By, Keys, Wait
 from marionette_driver.marionette import Marionette
 
-from captioner import read_captions
-from pipelines import Captioner, write_report
+from captioner import Captioner, read_captions, write_report
 from pipelines.server import create_app
 from tests.support.pages import MARKUP, PATIENCE, report_data, serving
 from tests.support.tiny import make_image_run

@@ -1,10 +1,6 @@
 """The public names are a promise: change one here only on purpose, and in docs/python-api.md."""
 
-import ast
-import importlib
-import inspect
 import json
-import pkgutil
 import re
 import subprocess
 import sys
@@ -14,7 +10,6 @@ import pytest
 from PIL import Image
 
 import captioner
-import pipelines
 from tests.support.tiny import make_image_run, make_images
 
 MANUAL = Path(__file__).resolve().parents[2] / "docs/python-api.md"
@@ -38,22 +33,8 @@ def test_the_names_are_pinned_and_documented():
     assert not hasattr(captioner, "Captoiner")
 
 
-@pytest.mark.parametrize("name", ["captioner", "captioner.evaluation", "pipelines"])
-def test_a_lazy_package_gives_what_type_checkers_are_told(name):
-    package = importlib.import_module(name)
-    [block] = [node for node in ast.parse(inspect.getsource(package)).body if type(node) is ast.If]
-    told = {}
-    exec(ast.unparse(block.body), None, told)
-    assert told == {name: getattr(package, name) for name in package.__all__}
-    assert not told.keys() & {module.name for module in pkgutil.iter_modules(package.__path__)}
-
-
-def test_old_paths_lead_to_the_same_objects():
-    from captioner.evaluation import Predictor
-
-    assert importlib.import_module("captioner.predictor").Predictor is Predictor
-    assert importlib.import_module("captioner.metrics.comparison").compare is captioner.compare
-    assert pipelines.evaluate is captioner.evaluate
+def test_every_name_can_be_imported():
+    assert [getattr(captioner, name).__name__ for name in captioner.__all__] == captioner.__all__
 
 
 def test_the_errors_have_one_root():

@@ -11,11 +11,11 @@ import pytest
 from click.testing import CliRunner
 from PIL import Image
 
+from captioner import Captioner, CaptionerError, FeatureStore, evaluate, write_report
 from captioner.data.caption_files import CaptionedImage
 from captioner.metrics.significance import bootstrap_intervals
 from extract.extractor import Extractor
 from extract.store import StoreWriter, ViewInfo, ViewRecord
-from pipelines import Captioner, CaptionerError, FeatureStore, evaluate, write_report
 from pipelines.commands import main
 from pipelines.report.curves import chart_runs, round_ticks
 from pipelines.report.gallery import evenly_spaced

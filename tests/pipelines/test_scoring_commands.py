@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from captioner.evaluation import evaluate
+from captioner.evaluation.evaluator import evaluate
 from captioner.metrics.results import write_results
 from tests.support.commands import run_command
 from tests.support.java import hide_java, stand_in_java

@@ -16,7 +16,7 @@ import requests
 from click.testing import CliRunner
 from PIL import Image
 
-from pipelines import Captioner
+from captioner import Captioner
 from pipelines.commands import main
 from pipelines.server import Limits, create_app
 from pipelines.server.batching import Batcher

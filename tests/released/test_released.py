@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.released import observations as observe
-from tests.released import surface
+from tests.released import observations as observe, surface
 
 EXPECTED = {
     path.stem: json.loads(path.read_text()) for path in (observe.HERE / "expected").glob("*.json")

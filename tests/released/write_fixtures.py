@@ -23,8 +23,7 @@ from captioner.recipes import load_recipe, model_names
 from captioner.training import loop, self_critical
 from extract.formats import ImportSettings
 from extract.settings import PRESETS
-from tests.released import observations as observe
-from tests.released import surface
+from tests.released import observations as observe, surface
 from tests.released.observations import HERE
 from tests.support import tiny
 

@@ -10,7 +10,7 @@ from captioner.models import Sizes, architecture
 from captioner.models.interface import StepOptions
 from captioner.recipes import load_recipe, model_names
 from captioner.text.directions import oriented
-from captioner.text.vocabulary import END
+from captioner.text.vocabulary import END, Vocabulary
 from extract.base.settings import with_changes
 from extract.store import ViewInfo, ViewRecord
 
@@ -82,7 +82,9 @@ def teacher_forced(model, features, captions, direction="forward"):
     """Log-probabilities [tokens, vocabulary]."""
     decoder = model.directions[direction]
     context = decoder.prepare(model(features))
-    return decoder(context, Sentences.of(captions, direction)).logits.log_softmax(-1)
+    return decoder(
+        context, Sentences.of(captions, Vocabulary.special, direction)
+    ).logits.log_softmax(-1)
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ TIMEOUT = 600
 # Two nodes on loopback. Once they are up, the file `cluster` has the address and a raylet's id.
 CLUSTER = """
 import os, pathlib, time
-from pipelines.extraction.ray_session import loopback_only
+from pipelines.cluster.ray_session import loopback_only
 
 with loopback_only():
     from ray.cluster_utils import Cluster

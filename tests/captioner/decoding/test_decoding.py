@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from captioner.decoding import DecodeSettings, Hypothesis, ensemble, generate
+from captioner.decoding import DecodeSettings, Hypothesis, ensemble
 from captioner.decoding.attention import attention_weights
+from captioner.decoding.generation import generate
 from captioner.decoding.ranking import consensus_scores, rank
 from captioner.decoding.sampling import draw, truncated
 from captioner.metrics.cider import CiderD
@@ -20,7 +21,7 @@ from tests.support.models import build, random_features, stepwise
 
 
 def words_of(found):
-    return [[h.words for h in image] for image in found]
+    return [[h.ids for h in image] for image in found]
 
 
 def logprob_of(models, features, words, direction="forward", **options):
@@ -51,7 +52,7 @@ def test_a_wide_beam_is_exhaustive_search(name, penalty):
     )
     settings = DecodeSettings(beam=40, max_words=3, length_penalty=penalty)
     [found] = generate([model], features, settings)
-    assert [(h.words, h.direction) for h in found] == [(w, d) for _, w, d in expected]
+    assert [(h.ids, h.direction) for h in found] == [(w, d) for _, w, d in expected]
 
 
 @pytest.mark.parametrize(
@@ -126,10 +127,10 @@ def test_truncated_distributions_are_drawn_from(changes, expected):
 def test_samples_carry_their_own_log_probability():
     models = [build("aoanet", sharpen=3)]
     found = generate(models, random_features(), DecodeSettings(method="sample", max_words=6))
-    assert len({len(h.words) for h in found[1]}) > 1
+    assert len({len(h.ids) for h in found[1]}) > 1
     for h in found[1]:
         assert h.logprob == pytest.approx(
-            logprob_of(models, random_features(keep=[1]), h.words), abs=1e-4
+            logprob_of(models, random_features(keep=[1]), h.ids), abs=1e-4
         )
 
 
@@ -161,7 +162,7 @@ def test_joint_ranking_asks_both_decoders_per_token():
     model, features = build("bitmulv", sharpen=2), random_features(keep=[1])
     [found] = generate([model], features, DecodeSettings(ranking="joint", max_words=5))
     scores = [
-        sum(logprob_of([model], features, h.words, d) for d in model.directions) / h.tokens
+        sum(logprob_of([model], features, h.ids, d) for d in model.directions) / h.length
         for h in found
     ]
     assert Counter(h.direction for h in found) == {"forward": 3, "backward": 3}
@@ -180,7 +181,7 @@ def test_consensus_is_expected_cider_against_the_others():
     assert consensus_scores(sentences, cider) == pytest.approx(expected)
     candidates = [Hypothesis(words, -1.0, "forward") for words in sentences]
     [ranked] = rank([candidates], {}, DecodeSettings(ranking="consensus"), cider)
-    assert ranked[0].words == sentences[np.argmax(expected)]
+    assert ranked[0].ids == sentences[np.argmax(expected)]
 
 
 def test_backward_attention_is_given_in_reading_order():

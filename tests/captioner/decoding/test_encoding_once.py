@@ -8,8 +8,8 @@ from captioner.decoding import Hypothesis
 from captioner.decoding.attention import attention_weights
 from captioner.decoding.ensemble import encode
 from captioner.models import bitmulv
-from pipelines.batch.sources import Item
-from pipelines.batch.stored import StoreWorker
+from pipelines.captioning.batch.sources import Item
+from pipelines.captioning.batch.stored import StoreWorker
 from tests.support.models import build, random_features
 from tests.support.tiny import make_image_run
 

@@ -6,15 +6,15 @@ from torch import nn
 from torch.testing import assert_close
 
 from captioner.data.sentences import Sentences
-from captioner.decoding import DecodeSettings, cuda_graphs, generate
+from captioner.decoding import DecodeSettings, cuda_graphs
 from captioner.decoding.attention import attention_weights
 from captioner.decoding.ensemble import encode
-from captioner.decoding.generation import begin
+from captioner.decoding.generation import begin, generate
 from captioner.models.layers import launches
 from captioner.models.layers.attention import MultiHeadAttention
 from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder
 from captioner.recipes import model_names
-from captioner.text.vocabulary import END
+from captioner.text.vocabulary import END, Vocabulary
 from extract.base.errors import SettingsError
 from tests.support.models import build, random_features, usual_views
 
@@ -41,7 +41,7 @@ def opinionated(name, **changes):
 
 def assert_same(found, expected, tolerance=1e-3):
     def flat(images):
-        return [(n, h.words, h.direction) for n, image in enumerate(images) for h in image]
+        return [(n, h.ids, h.direction) for n, image in enumerate(images) for h in image]
 
     assert flat(found) == flat(expected)
     logprobs = [[h.logprob for image in images for h in image] for images in (found, expected)]
@@ -81,7 +81,7 @@ def test_teacher_forcing_and_its_gradients_are_the_same(name, sentences, as_on_a
     captions = [[(2, 3, 4), (5,)], [(6, 7, 8, 9, 2), (4, 4)][:sentences], [(3, 3), (4, 5, 6, 7)]]
 
     def computed():
-        memory, batch = model(random_features()), Sentences.of(captions)
+        memory, batch = model(random_features()), Sentences.of(captions, Vocabulary.special)
         predictions = [decoder(decoder.prepare(memory), batch) for decoder in model.decoders]
         loss = sum(logits.sin().sum() + (extra or 0) for logits, extra in predictions)
         gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)

@@ -48,7 +48,7 @@ def test_beams_and_greedy_sentences_are_the_same(seed):
         ensemble = Ensemble(direction, [(decoder, None)], 1, torch.device("cpu"), [])
         [expected] = search_all({direction: ensemble}, settings)[direction]
         found = without_torch.search(decoder, settings, None, decoder.predicts_ahead)
-        assert [h.words for h in found] == [h.words for h in expected], settings
+        assert [h.ids for h in found] == [h.ids for h in expected], settings
         assert [h.logprob for h in found] == pytest.approx([h.logprob for h in expected], abs=1e-4)
 
 
@@ -63,5 +63,5 @@ def test_samples_come_from_the_same_distribution(changes):
     expected = sampling.truncated(first, settings)[0].numpy()
     assert without_torch.truncated(first[0].numpy(), settings) == pytest.approx(expected, abs=1e-6)
     drawn = without_torch.search(decoder, settings, np.random.default_rng(0), False)
-    shares = np.bincount([h.words[0] for h in drawn], minlength=8) / len(drawn)
+    shares = np.bincount([h.ids[0] for h in drawn], minlength=8) / len(drawn)
     assert shares == pytest.approx(expected, abs=0.05)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from captioner.checks import check_model
-from captioner.evaluation import evaluate
+from captioner.evaluation.evaluator import evaluate
 from captioner.models import Sizes
 from captioner.recipes import load_recipe, model_names
 from captioner.runs import Run, RunFolder

@@ -7,16 +7,17 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from captioner.data.scene_graphs import SceneGraph, SceneGraphs
+from captioner.data.graphs.scene_graphs import SceneGraph, SceneGraphs
 from captioner.data.sentences import Sentences
-from captioner.decoding import DecodeSettings, generate
+from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import encode
+from captioner.decoding.generation import generate
 from captioner.models import Sizes, architecture
 from captioner.models.gcn_lstm import spatial_labels
 from captioner.models.interface import Examples, StepOptions
 from captioner.models.layers.embedding import sinusoids
 from captioner.recipes import load_recipe
-from captioner.text.vocabulary import END
+from captioner.text.vocabulary import END, Vocabulary
 from extract.base.settings import with_changes
 from tests.support.models import build, random_features, stepwise, teacher_forced
 
@@ -56,7 +57,7 @@ def shaken(name, **changes):
 
 def predict(model, features, captions):
     decoder = model.decoders[0]
-    return decoder(decoder.prepare(model(features)), Sentences.of(captions))
+    return decoder(decoder.prepare(model(features)), Sentences.of(captions, Vocabulary.special))
 
 
 def test_the_attribute_detector_is_a_noisy_or_that_starts_at_the_words_shares():
@@ -66,7 +67,7 @@ def test_the_attribute_detector_is_a_noisy_or_that_starts_at_the_words_shares():
     cells = features["grid"].padded()
     expected = 1 - (1 - model.detector(cells).sigmoid()).prod(1)
     assert_close(model(features).attributes, expected)
-    sentences = Sentences.of([[(4, 8), (3,)], [(8, 2)], [(7, 7)]])
+    sentences = Sentences.of([[(4, 8), (3,)], [(8, 2)], [(7, 7)]], Vocabulary.special)
     truth = torch.tensor([[1.0, 0, 1], [0, 0, 0], [0, 1, 0]])  # of the words 4, 7 and 3
     assert_close(
         model.own_loss("attributes", Examples(features, sentences, None)),
@@ -149,7 +150,7 @@ def test_rfnet_s_margin_loss():
 
 def test_arnet_reconstructs_each_earlier_state_without_detaching_it():
     model, features = shaken("arnet"), random_features(keep=[0])
-    decoder, sentences = model.decoders[0], Sentences.of([[WORDS]])
+    decoder, sentences = model.decoders[0], Sentences.of([[WORDS]], Vocabulary.special)
     context, reconstructor = decoder.prepare(model(features)), decoder.reconstructor
     hidden = decoder.unroll(context, sentences, StepOptions())
     state, expected = (context.hidden, context.hidden), 0
@@ -220,10 +221,14 @@ def test_an_ensemble_weighs_runs_that_read_different_views():
     features, weights = random_features(keep=[0]), (7.0, 2.0, 1.0)
     settings = DecodeSettings(method="greedy", max_words=4, weights=weights)
     for found in generate(models, features, settings)[0]:
-        words, way = [[found.words]], found.direction
+        words, way = [[found.ids]], found.direction
         members = [(m, w) for m, w in zip(models, weights, strict=True) if way in m.directions]
         mean = sum(w * teacher_forced(m, features, words, way).exp() for m, w in members)
         mean /= sum(w for _, w in members)
-        expected = mean.log().gather(1, Sentences.of(words, way).targets[:, None]).sum()
+        expected = (
+            mean.log()
+            .gather(1, Sentences.of(words, Vocabulary.special, way).targets[:, None])
+            .sum()
+        )
         assert found.logprob == pytest.approx(expected.item(), abs=1e-4)
         assert_close(encode(models, features, weights)[way].log_probs(words)[0], expected)

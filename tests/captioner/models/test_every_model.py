@@ -6,11 +6,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from captioner.checks import check_model
 from captioner.data.sentences import Sentences
-from captioner.decoding import DecodeSettings, generate
-from captioner.evaluation import evaluate
+from captioner.decoding import DecodeSettings
+from captioner.decoding.generation import generate
+from captioner.evaluation.evaluator import evaluate
 from captioner.recipes import model_names
 from captioner.runs import Run
 from captioner.runs.tensors import read_tensors, write_tensors
+from captioner.text.vocabulary import Vocabulary
 from captioner.training.loss import BatchLoss, MicroBatch, count_terms
 from tests.support.models import AS_PUBLISHED, VARIANTS, build, random_features
 from tests.support.tiny import make_run
@@ -25,7 +27,10 @@ def model(request):
 
 
 def loss_of(model, features, captions):
-    batch = MicroBatch(features, {name: Sentences.of(captions, name) for name in model.directions})
+    batch = MicroBatch(
+        features,
+        {name: Sentences.of(captions, Vocabulary.special, name) for name in model.directions},
+    )
     return BatchLoss(model)(batch, count_terms(model, [batch]))
 
 
@@ -80,4 +85,4 @@ def test_a_gpu_gives_the_same_captions(model):
     settings, cuda = DecodeSettings(max_words=6, ranking="joint"), torch.device("cuda")
     on_cpu = generate([model], random_features(), settings)
     on_gpu = generate([model.to(cuda)], random_features(device=cuda), settings)
-    assert [found[0].words for found in on_gpu] == [found[0].words for found in on_cpu]
+    assert [found[0].ids for found in on_gpu] == [found[0].ids for found in on_cpu]

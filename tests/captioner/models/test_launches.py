@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from captioner.decoding import generate
+from captioner.decoding.generation import generate
 from captioner.decoding.search import Search
 from captioner.metrics.cider import CiderD
 from captioner.models import Sizes, architecture
@@ -96,4 +96,4 @@ def test_a_beam_search_in_both_directions(standin):
     assert standin.launches.total() <= 3000
     assert standin.waits.total() <= 6
     assert standin.launches["_log_softmax"] == settings.decode.max_words + 1  # every step ran
-    assert [len(found[n][0].words) for n in (0, 9)] == [16, 7]
+    assert [len(found[n][0].ids) for n in (0, 9)] == [16, 7]

@@ -8,10 +8,11 @@ from torch import nn
 from torch.testing import assert_close
 
 from captioner.data.sentences import Sentences
-from captioner.decoding import DecodeSettings, generate
+from captioner.decoding import DecodeSettings
+from captioner.decoding.generation import generate
 from captioner.models import Sizes, architecture
 from captioner.recipes import load_recipe
-from captioner.text.vocabulary import END
+from captioner.text.vocabulary import END, Vocabulary
 from captioner.training.loss import BatchLoss, MicroBatch, count_terms
 from tests.support.models import build, random_features, stepwise, teacher_forced
 
@@ -95,7 +96,9 @@ def loss_by_hand(model, captions, **options):
 
 
 def our_loss(model, captions, **options):
-    sentences = {name: Sentences.of(captions, name) for name in model.directions}
+    sentences = {
+        name: Sentences.of(captions, Vocabulary.special, name) for name in model.directions
+    }
     batch = MicroBatch(random_features(keep=range(len(captions))), sentences, **options)
     return BatchLoss(model)(batch, count_terms(model, [batch]))
 
@@ -141,8 +144,8 @@ def test_p3_follows_its_beam(lbpf):
     for image, hypotheses in enumerate(found):
         for hypothesis in hypotheses:
             regions = random_features(keep=[image])["regions"].rows
-            p2, p3 = (p.tolist() for p in lbpf_by_hand(lbpf, regions, hypothesis.words))
-            targets = enumerate((*hypothesis.words, END))
+            p2, p3 = (p.tolist() for p in lbpf_by_hand(lbpf, regions, hypothesis.ids))
+            targets = enumerate((*hypothesis.ids, END))
             expected = sum(
                 math.log(p2[t][y] + (0.5 * p3[t - 1][y] if t else 0)) for t, y in targets
             )

@@ -11,11 +11,10 @@ from pathlib import Path
 import pytest
 
 from captioner.data.caption_files import Columns
-from captioner.recipes import default_settings, load_recipe, model_names
-from captioner.recipes import settings as declared
+from captioner.recipes import default_settings, load_recipe, model_names, settings as declared
 from captioner.runs import Run, RunFolder, RunRecord
+from captioner.runs.bundled import FOLDERS
 from captioner.runs.record import implied_settings
-from captioner.starter import STARTER
 from extract.base.errors import CaptionerError
 from extract.base.settings import flatten, with_changes
 from tests.support.tiny import make_run, train_tiny
@@ -27,7 +26,9 @@ ARCHITECTURES = sorted({load_recipe(name, "paper").architecture for name in mode
 @pytest.fixture
 def old(tmp_path):
     """A run of version 1."""
-    return shutil.copytree(STARTER, tmp_path / "old", ignore=shutil.ignore_patterns("_*"))
+    return shutil.copytree(
+        FOLDERS["starter"], tmp_path / "old", ignore=shutil.ignore_patterns("_*")
+    )
 
 
 def edit(run, change):
@@ -119,6 +120,10 @@ def test_a_folder_is_described_without_torch():
 
 
 def test_only_the_packages_own_run_is_bundled(old):
-    assert [RunFolder(path).bundled for path in ("starter", STARTER, old)] == [True, True, False]
+    assert [RunFolder(path).bundled for path in ("starter", FOLDERS["starter"], old)] == [
+        True,
+        True,
+        False,
+    ]
     with pytest.raises(AttributeError):
         RunFolder(old).bundled = True

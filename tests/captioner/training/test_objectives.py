@@ -10,8 +10,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from captioner.data.sentences import Sentences
-from captioner.decoding import DecodeSettings, generate
+from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import encode
+from captioner.decoding.generation import generate
 from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel, Decoder, ModelSettings, Sizes
 from captioner.models.interface import Prediction, Step
@@ -224,9 +225,7 @@ def test_predict_forward_draws_from_its_first_head_alone():
 
     def beam(lookahead):
         settings = DecodeSettings(max_words=MAX_WORDS, lookahead=lookahead)
-        return [
-            {h.words for h in image} for image in generate([model], random_features(), settings)
-        ]
+        return [{h.ids for h in image} for image in generate([model], random_features(), settings)]
 
     drawn = drawn_sentences(batch_of(model, "beam").sentences["forward"])
     assert [*map(set, drawn)] == beam(0) != beam(0.5)

@@ -12,7 +12,8 @@ from tokenizers import implementations
 from captioner.data.features import load_batches
 from captioner.decoding.attention import attention_weights
 from captioner.decoding.ensemble import encode
-from captioner.evaluation import Predictor, evaluate
+from captioner.evaluation.evaluator import evaluate
+from captioner.evaluation.predictor import Predictor
 from captioner.metrics.cider import CiderD
 from captioner.recipes import model_names
 from captioner.runs import Run
@@ -24,7 +25,7 @@ from captioner.training.dataset import TrainingSet
 from captioner.training.self_critical import Reward
 from extract.base.errors import CaptionerError, SettingsError
 from extract.store import FeatureStore
-from pipelines.captions import make_caption
+from pipelines.captioning.caption import make_caption
 from tests.support.commands import error_of
 from tests.support.tiny import make_data, tiny_settings, train_tiny, with_captions
 

@@ -16,6 +16,7 @@ from captioner.data.unpaired import read_unpaired
 from captioner.recipes import load_recipe
 from captioner.runs import Run
 from captioner.runs.tensors import read_tensors
+from captioner.text.vocabulary import Vocabulary
 from captioner.training import imagined
 from captioner.training.dataset import TrainingSet
 from captioner.training.imagined import Draw, ImaginedFeatures
@@ -135,7 +136,7 @@ def test_a_model_learns_to_say_of_images_what_only_the_text_said(data, tmp_path,
     keys = [f"{number:03d}.jpg" for number in range(24, 36)]  # held out, one of each thing
     [batch] = load_batches(FeatureStore(features), [keys], model.stored_views, torch.device("cpu"))
     said = [[tuple(run.vocabulary.encode(["the", *thing, "sleeps"])) for thing in THINGS]] * 12
-    sentences, decoder = Sentences.of(said), model.directions["forward"]
+    sentences, decoder = Sentences.of(said, Vocabulary.special), model.directions["forward"]
     with torch.no_grad():
         logits = decoder(decoder.prepare(model(batch)), sentences).logits
     losses = torch.nn.functional.cross_entropy(logits, sentences.targets, reduction="none")

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from captioner.evaluation import Predictor, evaluate, sweep
+from captioner.evaluation.evaluator import evaluate
+from captioner.evaluation.predictor import Predictor
+from captioner.evaluation.tuning import sweep
 from captioner.runs import Run
 from captioner.runs.tensors import read_tensors
 from captioner.training import loop, train, validation

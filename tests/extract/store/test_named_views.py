@@ -6,10 +6,10 @@ import pytest
 import torch
 from PIL import Image
 
+from captioner import extract_features
 from captioner.data.features import load_batches
 from extract.base.errors import SettingsError, StoreError
 from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord
-from pipelines import extract_features
 from tests.support.tiny import GRID_SETTINGS, make_images
 
 HERE = {"workers": 0, "device": "cpu"}

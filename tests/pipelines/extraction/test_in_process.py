@@ -10,8 +10,8 @@ import torch
 from extract.base.errors import CaptionerError
 from extract.extractor import Extractor
 from extract.store import FeatureStore
+from pipelines.cluster.resources import Allocation, allocate
 from pipelines.extraction import estimates, extract_features
-from pipelines.extraction.resources import Allocation, allocate
 from tests.support.commands import error_of, run_command
 from tests.support.processes import small_disk
 from tests.support.tiny import GRID_SETTINGS, as_options, make_images

@@ -18,9 +18,9 @@ from extract.base.errors import ExtractError
 from extract.spec import ExtractorSpec
 from extract.store import FeatureStore, StoreWriter
 from extract.store.verification import verify_store
+from pipelines.cluster.worker import RayWorker
 from pipelines.extraction import extract_features
 from pipelines.extraction.shard_work import ShardWork
-from pipelines.extraction.worker import RayWorker
 from tests.support.commands import error_of
 from tests.support.processes import CLI, CLUSTER, Process, loopback_namespace, wait_for
 from tests.support.tiny import GRID_SETTINGS, as_options, make_images
@@ -151,9 +151,9 @@ def test_an_image_that_crashes_its_worker_is_isolated_and_a_stall_is_reported(tm
     paths[1].rename(paths[1].with_stem("crash"))
     paths[2].rename(paths[2].with_stem("slow"))
     impatient = """
-from pipelines.extraction.ray_session import loopback_only
+from pipelines.cluster.ray_session import loopback_only
 with loopback_only():
-    from pipelines.extraction import ray_pool
+    from pipelines.cluster import ray_pool
 from pipelines.commands import main
 ray_pool.STALL_SECONDS = 1.5
 main()

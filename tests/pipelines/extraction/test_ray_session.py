@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from extract.base.errors import CaptionerError
-from pipelines.extraction.ray_reaper import reaped_folder
-from pipelines.extraction.ray_session import loopback_only, ray_session
-from pipelines.extraction.resources import Allocation, allocate
+from pipelines.cluster.ray_reaper import reaped_folder
+from pipelines.cluster.ray_session import loopback_only, ray_session
+from pipelines.cluster.resources import Allocation, allocate
 from tests.support.commands import run_command
 from tests.support.tiny import GRID_SETTINGS, as_options, make_images
 

@@ -1,0 +1,21 @@
+# This package's part of the Python API, which `import captioner` offers.
+from .checks import ModelCheckError as ModelCheckError, check_model as check_model
+from .data.caption_files import read_captions as read_captions
+from .evaluation.comparison import Compared as Compared, compare as compare
+from .evaluation.evaluator import Evaluation as Evaluation, evaluate as evaluate
+from .evaluation.saving import save_evaluation as save_evaluation
+from .evaluation.tuning import sweep as sweep
+from .metrics import (
+    Chair as Chair,
+    Diversity as Diversity,
+    Scores as Scores,
+    score_captions as score_captions,
+)
+from .metrics.frequencies import write_frequencies as write_frequencies
+from .metrics.score_files import ScoredResults as ScoredResults, score_results as score_results
+from .runs import RunFolder as RunFolder
+from .training import (
+    TrainingEvent as TrainingEvent,
+    TrainingResult as TrainingResult,
+    train as train,
+)

@@ -1,0 +1,1 @@
+"""What only some models read: relations between regions, and scene graphs of captions."""

@@ -1,0 +1,13 @@
+# This package's part of the Python API, which `import captioner` offers.
+from .bundles.writing import BundleResult as BundleResult, write_bundle as write_bundle
+from .captioning.attention import Attention as Attention
+from .captioning.attention_figure import draw_attention as draw_attention
+from .captioning.batch import CaptioningResult as CaptioningResult, caption_images as caption_images
+from .captioning.caption import Candidate as Candidate, Caption as Caption
+from .captioning.captioner import Captioner as Captioner
+from .diagnosis import Diagnosis as Diagnosis, Finding as Finding, doctor as doctor
+from .extraction import ExtractionResult as ExtractionResult, extract_features as extract_features
+from .inspection.contents import describe as describe, list_contents as list_contents
+from .report import ReportResult as ReportResult, write_report as write_report
+from .siglip.agreement import Siglip as Siglip
+from .study import StudyResult as StudyResult, run_study as run_study

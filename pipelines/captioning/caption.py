@@ -1,0 +1,58 @@
+"""A caption as users get it: text, where the model wrote ids."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from captioner.decoding import Hypothesis
+from captioner.text.codec import Codec
+from pipelines.captioning.attention import Attention
+
+
+@dataclass(frozen=True)
+class Candidate:
+    text: str
+    logprob: float
+    direction: str  # of the decoder that wrote it
+    score: float | None = field(default=None, kw_only=True)  # by which `decode.ranking` chose
+
+
+@dataclass(frozen=True)
+class Caption(Candidate):
+    candidates: tuple[Candidate, ...]  # all distinct sentences of each direction, best first
+    attention: Attention | None = None
+    words: tuple[str, ...] = ()  # one for each row of the attention's weights
+    probabilities: tuple[float, ...] = ()  # of each word, given those that its decoder wrote first
+    confidence: float | None = None  # from 0 to 1: the geometric mean over tokens, the end included
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "words", self.words or tuple(self.text.split(" ")))
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def make_caption(
+    codec: Codec,
+    hypotheses: Sequence[Hypothesis],
+    log_probs: np.ndarray | None = None,
+    attention: Attention | None = None,
+) -> Caption:
+    """`hypotheses` come best first, and `log_probs` [tokens] are the best one's."""
+    distinct: dict[tuple[str, str], Candidate] = {}
+    for h in hypotheses:
+        candidate = Candidate(codec.decode(h.ids), h.logprob, h.direction, score=h.score)
+        distinct.setdefault((candidate.text, h.direction), candidate)
+    candidates, words = tuple(distinct.values()), codec.words(hypotheses[0].ids)
+    known = log_probs is not None
+    values = np.asarray(log_probs if known else [], float)
+    return Caption(
+        **vars(candidates[0]),
+        candidates=candidates,
+        attention=attention,
+        words=tuple(word.text for word in words),
+        probabilities=tuple(math.exp(values[word.tokens].sum()) for word in words if known),
+        confidence=math.exp(values.mean()) if known else None,
+    )

@@ -1,0 +1,117 @@
+"""An ONNX bundle, run without torch."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+from PIL import Image
+
+from captioner.decoding import DecodeSettings
+from captioner.decoding.ranking import rank
+from captioner.decoding.without_torch import search
+from captioner.runs import RunFolder
+from captioner.text.directions import Direction
+from extract.base.errors import CaptionerError, SettingsError
+from extract.base.progress import activity
+from extract.base.settings import with_changes
+from extract.images.resizing import resized
+from pipelines.captioning.attention import place_attention
+from pipelines.captioning.bundle_manifest import ENCODER_NAME, Bundle, backbone_name, step_name
+from pipelines.captioning.caption import Caption, make_caption
+from pipelines.captioning.engines.interface import About, Pending
+from pipelines.captioning.engines.onnx_sessions import Arrays, OnnxDecoder, Session
+
+logger = logging.getLogger(__name__)
+
+_BATCH_SIZE = 2  # Each image is computed alone; this only has the next one decoded meanwhile.
+_IN_THE_GRAPHS = ("lookahead", "normalise_lookahead", "weights", "capture")
+
+
+class OnnxEngine:
+    def __init__(
+        self, bundle: Bundle, *, stage: str | None, device: str, settings: Mapping[str, Any]
+    ) -> None:
+        assert bundle.graphs
+        self._graphs = graphs = bundle.graphs
+        self._run, folder = RunFolder(bundle.path), bundle.path
+        changes = {key.removeprefix("decode."): value for key, value in settings.items()}
+        fixed = [k for k in changes if k in (*_IN_THE_GRAPHS, "precision") or "." in k]
+        if fixed := [*fixed, *["--stage"] * (stage not in (None, graphs.stage))]:
+            raise SettingsError(f"{folder}: its {fixed[0]} was fixed when it was exported")
+        if device not in ("auto", "cpu"):
+            raise SettingsError(f"{folder}: an ONNX bundle runs on the CPU; drop --device")
+        self._settings = with_changes(DecodeSettings(), graphs.decode | changes)
+        self._searched = [d for d in graphs.directions if self._settings.direction in ("all", d)]
+        if not self._searched:
+            wanted = self._settings.direction
+            raise SettingsError(f"decode.direction: this model has no {wanted} decoder")
+        with activity("Loading the graphs"):
+            self._backbones = {view: Session(folder / backbone_name(view)) for view in graphs.views}
+            self._encoder = Session(folder / ENCODER_NAME, threads=1)
+            self._steps = {
+                cast(Direction, direction): [
+                    Session(folder / step_name(direction, ahead), threads=1)
+                    for ahead in sorted({False, graphs.predicts_ahead})
+                ]
+                for direction in graphs.directions
+            }
+        self._chance, self._note = np.random.default_rng(), graphs.attention_note
+        most = self._settings.hypotheses * len(self._searched)
+        self.about = About([self._run.stored.model], [graphs.stage], most, _BATCH_SIZE)
+
+    def prepare(self, picture: Image.Image) -> Arrays:
+        return {
+            view: resized(picture, (how["size"], how["size"]), how["filter"])
+            for view, how in self._graphs.views.items()
+        }
+
+    def captions(self, images: Sequence[Pending], attention: bool) -> list[Caption]:
+        if attention and self._note:
+            logger.warning("%s: %s", self._run.stored.model, self._note)
+            self._note = ""
+        return [self._caption(image, attention) for image in images]
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        before, self._chance = self._chance, np.random.default_rng(seed)
+        try:
+            yield
+        finally:
+            self._chance = before
+
+    def report(self) -> None:
+        """It passes nothing over."""
+
+    def _caption(self, image: Pending, attention: bool) -> Caption:
+        run, graphs, settings = self._run, self._graphs, self._settings
+        features = {"size": np.array([image.size], np.float32)}
+        for view, backbone in self._backbones.items():
+            stored = run.stored.views[view].dtype  # The model was trained on values so rounded.
+            outputs = backbone({"pixels": image.inputs[view][None]})
+            features |= {name: x.astype(stored).astype(np.float32) for name, x in outputs.items()}
+        encoded = self._encoder(features)
+        decoders = {
+            direction: OnnxDecoder(direction, encoded, steps[0], steps[-1], graphs.rows)
+            for direction, steps in self._steps.items()
+        }
+        searched = (decoder for name, decoder in decoders.items() if name in self._searched)
+        found = [
+            h for d in searched for h in search(d, settings, self._chance, graphs.predicts_ahead)
+        ]
+        if not found:
+            raise CaptionerError(
+                "the model gives no finite probabilities; its weights have diverged"
+            )
+        cider = run.cider if settings.ranking == "consensus" else None
+        [ranked] = rank([found], decoders, settings, cider, run.as_words if cider else list)
+        [(log_probs, by_token)] = decoders[ranked[0].direction].read([ranked[0].ids])
+        looked = None
+        if attention:
+            [(view, how), *_] = graphs.views.items()
+            info = replace(run.stored.views[view], shape=tuple(how["shape"]))
+            by_word = [by_token[word.tokens].mean(0) for word in run.codec.words(ranked[0].ids)]
+            looked = place_attention(view, info, np.stack(by_word), None, image.size)
+        return make_caption(run.codec, ranked, log_probs, looked)

@@ -1,0 +1,1 @@
+"""Ray: a session that stays on this machine, and the one pool of workers."""

@@ -1,0 +1,1 @@
+"""What a store, a run or a caption file holds. It imports no torch."""

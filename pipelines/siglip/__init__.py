@@ -1,0 +1,1 @@
+"""SigLIP's text tower, and the score of how well a caption fits its picture."""

@@ -1,0 +1,189 @@
+"""How well captions fit their images in SigLIP's eyes (Zhai et al. 2023), without references."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from captioner.data.caption_files import CaptionedImage
+from captioner.devices import pick_device
+from captioner.metrics.contract import ImageSet, Metric, NBest, Scorer, Scores
+from captioner.text.languages import is_english
+from extract.archives import Member, MemberReader
+from extract.base.ahead import read_ahead
+from extract.base.errors import CaptionerError, SettingsError, examples
+from extract.base.paths import PathLike
+from extract.base.progress import counted
+from extract.extractor import Extractor, Prepared
+from extract.grid.architecture import Repository
+from extract.images import find_images
+from extract.settings import DEFAULT_BATCH_SIZES
+from extract.spec import ExtractorSpec
+from extract.store import FeatureStore, KeyMatcher, ViewInfo
+from extract.store.matching import as_key
+from extract.store.origins import is_unchanged, locate
+from pipelines.captioning.captioner import read_source
+from pipelines.siglip.text_tower import TextTower
+
+DEFAULT_MODEL = "google/siglip-base-patch16-224"
+KEY = "SigLIP"
+_VIEW = "siglip"
+_READERS = 2
+
+Picture = Path | Member
+
+
+class Siglip(Metric):
+    """The cosine between SigLIP's vectors of a caption and of its image.
+
+    An image's vector is the store's, if that has one from this very model. Otherwise it is made
+    from the picture, which is in the folder `images`, or else where the store extracted it from.
+    """
+
+    name = "siglip"
+
+    def __init__(
+        self, images: PathLike | None = None, *, model: PathLike | None = None, device: str = "auto"
+    ) -> None:
+        self.inputs = [Path(images)] if images else []
+        self._model, self._device = os.fspath(model or DEFAULT_MODEL), pick_device(device)
+        self._encoded: dict[Picture, Any] = {}  # kept, since `compare` asks once for each system
+
+    def check(self, language: str) -> None:
+        if self._model == DEFAULT_MODEL and not is_english(language):
+            raise SettingsError(
+                f"{DEFAULT_MODEL} knows English only, and the language is {language}; "
+                "name a multilingual one with --siglip-model"
+            )
+
+    def prepare(self, scored: ImageSet) -> Scorer:
+        if not (scored.features or self.inputs):
+            raise SettingsError("siglip needs the images: give --images, or a store as --features")
+        store = FeatureStore(scored.features) if scored.features else None
+        keys = _keys_in(store, scored.images) if store is not None else {}
+        tower = self._text_tower  # first, since it checks that the model is a SigLIP
+        stored = self._stored_vectors(store, keys) if store is not None else {}
+        rest = [image for image in scored.images if image.image_id not in stored]
+        vectors = stored | self._encode(self._locate(rest, store, keys, len(scored.images)))
+        about = {
+            "siglip_model": self._model,
+            "siglip_weights": self._spec.views[_VIEW].identity["weights"],
+            "siglip_stored": len(stored),
+        }
+        return partial(_score, tower, vectors, about)
+
+    @cached_property
+    def _text_tower(self) -> TextTower:
+        return TextTower(Repository.at(self._model, ""), self._device)
+
+    @cached_property
+    def _spec(self) -> ExtractorSpec:
+        changes = {_VIEW: {"backbone": self._model, "side": 1}}
+        return ExtractorSpec.resolve([_VIEW], changes, preset=None, device=self._device.type)
+
+    def _stored_vectors(self, store: FeatureStore, keys: Mapping[Any, str]) -> dict[Any, Any]:
+        ours = _pooled_identity(self._spec.views[_VIEW])
+        views = [name for name, info in store.views.items() if _pooled_identity(info) == ours]
+        return {
+            image: store.read_view(key, view).pooled
+            for view in views
+            for image, key in counted(keys.items(), f"Reading the vectors of {view}")
+            if key in store.entries(view)
+        }
+
+    def _locate(
+        self,
+        images: Sequence[CaptionedImage],
+        store: FeatureStore | None,
+        keys: Mapping[Any, str],
+        total: int,
+    ) -> dict[Any, Picture]:
+        if not images:
+            return {}
+        if self.inputs:
+            found = {as_key(image.relative): image for image in find_images(self.inputs)}
+            names = _match({name: image.path for name, image in found.items()}, images)
+            paths = {image: found[name].member or found[name].path for image, name in names.items()}
+            cause = f"{self.inputs[0]}: has no picture, or no single one,"
+        else:
+            assert store is not None
+            originals = {i.image_id: _original(store, keys.get(i.image_id, "")) for i in images}
+            paths = {image: path for image, path in originals.items() if path}
+            cause = f"{store.path}: has no vector from {self._model}, and no unchanged picture,"
+        if lacking := [image.name for image in images if image.image_id not in paths]:
+            raise CaptionerError(
+                f"{cause} for {len(lacking):,} of the {total:,} images ({examples(lacking)}); "
+                "name their folder with --images"
+            )
+        return paths
+
+    def _encode(self, pictures: Mapping[Any, Picture]) -> dict[Any, Any]:
+        if new := sorted({*pictures.values()} - self._encoded.keys(), key=_place):
+            extractor = Extractor(self._spec, self._device)
+            extractor.load(_VIEW)
+            size = DEFAULT_BATCH_SIZES[self._device.type]
+            prepared = counted(_read(new, extractor, size), "Encoding the images", len(new))
+            vectors = []
+            while batch := {str(n): image for n, image in enumerate(islice(prepared, size))}:
+                vectors += [record.pooled for record in extractor.run(_VIEW, batch)]
+            self._encoded.update(zip(new, vectors, strict=True))
+        return {image: self._encoded[picture] for image, picture in pictures.items()}
+
+
+def _read(pictures: Sequence[Picture], extractor: Extractor, ahead: int) -> Iterator[Prepared]:
+    def decode(named: tuple[Path | bytes, str]) -> Prepared:
+        return read_source(named[0], partial(extractor.prepare, _VIEW), named[1])
+
+    with closing(MemberReader()) as reader:
+        sources = (
+            (p, str(p)) if isinstance(p, Path) else (reader.read(p), str(p.archive.path / p.name))
+            for p in pictures
+        )
+        for _, decoding in read_ahead(decode, sources, _READERS, ahead):
+            yield decoding.result()
+
+
+def _place(picture: Picture) -> tuple[Path, int]:
+    """An archive is best read from its start to its end."""
+    return (picture, 0) if isinstance(picture, Path) else (picture.archive.path, picture.position)
+
+
+def _score(
+    tower: TextTower, vectors: Mapping[Any, Any], about: dict[str, Any], captions: NBest
+) -> Scores:
+    texts = tower([best for best, *_ in captions.values()])  # [images, width]
+    pictures = np.stack([vectors[image] for image in captions]).astype(np.float32)
+    norms = np.linalg.norm(texts, axis=1) * np.linalg.norm(pictures, axis=1)
+    cosines = (texts * pictures).sum(axis=1) / norms  # [images]
+    per_image = {
+        image: {KEY: value} for image, value in zip(captions, cosines.tolist(), strict=True)
+    }
+    return Scores({KEY: float(cosines.mean(dtype=float))}, per_image, summary=about)
+
+
+def _pooled_identity(view: ViewInfo) -> dict[str, Any]:
+    """The grid's side is the one setting that the pooled vector does not depend on."""
+    return view.as_read_back().identity | {"side": None}
+
+
+def _keys_in(store: FeatureStore, images: Sequence[CaptionedImage]) -> dict[Any, str]:
+    return _match({key: store.image_path(key) for key in store}, images)
+
+
+def _match(paths: Mapping[str, Path | None], images: Sequence[CaptionedImage]) -> dict[Any, str]:
+    matcher = KeyMatcher(paths)
+    found = {image.image_id: matcher.match(image.name, image.image_id) for image in images}
+    return {image: keys[0] for image, keys in found.items() if len(keys) == 1}
+
+
+def _original(store: FeatureStore, key: str) -> Picture | None:
+    """The file that a record was made from, if it is still that picture."""
+    entries = (store.entries(view).get(key) for view in store.views)
+    origin = next((entry.origin for entry in entries if entry and entry.origin), None)
+    picture = locate(path) if (path := store.image_path(key)) else None
+    return picture if picture and origin and is_unchanged(picture, origin) else None
