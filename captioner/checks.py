@@ -95,8 +95,10 @@ class _Trial:
         """Shaken, so that it has opinions and no branch is shut by starting at zero."""
         torch.manual_seed(seed)
         model = self._recipe.new_model(Sizes.of(_VOCABULARY, self.views, labels=1))
-        for weights in model.parameters():
-            weights.data += torch.randn_like(weights) * _shake(weights)
+        saved = model.saved_weights()
+        for name, weights in model.named_parameters():
+            if name in saved:
+                weights.data += torch.randn_like(weights) * _shake(weights)
         return model.eval()
 
     def features(self, images: Sequence[int] = _IMAGES, other: str | None = None) -> Features:
@@ -274,10 +276,10 @@ def _features_are_left_alone(trial: _Trial) -> None:
 
 def _the_state_dict_is_the_model(trial: _Trial) -> None:
     model, other = trial.model(), trial.model(seed=1)
-    other.load_state_dict(model.state_dict())
+    other.load_saved_weights(model.saved_weights())
     _expect(
         _alike(_forced(model, trial.features()), _forced(other, trial.features())),
-        "with the same state dict, and in eval mode, a model predicts otherwise",
+        "given another's `saved_weights`, and in eval mode, a fresh model predicts otherwise",
     )
 
 

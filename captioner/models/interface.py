@@ -254,6 +254,22 @@ class CaptionModel(nn.Module, ABC):
         names: tuple[Direction, ...] = ("forward", "backward")
         return {n: cast(Decoder, d) for n, d in zip(names, self.decoders, strict=False)}
 
+    def saved_weights(self) -> dict[str, Tensor]:
+        """The part of the state dict that a run saves. A model that wraps a frozen pretrained
+        network leaves that out, and loads it itself when it is built."""
+        return self.state_dict()
+
+    def load_saved_weights(self, weights: Mapping[str, Tensor], assign: bool = False) -> None:
+        """As `load_state_dict`, errors included, for exactly the names of `saved_weights`."""
+        expected = self.saved_weights().keys()
+        for problem, names in [
+            ("Missing", expected - weights.keys()),
+            ("Unexpected", weights.keys() - expected),
+        ]:
+            if names:
+                raise RuntimeError(f"Error in loading:\n{problem}: {', '.join(sorted(names))}")
+        self.load_state_dict(weights, strict=False, assign=assign)
+
     # Training calls the rest, on a new model and in this order. As they stand they serve the
     # shared layers, wherever the model holds them; override one to serve a layer of your own.
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from captioner.checks import ModelCheckError, check_model
+from tests.support.models import build
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "outside_model" / "glimpse.py"
 SETTINGS = {"model.views": "regions,siglip", "model.width": 16, "model.standardise": False}
@@ -49,6 +50,13 @@ FAULTS = {
         "self.geometry.register_forward_hook(lambda m, i, out, shift=torch.randn(16): out + shift)"
         "; self.decoders.append(",
     ),
+    "a trained layer that is not saved": (
+        "the_state_dict_is_the_model",
+        "    def encode(",
+        "    def saved_weights(self):\n"
+        "        return {k: v for k, v in self.state_dict().items() if 'geometry' not in k}\n"
+        "    def encode(",
+    ),
     "attention that is not a distribution": (
         "attention_covers_the_first_view",
         "hidden, weights)",
@@ -75,3 +83,16 @@ def test_a_planted_fault_is_named(tmp_path, fault):
 
 def test_the_model_without_them_passes():
     check_model(EXAMPLE, settings=SETTINGS)
+
+
+def test_exactly_the_saved_weights_are_loaded():
+    model, everything = build("att2in"), build("att2in", seed=1).state_dict()
+    saved = {name: w for name, w in everything.items() if name.startswith("decoders.")}
+    before = {name: w.clone() for name, w in model.state_dict().items()}
+    model.saved_weights = lambda: {name: model.state_dict()[name] for name in saved}
+    with pytest.raises(RuntimeError, match="Unexpected: "):
+        model.load_saved_weights(everything)
+    with pytest.raises(RuntimeError, match="Missing: decoders"):
+        model.load_saved_weights({})
+    model.load_saved_weights(saved)
+    assert all(w.equal((before | saved)[name]) for name, w in model.state_dict().items())
