@@ -3,24 +3,34 @@
 import glob
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from extract.base.own_files import owner_of
 
 PARTIAL_SUFFIX = ".partial"
 
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a temporary name beside `path`; on success, sync that file and rename it."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    """Yield a temporary name beside `path`; on success, sync that file and rename it.
+
+    A file that is replaced keeps its permissions. A link is written through, except within a run
+    or a store, where it may lead to another one's file or into a shared cache.
+    """
+    follow = path.is_symlink() and not (owner_of(path) or owner_of(path.parent))
+    place = Path(os.path.realpath(path)) if follow else path
+    partial = place.with_name(f".{place.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
         with naming_errors(path, partial):
+            if place.exists():  # Private content is never open to others, even meanwhile.
+                partial.touch(0o600)
             yield partial
             sync_to_disk(partial)
-            partial.replace(path)
-            sync_to_disk(path.parent)
+            take_the_place_of(place, partial)
     finally:
         if partial.exists():
             partial.unlink(missing_ok=True)
@@ -30,6 +40,17 @@ def atomic_path(path: Path) -> Iterator[Path]:
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     with atomic_path(path) as partial, partial.open("wb") as file:
         yield file
+
+
+def take_the_place_of(place: Path, finished: Path) -> None:
+    """The commit: a rename, with the permissions and the group of what was there."""
+    if place.exists():
+        with suppress(PermissionError):  # as on FAT, or for a group that we are not in
+            os.chown(finished, -1, place.stat().st_gid)
+        with suppress(PermissionError):
+            shutil.copymode(place, finished)
+    finished.replace(place)
+    sync_to_disk(place.parent)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from extract.base.files import naming_errors, sync_to_disk
+from extract.base.files import naming_errors, sync_to_disk, take_the_place_of
 from extract.base.progress import counted
 
 
@@ -15,7 +15,8 @@ def staging_folder(destination: Path) -> Iterator[Path]:
 
     It is removed afterwards, as is one that a killed process left.
     """
-    staging = destination.with_name(f".{destination.name}.staging")
+    place = destination.resolve()
+    staging = place.with_name(f".{place.name}.staging")
     shutil.rmtree(staging, ignore_errors=True)
     try:
         with naming_errors(destination, staging):
@@ -32,5 +33,4 @@ def atomic_folder(destination: Path) -> Iterator[Path]:
         yield staging
         for path in counted([*staging.rglob("*"), staging], "Syncing", unit="files"):
             sync_to_disk(path)
-        staging.replace(destination)
-        sync_to_disk(destination.parent)
+        take_the_place_of(destination.resolve(), staging)

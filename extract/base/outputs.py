@@ -1,38 +1,18 @@
 """The one place that decides whether a path may be written."""
 
-import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
 from extract.base.errors import SettingsError, StoreError
 from extract.base.files import remove_partial_files
 from extract.base.locks import locked
+from extract.base.own_files import LOCK_NAME, owner_of
 from extract.base.paths import PathLike
 
-LOCK_NAME = ".lock"
-
 Kind = Literal["file", "folder", "new"]
-
-# What a run or a store keeps in its folder, or may yet; first the file that marks it as one.
-# A store also has a folder for each view. Every other name there is the user's.
-_OWN_NAMES = {
-    "run": (
-        "run.json",
-        "vocabulary.json",
-        "subwords.json",
-        "frequencies.json",
-        "images.json",
-        "log.jsonl",
-        "graphs.jsonl",
-        "*.safetensors",
-        "tensorboard",
-    ),
-    "store": ("store.json", "damaged"),
-}
 
 
 class OutputError(SettingsError, StoreError):
@@ -76,7 +56,7 @@ def _check(path: Path, place: Path, inputs: list[Path], kind: Kind) -> None:
     # A link is both where it lies and where it leads.
     for name in (place, Path(os.path.realpath(path.parent), path.name)):
         for part in (name, *name.parents):
-            if owner := _owner(part):
+            if owner := owner_of(part):
                 raise OutputError(
                     f"{path}: belongs to the {owner} {part.parent}; name another place"
                 )
@@ -84,23 +64,6 @@ def _check(path: Path, place: Path, inputs: list[Path], kind: Kind) -> None:
         raise OutputError(f"{path}: is a {'folder' if path.is_dir() else 'device'}; name a file")
     if kind == "folder" and path.exists() and not path.is_dir():
         raise OutputError(f"{path}: is a file; name a folder")
-
-
-def _owner(path: Path) -> str | None:
-    """Which kind of folder holds `path` as one of its own, if any."""
-    for owner, names in _OWN_NAMES.items():
-        if not os.path.isfile(marker := path.parent / names[0]):  # noqa: PTH113  (never raises)
-            continue
-        try:
-            record = json.loads(marker.read_bytes())
-        except (ValueError, OSError):  # A damaged one is still worth keeping.
-            record = {"format": f"captioner-{owner}"}
-        if isinstance(record, dict) and record.get("format") == f"captioner-{owner}":
-            views = record.get("views", ()) if owner == "store" else ()
-            own = (*names, *views, LOCK_NAME)
-            if any(fnmatchcase(path.name.lower(), name.lower()) for name in own):
-                return owner
-    return None
 
 
 def _is_empty_folder(path: Path) -> bool:

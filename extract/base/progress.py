@@ -14,19 +14,22 @@ from time import monotonic
 from types import FrameType
 from typing import TYPE_CHECKING, TypeVar
 
+from extract.base.safe_text import terminal_text
+
 if TYPE_CHECKING:
     from extract.base.progress_bar import Bar
 
 Item = TypeVar("Item")
 
-QUIET_SECONDS = 3.0  # under the promised five, since a long call into C can hold the thread up
+QUIET_SECONDS = 3.0  # before the first line in a log
+_SLOWEST_PACE = 20  # The gap grows with the command's age, to this many times that: a minute.
 _POLL_SECONDS = 0.25
 _BAR_DELAY_SECONDS = 0.5  # quicker work shows nothing
 _PACKAGES = ("captioner", "extract", "pipelines")
 
 _lock = threading.RLock()
 _tasks: list["Task"] = []  # the innermost is last
-_last_spoke = 0.0
+_began = _last_spoke = 0.0
 
 
 class Task:
@@ -56,7 +59,9 @@ class Task:
                     left = max(0, self.total - self.done) / rate
                     details.append(f"{_clock(left)} left")
                 details.append(f"{rate / scale:,.{0 if rate >= 100 * scale else 2}f} a second")
-        return f"{self.name}{count} ({', '.join(filter(None, [*details, self.note]))})"
+        return (
+            f"{terminal_text(self.name)}{count} ({', '.join(filter(None, [*details, self.note]))})"
+        )
 
     def _open_bar(self) -> None:
         from extract.base.progress_bar import Bar  # tqdm is slow to import, and a log needs none
@@ -125,7 +130,7 @@ def aside() -> Iterator[None]:
 def say(line: str) -> None:
     global _last_spoke
     with aside():
-        print(line, file=sys.stderr, flush=True)
+        print(terminal_text(line), file=sys.stderr, flush=True)
         _last_spoke = monotonic()
 
 
@@ -137,9 +142,9 @@ def leads() -> bool:
 @contextmanager
 def reporting(name: str) -> Iterator[None]:
     """Show our log records, and never be silent for long. `name` covers work that has none."""
-    global _last_spoke
-    _last_spoke, stop = monotonic(), threading.Event()
-    watched = threading.get_ident()
+    global _began, _last_spoke
+    _began = _last_spoke = monotonic()
+    stop, watched = threading.Event(), threading.get_ident()
 
     def keep_beating() -> None:
         with suppress(OSError):  # nobody is reading stderr any more
@@ -163,9 +168,10 @@ def beat(frame: FrameType | None = None) -> None:
     with _lock:
         if not _tasks or not (task := _tasks[-1]).name:
             return
+        gap = min(max(QUIET_SECONDS, (_last_spoke - _began) / 3), QUIET_SECONDS * _SLOWEST_PACE)
         if task._bar is not None:
             task._draw()
-        elif monotonic() - _last_spoke >= QUIET_SECONDS:
+        elif monotonic() - _last_spoke >= gap:
             library = _being_imported(frame)
             say(f"{task}: importing {library}" if library else str(task))
 

@@ -18,6 +18,7 @@ import click
 from extract.base.errors import Error, SettingsError
 from extract.base.memory import explaining_memory
 from extract.base.progress import reporting
+from extract.base.safe_text import terminal_text
 
 EXIT_INTERRUPTED = 130
 _MEMORY_ADVICE = "use a smaller batch or model, fewer workers, or a machine with more"
@@ -61,7 +62,7 @@ class _Commands(click.Group):
 
 
 def _failure(message: str, status: int = 1) -> click.ClickException:
-    failure = click.ClickException(" ".join(message.splitlines()))
+    failure = click.ClickException(terminal_text(" ".join(message.splitlines())))
     failure.exit_code = status  # type: ignore[misc]
     return failure
 

@@ -89,6 +89,6 @@ def comma_separated(text: str) -> list[str]:
 
 def exit_if_skipped(skipped: dict[str, str]) -> None:
     for name, cause in skipped.items():
-        click.echo(f"Skipped {name}: {cause}", err=True)
+        click.echo(printable(f"Skipped {name}: {cause}"), err=True)
     if skipped:
         click.get_current_context().exit(EXIT_SKIPPED)

@@ -1,5 +1,6 @@
 import importlib
 import io
+import itertools
 import logging
 import sys
 import threading
@@ -40,7 +41,20 @@ def test_silence_is_broken_by_the_innermost_task(after):
             with activity("Saving"):
                 assert after(1) == ""
                 assert after(2) == "Saving (00:03)\n"
-        assert after(3) == "Working (00:13)\n"
+        assert after(4) == "Working (00:14)\n"
+
+
+def test_a_log_slows_to_a_line_a_minute(after):
+    with reporting("Working"):
+        spoken = [second for second in range(1, 3601) if after(1)]
+    assert spoken[0] == 3 and len(spoken) < 75
+    assert {later - earlier for earlier, later in itertools.pairwise(spoken[-50:])} == {60}
+
+
+def test_control_characters_in_a_message_are_spelt_out(after):
+    with reporting("Working"):
+        logging.getLogger("extract.test").info("a \x1b[2J dog")
+        assert after(0) == "a \\x1b[2J dog\n"
 
 
 def test_a_log_record_counts_as_speaking_and_waiting_needs_none(after):
