@@ -1,4 +1,4 @@
-"""A run for other people: without the places of its inputs, and its command."""
+"""A run for other people: without its command, its inputs' places or its pictures' names."""
 
 import shutil
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Any
 
 from captioner.decoding import DecodeSettings
 from captioner.runs.folder import FREQUENCIES_NAME, SUBWORDS_NAME, VOCABULARY_NAME
+from captioner.runs.images import RunImages
 from captioner.runs.run import Run
 from extract.base.settings import flatten, with_changes
 
@@ -16,6 +17,7 @@ def copy_record(run: Run, folder: Path, stage: str, decoding: DecodeSettings) ->
     for name in (VOCABULARY_NAME, FREQUENCIES_NAME, SUBWORDS_NAME, "MODEL_CARD.md"):
         if (run.path / name).exists():
             shutil.copyfile(run.path / name, folder / name)
+    RunImages.read(run.path).write(folder)
     usual = flatten(run.recipe_decoding(stage))
     tuned = {key: value for key, value in flatten(decoding).items() if value != usual[key]}
     record = replace(run.record, inputs={}, command=[], tuned={stage: tuned} if tuned else {})

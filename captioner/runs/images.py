@@ -1,6 +1,6 @@
 """`images.json`: what a run trained and validated on, so that a score can say what it has seen."""
 
-import json
+import hashlib
 import logging
 import zlib
 from collections import defaultdict
@@ -11,15 +11,13 @@ from typing import NamedTuple
 
 from captioner.data.caption_files import CaptionedImage, Split
 from extract.base.bulk import collector_paused
-from extract.base.errors import CaptionerError, examples
-from extract.base.files import atomic_write
+from extract.base.errors import examples
+from extract.base.formats import Format, Json
 from extract.base.progress import activity
 from extract.store import FeatureStore
 
 logger = logging.getLogger(__name__)
 
-FORMAT = "captioner-run-images"
-VERSION = 1
 IMAGES_NAME = "images.json"
 
 
@@ -27,6 +25,18 @@ class Fingerprint(NamedTuple):
     key: str
     content: str  # the store's digest of the picture
     captions: int  # their CRC-32
+
+    def nameless(self) -> "Fingerprint":
+        """As it is stored, so that a run can be shared without its pictures' names."""
+        return Fingerprint(_name_digest(self.key), self.content, self.captions)
+
+
+def _to_version_2(data: Json) -> Json:
+    """Version 1 held the keys themselves."""
+    return data | {s: [Fingerprint(*row).nameless() for row in data[s]] for s in ("train", "val")}
+
+
+RUN_IMAGES = Format("captioner-run-images", [_to_version_2])
 
 
 class ImageSet:
@@ -36,22 +46,22 @@ class ImageSet:
     many data sets have a 0001.jpg.
     """
 
-    def __init__(self, images: Iterable[Fingerprint]) -> None:
-        self._contents: set[str] = set()
-        self._captioned: set[tuple[str, int]] = set()
-        self.keys: set[str] = set()
-        for key, content, captions in images:
-            self._contents.add(content)
-            self._captioned.add((key, captions))
-            self.keys.add(key)
+    def __init__(self, nameless: Sequence[Fingerprint]) -> None:
+        self._contents = {image.content for image in nameless}
+        self._captioned = {(image.key, image.captions) for image in nameless}
+        self.keys = {image.key for image in nameless}
 
     def __contains__(self, image: Fingerprint) -> bool:
-        return image.content in self._contents or (image.key, image.captions) in self._captioned
+        key, content, captions = image.nameless()
+        return content in self._contents or (key, captions) in self._captioned
+
+    def has_name(self, key: str) -> bool:
+        return _name_digest(key) in self.keys
 
 
 @dataclass(frozen=True)
 class RunImages:
-    train: Sequence[Fingerprint] = ()
+    train: Sequence[Fingerprint] = ()  # nameless
     val: Sequence[Fingerprint] = ()
     unrecorded: Sequence[str] = ()  # names of the runs, itself or its ancestors, with no record
 
@@ -61,25 +71,20 @@ class RunImages:
         path = run / IMAGES_NAME
         if not path.exists():
             return cls(unrecorded=[run.resolve().name])
-        try:
-            data = json.loads(path.read_bytes())
-            if data["format"] != FORMAT:
-                raise ValueError("another format")
-            if data["version"] > VERSION:
-                raise CaptionerError(f"{path}: written by a later release of captioner; upgrade")
+        with RUN_IMAGES.reading(path) as data:
             train, val = (
                 [Fingerprint(str(key), str(content), int(crc)) for key, content, crc in data[split]]
                 for split in ("train", "val")
             )
             return cls(train, val, [str(name) for name in data["unrecorded"]])
-        except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
-            raise CaptionerError(f"{path}: damaged ({error!r}); restore it from a copy") from error
+
+    @classmethod
+    def of(cls, splits: Mapping[Split | None, Sequence[Fingerprint]]) -> "RunImages":
+        return cls(*([image.nameless() for image in splits[split]] for split in ("train", "val")))
 
     def write(self, run: Path) -> None:
-        data = {"format": FORMAT, "version": VERSION, "unrecorded": self.unrecorded}
-        data |= {"train": self.train, "val": self.val}
-        with atomic_write(run / IMAGES_NAME) as file:
-            file.write(json.dumps(data, separators=(",", ":")).encode() + b"\n")
+        fields = {"unrecorded": self.unrecorded, "train": self.train, "val": self.val}
+        RUN_IMAGES.write(run / IMAGES_NAME, fields, indent=None)
 
     def __or__(self, other: "RunImages") -> "RunImages":
         return RunImages(
@@ -104,7 +109,7 @@ def record_images(
                 "too high",
                 *(parent, len(seen), examples(seen)),
             )
-    (inherited | RunImages(splits["train"], splits["val"])).write(run)
+    (inherited | RunImages.of(splits)).write(run)
 
 
 def update_images(run: Path, store: FeatureStore, images: Mapping[str, CaptionedImage]) -> None:
@@ -116,7 +121,7 @@ def update_images(run: Path, store: FeatureStore, images: Mapping[str, Captioned
         return
     before = RunImages.read(run)
     splits = _by_split(store, images)
-    if (after := before | RunImages(splits["train"], splits["val"])) != before:
+    if (after := before | RunImages.of(splits)) != before:
         after.write(run)
 
 
@@ -155,3 +160,7 @@ def _warn_of_duplicates(splits: Mapping[Split | None, list[Fingerprint]]) -> Non
 
 def _crc(captions: Iterable[str]) -> int:
     return zlib.crc32("\n".join(sorted(captions)).encode(errors="replace"))
+
+
+def _name_digest(key: str) -> str:
+    return hashlib.blake2b(key.encode(errors="replace"), digest_size=8).hexdigest()

@@ -11,8 +11,9 @@ from pathlib import Path
 from captioner.models import installed_architectures, load_architecture
 from captioner.recipes import TrainSettings
 from captioner.runs.folder import ModelFiles
-from captioner.runs.record import RECORD_NAME, Json, RunRecord
+from captioner.runs.record import RECORD_NAME, RunRecord
 from extract.base.errors import CaptionerError, SettingsError
+from extract.base.formats import Json
 from extract.base.paths import sha256_of
 from extract.base.plugins import Plugin, names_a_file
 from extract.base.settings import with_changes

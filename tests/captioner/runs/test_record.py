@@ -12,9 +12,10 @@ import pytest
 
 from captioner.data.caption_files import Columns
 from captioner.recipes import default_settings, load_recipe, model_names, settings as declared
-from captioner.runs import Run, RunFolder, RunRecord
+from captioner.runs import Run, RunFolder
 from captioner.runs.bundled import FOLDERS
-from captioner.runs.record import implied_settings
+from captioner.runs.record import read_record
+from captioner.runs.versions import RUN
 from extract.base.errors import CaptionerError
 from extract.base.settings import flatten, with_changes
 from tests.support.tiny import make_run, train_tiny
@@ -38,10 +39,11 @@ def edit(run, change):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_every_setting_says_what_a_run_without_it_means(name):
-    """If this fails, add your setting to captioner/runs/implied.toml."""
-    today, implied = default_settings(name), implied_settings(name)
-    assert implied.keys() == flatten(today).keys()
+def test_the_steps_give_every_setting_a_value(name):
+    """If this fails, add a step for your setting to captioner/runs/versions.py."""
+    bare = {"architecture": name, "settings": {}}
+    today, implied = default_settings(name), RUN.upgraded(bare, 1, Path())["settings"]
+    assert flatten(implied).keys() == flatten(today).keys()
     with_changes(today, implied)  # each is still a value that the setting takes
 
 
@@ -54,12 +56,12 @@ def test_a_missing_setting_keeps_its_meaning_when_the_default_changes(old, monke
 
 
 def test_version_1_is_rewritten_as_the_latest_with_the_same_meaning(old):
-    before = RunRecord.read(old)
+    before = read_record(old)
     assert (before.version, before.origin, before.columns) == (1, {}, Columns())
     assert before.views["grid"].shape == (7, 7)
     before.write(old)
-    after = RunRecord.read(old)
-    assert after == replace(before, version=3)
+    after = read_record(old)
+    assert after == replace(before, version=RUN.version)
     assert after.codec_version == 1
     assert (after.views["grid"].kind, after.views["grid"].shape) == ("grid", (7, 7))
 
@@ -67,17 +69,17 @@ def test_version_1_is_rewritten_as_the_latest_with_the_same_meaning(old):
 def test_a_new_run_names_its_command_and_release(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["captioner", "train", "--size", "small"])
     data = json.loads((make_run(tmp_path, "att2in", xe__epochs=1) / "run.json").read_text())
-    assert (data["version"], data["command"]) == (3, sys.argv)
+    assert (data["version"], data["command"]) == (RUN.version, sys.argv)
     assert data["package_version"] == metadata.version("captioner")
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 4, "settings": None}, "version 4, written by a later release"),
+        ({"version": 99, "settings": None}, "version 99 is from a later release"),
         ({"version": 0}, "damaged"),
         ({"version": 2}, "damaged.*origin"),
-        ({"format": "other"}, "another format"),
+        ({"format": "other"}, "not a captioner-run file"),
         ({"tuned": {"xe": 1}}, "tuned is of the wrong type"),
         ({"model": ["a"]}, "model is of the wrong type"),
         ({"settings": {"xe": 1}}, "damaged|unknown setting"),
