@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 from click.testing import CliRunner
 
-from extract.base.outputs import LOCK_NAME
+from extract.base.own_files import LOCK_NAME
 from pipelines.commands import main as cli
 from tests.faults.injector import Injector
 from tests.faults.scenarios import SCENARIOS
@@ -37,7 +37,8 @@ class Trial:
                 result = self._invoke()
             assert result.exit_code == 0, result.output
             self._look()
-            self._finished = scenario.finished()
+            self._finished, self._hidden = scenario.finished(), _hidden_files()
+        assert all(path.suffix == ".journal" for path in self._hidden), self._hidden
         self.steps = injector.steps
         self._check_course()
 
@@ -56,7 +57,7 @@ class Trial:
             assert rerun.exit_code == 0 or complete, rerun.output
             assert self._scenario.observe() == self._seen[-1], "the rerun gave another result"
             assert self._scenario.finished() == self._finished, "the rerun ended otherwise"
-            assert [path for path in Path().rglob(".*") if path.name != LOCK_NAME] == [], "litter"
+            assert _hidden_files() == self._hidden, "litter"
 
     def _disturb(self, number, mode):
         if not (child := os.fork()):
@@ -94,6 +95,10 @@ class Trial:
             if step.action == "rename":
                 assert self.steps[number - 1][:2] == ("sync", step.source), step
                 assert self.steps[number + 1][:2] == ("sync", str(Path(step.path).parent)), step
+
+
+def _hidden_files():
+    return {path for path in Path().rglob(".*") if not path.name.endswith(LOCK_NAME)}
 
 
 def main():

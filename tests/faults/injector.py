@@ -6,6 +6,7 @@ import io
 import os
 import resource
 import signal
+import sqlite3
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -62,6 +63,7 @@ class Injector:
             (os, "rename", self._guarded(os.rename, lambda old, new: ("rename", new, old))),
             (os, "unlink", self._guarded(os.unlink, lambda path: ("remove", path))),
             (lmdb, "open", self._database(lmdb.open)),
+            (sqlite3, "connect", self._journal(sqlite3.connect)),
         ]
         with ExitStack() as stack:
             for replacement in replacements:
@@ -131,6 +133,24 @@ class Injector:
                     raise
                 finally:
                     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+        return call
+
+    def _journal(self, connect):
+        """SQLite writes from C too, and keeps its own commits whole. Each is one step."""
+        injector = self
+
+        def call(path, **options):
+            class Connection(sqlite3.Connection):
+                def __exit__(self, kind, *error):
+                    if not kind and self.in_transaction and path and injector.hits("write", path):
+                        if injector._mode == "kill":
+                            injector.strike()
+                        self.rollback()
+                        raise sqlite3.OperationalError("database or disk is full")
+                    return super().__exit__(kind, *error)
+
+            return connect(path, factory=Connection, **options)
 
         return call
 

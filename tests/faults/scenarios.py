@@ -10,6 +10,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from captioner import Captioner
 from captioner.runs import Run
 from captioner.runs.tensors import read_tensors
 from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord
@@ -57,15 +58,15 @@ def _arrays(path):
         return {name: array.tolist() for name, array in archive.items()}
 
 
-def run_tensors():
-    if Path("out/run.json").exists():
-        Run("out").log()
+def run_tensors(run=Path("out")):
+    if (run / "run.json").exists():
+        Run(run).log()
     return {
         path.name: {
             name: hashlib.sha256(tensor.numpy().tobytes()).digest()
             for name, tensor in read_tensors(path)[0].items()
         }
-        for path in Path("out").glob("*.safetensors")
+        for path in run.glob("*.safetensors")
     }
 
 
@@ -73,6 +74,24 @@ def run_log():
     entries = map(json.loads, Path("out/log.jsonl").read_text().splitlines())
     log = [{key: value for key, value in e.items() if "second" not in key} for e in entries]
     return log, Run("out").stages()
+
+
+def captions_written():
+    paths = [*Path().glob("out.csv"), *Path("out").glob("*.txt")]
+    return {path.name: path.read_bytes() for path in paths}
+
+
+def bundled_files():
+    if not Path("out").exists():
+        return {}
+    return {"out": Captioner.load("out", device="cpu").caption("images/000.png").text}
+
+
+def study_results():
+    """Of the tables, the Markdown: the CSV has minutes to many places."""
+    tables = {path.name: path.read_bytes() for path in Path("out").glob("**/*.md")}
+    runs = {run.name: run_tensors(run) for run in Path("out/runs").glob("*/*") if run.is_dir()}
+    return tables | {(run, name): file for run in runs for name, file in runs[run].items()}
 
 
 def _images():
@@ -114,6 +133,35 @@ def _damaged():
     shard.write_bytes(shard.read_bytes().replace(store["1"].regions.tobytes(), bytes(4096)))
 
 
+def _image_run():
+    tiny.make_image_run(Path(), "att2in", xe__epochs=1)
+
+
+def _photographs():
+    _image_run()
+    tiny.make_images(Path("out"), 3)
+
+
+def _corrected():
+    """A finished job, with a correction in its file and a new picture to do."""
+    _photographs()
+    run_command(*CAPTION.split())
+    heading, first, *rest = Path("out.csv").read_text().splitlines(keepends=True)
+    first = first.replace('","', '","corrected: ', 1)
+    Path("out.csv").write_text("".join([heading, first, *rest]))
+    shutil.copy("images/005.png", "out")
+
+
+def _plan():
+    tiny.make_data(Path(), images=12)
+    settings = tiny.tiny_settings("att2in", model__width=8, xe__epochs=1)
+    table = ", ".join(f"{key} = {json.dumps(value)}" for key, value in settings.items())
+    Path("plan.toml").write_text(
+        'seeds = [0]\ninputs = { features = "features", captions = "captions.jsonl" }\n'
+        f'rows.att2in = {{ size = "small", settings = {{ {table} }} }}\n'
+    )
+
+
 def _options(settings):
     return " ".join(tiny.as_options(settings))
 
@@ -125,6 +173,7 @@ TRAIN = "train --captions captions.jsonl --out out --size small --device cpu " +
     tiny.tiny_settings(model__width=8, model__heads=1, xe__batch_size=4, scst__batch_size=4)
     | {"scst.epochs": 1, "scst.samples": 2, "runtime.save_seconds": 0, "runtime.log_steps": 1}
 )
+CAPTION = "caption out --run run --out out.csv --sidecar --device cpu"
 SCENARIOS = {
     "extract": Scenario(_images, EXTRACT, store_records),
     "extract-changes": Scenario(_changed_images, EXTRACT, store_records),
@@ -143,5 +192,11 @@ SCENARIOS = {
     "repair": Scenario(_damaged, "verify out --repair", sound_records, finished=store_records),
     "train": Scenario(
         lambda: tiny.make_data(Path(), images=12), TRAIN, run_tensors, True, finished=run_log
+    ),
+    "caption": Scenario(_photographs, CAPTION, captions_written),
+    "caption-again": Scenario(_corrected, CAPTION, captions_written),
+    "bundle": Scenario(_image_run, "bundle --run run --out out", bundled_files),
+    "study": Scenario(
+        _plan, "study plan.toml --out out --jobs 1 --device cpu", study_results, True
     ),
 }

@@ -11,4 +11,4 @@ def test_a_sample_of_faults_loses_nothing():
     command = [sys.executable, "-m", "tests.faults", "--sample", "12"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(" faults\n") == 9
+    assert done.stdout.count(" faults\n") == 13
