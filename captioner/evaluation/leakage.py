@@ -41,7 +41,7 @@ def check_leakage(
     trained = [image.key for image in images if image in train]
     validated = [image.key for image in images if image in val and image not in train]
     fresh = (image.key for image in images if image not in train and image not in val)
-    namesakes = sum(key in train.keys or key in val.keys for key in fresh)
+    namesakes = sum(train.has_name(key) or val.has_name(key) for key in fresh)
 
     wrongly_seen = {
         "train": {},
