@@ -20,6 +20,7 @@ import numpy as np
 from extract.images import find_images
 from extract.jobs.planning import plan_extraction
 from extract.store import VIEWS, FeatureStore, Origin, StoreWriter, ViewInfo, ViewRecord
+from extract.store.origins import version_of
 
 WIDTH = 32
 ROWS = {"grid": 49, "regions": 36}
@@ -27,13 +28,13 @@ ROUNDS = 3
 
 
 def build(folder: Path, images: int, shard_size: int) -> None:
-    """Empty image files stand in for photographs: resuming looks only at their size and time."""
+    """Empty image files stand in for photographs: resuming looks only at their stamps."""
     (folder / "images").mkdir(parents=True)
     origins = []
     for number in range(images):
         path = folder / "images" / f"{number:07d}.jpg"
         path.touch()
-        origins.append(Origin(0, path.name, 0, path.stat().st_mtime_ns, ""))
+        origins.append(Origin(0, path.name, *version_of(path)))
     generator = np.random.default_rng(0)
     with StoreWriter(folder / "store") as writer:
         writer.set_sources([(folder / "images").resolve()])

@@ -9,6 +9,7 @@ from importlib.resources import files
 from captioner.stages import STAGES
 from extract.base.formats import Format, Json
 from extract.base.settings import flatten, nest
+from extract.store.views import with_kind
 
 
 def _to_version_2(record: Json) -> Json:
@@ -31,7 +32,8 @@ def _to_version_4(record: Json) -> Json:
     table["pretrain"] = dict.fromkeys(pretraining, stage | table["pretrain"])
     table["model"] |= {} if record["origin"] else architectures.get(record["architecture"], {})
     settings = nest(flatten(table) | flatten(record["settings"]))
-    return {"labels": {}, "sources": {}} | record | {"settings": settings}
+    views = {name: with_kind(name, view) for name, view in record["views"].items()}
+    return {"labels": {}, "sources": {}} | record | {"settings": settings, "views": views}
 
 
 RUN = Format("captioner-run", [_to_version_2, _to_version_3, _to_version_4])

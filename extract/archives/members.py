@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from extract.base.errors import CaptionerError, ExtractError
+from extract.base.paths import stamp_of
 
 _SUFFIX = r"\.(?i:tar|tar\.gz|tgz|parquet)"
 _ARCHIVE = re.compile(rf"{_SUFFIX}\Z")
@@ -21,16 +22,14 @@ class Archive(NamedTuple):
     """One version of the file. Its members' positions hold for that version alone."""
 
     path: Path
-    size: int
-    mtime_ns: int
+    stamp: int
 
     @classmethod
     def at(cls, path: Path) -> "Archive":
         try:
-            status = path.stat()
+            return cls(path, stamp_of(path.stat()))
         except OSError as error:
             raise ArchiveError(f"{path}: {error.strerror}") from error
-        return cls(path, status.st_size, status.st_mtime_ns)
 
 
 class Member(NamedTuple):
@@ -39,6 +38,10 @@ class Member(NamedTuple):
     position: int  # a tar's byte, once decompressed, or a Parquet file's row
     size: int
     digest: str | None  # known where listing it meant reading it
+
+    @property
+    def stamp(self) -> int:
+        return hash((self.archive.stamp, self.position))
 
 
 def is_archive(name: str) -> bool:

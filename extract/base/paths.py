@@ -34,6 +34,14 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def stamp_of(status: os.stat_result) -> int:
+    """A number that changes whenever a name comes to mean other bytes, found without reading them.
+
+    `mv` and `unzip` keep a file's size and time, but not its inode and the time of its last change.
+    """
+    return hash((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
 def cache_folder() -> Path:
     """Where downloads are kept that the user named no place for."""
     if chosen := os.environ.get("CAPTIONER_CACHE"):

@@ -96,7 +96,7 @@ def _decode(source: Path | BinaryIO | Image.Image, name: str, held: ExitStack) -
     if isinstance(source, Path):
         if source.is_dir():
             raise ImageError(name, "a folder that cannot be read")
-        if not source.is_file():
+        if source.exists() and not source.is_file():
             raise ImageError(name, "not a regular file")
         source = held.enter_context(source.open("rb"))
     image = _open(source, name)

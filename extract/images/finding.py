@@ -27,6 +27,11 @@ class FoundImage:
     def path(self) -> Path:
         return self.folder / self.relative
 
+    @property
+    def place(self) -> Path | Member:
+        """Where its bytes are."""
+        return self.member or self.path
+
 
 @collector_paused()
 def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[FoundImage]:

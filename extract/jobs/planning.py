@@ -1,7 +1,7 @@
 """Giving each image file its key, and finding what a store still lacks."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +10,9 @@ from extract.base.bulk import collector_paused
 from extract.base.errors import ExtractError
 from extract.images import FoundImage
 from extract.store import FeatureStore, KeyMatcher, Origin
+from extract.store.manifest import read_stamps
 from extract.store.matching import as_key
-from extract.store.origins import is_unchanged
+from extract.store.origins import Version, version_of
 
 _MOVE_SAMPLE = 32  # files compared to recognise a moved folder
 
@@ -30,6 +31,7 @@ class Plan:
     sources: list[Path]  # the store's image folders from now on
     images: int
     todo: dict[str, list[PlannedImage]]  # by view
+    stamps: dict[str, Version]  # the store's from now on, if any is new
 
 
 @collector_paused()
@@ -40,29 +42,37 @@ def plan_extraction(store: FeatureStore, found: Sequence[FoundImage], views: Seq
         for key, entry in store.entries(view).items()
         if entry.origin
     }
-    sources = _updated_sources(store.sources, origins, found)
-    keys = _assign_keys(store, sources, origins, found)
+    stamps = read_stamps(store.path)
+    seen = {was.stamp: was.digest for each in (stamps, origins) for was in each.values()}
+    noted = set(seen)
+
+    def version(image: FoundImage) -> Version:
+        now = version_of(image.place, seen)
+        seen[now.stamp] = now.digest
+        return now
+
+    sources = _updated_sources(store.sources, origins, found, version)
+    keys = _assign_keys(store, sources, origins, found, version)
     source_of = {folder: index for index, folder in enumerate(sources)}
     todo: dict[str, list[PlannedImage]] = {view: [] for view in views}
+    restamped = {}
     for key, image in keys.items():
-        verdicts: dict[Origin, bool] = {}  # so that a file is hashed once for both views
+        now = version(image) if key in origins else Version()
         for view in views:
             entry = store.entries(view).get(key)
-            origin = entry.origin if entry else None
-            if origin and origin not in verdicts:
-                verdicts[origin] = _is_unchanged(image, origin)
-            if not (origin and verdicts[origin]):
+            if not (entry and entry.origin and entry.origin.digest == now.digest):
                 place = source_of[image.folder], image.relative, image.member
                 todo[view].append(PlannedImage(key, image.path, *place))
-    return Plan(sources, len(keys), todo)
-
-
-def _is_unchanged(image: FoundImage, origin: Origin, *, trust_time: bool = True) -> bool:
-    return is_unchanged(image.member or image.path, origin, trust_time=trust_time)
+            elif now.stamp not in noted:
+                restamped[key] = now
+    return Plan(sources, len(keys), todo, restamped and stamps | restamped)
 
 
 def _updated_sources(
-    known: list[Path], origins: dict[str, Origin], found: Sequence[FoundImage]
+    known: list[Path],
+    origins: dict[str, Origin],
+    found: Sequence[FoundImage],
+    version: Callable[[FoundImage], Version],
 ) -> list[Path]:
     """A new folder takes the place of an old one whose files have all left, if it has them now."""
     given: dict[Path, dict[str, FoundImage]] = defaultdict(dict)
@@ -81,7 +91,7 @@ def _updated_sources(
     for folder in (folder for folder in given if folder not in in_use):
         for index, files in vacated.items():
             sample = sorted(given[folder].keys() & files.keys())[:_MOVE_SAMPLE]
-            same = sum(_is_unchanged(given[folder][n], files[n], trust_time=False) for n in sample)
+            same = sum(version(given[folder][n]).digest == files[n].digest for n in sample)
             if same and 2 * same >= len(sample):
                 sources[index] = folder
                 del vacated[index]
@@ -95,6 +105,7 @@ def _assign_keys(
     sources: list[Path],
     origins: dict[str, Origin],
     found: Sequence[FoundImage],
+    version: Callable[[FoundImage], Version],
 ) -> dict[str, FoundImage]:
     key_of_path = {sources[origin.source] / origin.path: key for key, origin in origins.items()}
     keys = {key_of_path[image.path]: image for image in found if image.path in key_of_path}
@@ -112,7 +123,7 @@ def _assign_keys(
             keys[matches[0]] = image
             continue
         for key in _candidate_keys(image, plain=namesakes[name] == 1):
-            is_copy = key in origins and _is_unchanged(image, origins[key], trust_time=False)
+            is_copy = key in origins and version(image).digest == origins[key].digest
             if key not in keys and (key not in store or is_copy):
                 keys[key] = image
                 break

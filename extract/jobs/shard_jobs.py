@@ -14,7 +14,7 @@ from extract.extractor import Extractor, Prepared
 from extract.images import ImageError, load_image
 from extract.jobs.planning import PlannedImage
 from extract.store import Origin, ViewRecord, write_shard
-from extract.store.origins import digest_of
+from extract.store.origins import version_of
 
 Loaded = tuple[Prepared, Origin]
 
@@ -82,14 +82,9 @@ class ShardWorker:
         """An image in an archive comes with its contents."""
         (image, data), prepare = read, partial(self._extractor.prepare, view)
         if image.member:
-            version = len(data), image.member.archive.mtime_ns, digest_of_bytes(data)
+            version = len(data), image.member.stamp, digest_of_bytes(data)
             origin = Origin(image.source, image.relative, *version)
             return load_image(io.BytesIO(data), prepare, str(image.path)), origin
-        try:
-            # Taken before the pixels, so that a file that changes meanwhile is extracted again.
-            status = image.path.stat()
-            digest = digest_of(image.path) if image.path.is_file() else ""
-        except OSError as error:
-            raise ImageError(str(image.path), f"cannot be read ({error.strerror})") from error
-        origin = Origin(image.source, image.relative, status.st_size, status.st_mtime_ns, digest)
+        # Taken before the pixels, so that a file that changes meanwhile is extracted again.
+        origin = Origin(image.source, image.relative, *version_of(image.path))
         return load_image(image.path, prepare), origin

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from extract.base.errors import ExtractError
-from extract.base.paths import cache_folder, sha256_of
+from extract.base.paths import cache_folder, sha256_of, stamp_of
 from extract.base.progress import activity
 from extract.settings import RANDOM_WEIGHTS
 
@@ -45,9 +45,7 @@ class Weights:
     def from_file(cls, path: Path) -> "Weights":
         if not path.is_file():
             raise ExtractError(f"{path}: no such weights file")
-        status = path.stat()
-        version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        return cls(path.absolute(), _digest(path.absolute(), version))
+        return cls(path.absolute(), _digest(path.absolute(), stamp_of(path.stat())))
 
     @classmethod
     def from_hub(cls, repository: str, revision: str = "", name: str = WEIGHTS_NAME) -> "Weights":
@@ -110,11 +108,9 @@ def read_state_dict(path: Path) -> dict[str, torch.Tensor]:
 
 
 @functools.lru_cache(maxsize=16)
-def _digest(path: Path, version: tuple[int, ...]) -> str:
+def _digest(path: Path, stamp: int) -> str:
     """A large file's is kept on disk, since reading it takes longer than captioning an image."""
-    kept = (
-        cache_folder() / "digests-1" / hashlib.sha256(ascii((path, version)).encode()).hexdigest()
-    )
+    kept = cache_folder() / "digests-1" / hashlib.sha256(ascii((path, stamp)).encode()).hexdigest()
     with suppress(OSError, UnicodeError):
         if re.fullmatch(r"sha256:[0-9a-f]{64}", digest := kept.read_text("ascii")):
             return digest

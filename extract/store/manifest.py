@@ -1,6 +1,5 @@
 """The store's small files: `store.json`, and each view's ledger of shards."""
 
-import json
 import os
 import re
 from dataclasses import dataclass, field
@@ -8,15 +7,25 @@ from pathlib import Path
 
 from extract.base.errors import StoreError
 from extract.base.files import atomic_write
+from extract.base.formats import Format, Json
+from extract.store.origins import Version
 from extract.store.shards import SHARD_SUFFIX
-from extract.store.views import ViewInfo
+from extract.store.views import ViewInfo, with_kind
 
-FORMAT = "captioner-store"
-VERSION = 2
 MANIFEST_NAME = "store.json"
+STAMPS_NAME = "stamps.json"
 LEDGER_NAME = "ledger.txt"
 
 _SHARD_NAME = re.compile(r"(\d{6})-\d{6}" + re.escape(SHARD_SUFFIX))
+
+
+def _with_kinds(manifest: Json) -> Json:
+    views = {name: with_kind(name, view) for name, view in manifest["views"].items()}
+    return manifest | {"views": views}
+
+
+_STORE = Format("captioner-store", [_with_kinds], error=StoreError)
+_STAMPS = Format("captioner-stamps", remedy="remove it", error=StoreError)
 
 
 @dataclass
@@ -30,25 +39,25 @@ class Manifest:
         if not path.is_file():
             cause = f"it has no {MANIFEST_NAME}" if store.exists() else "no such folder"
             raise StoreError(f"{store}: not a feature store ({cause}); `extract` makes one")
-        try:
-            data = json.loads(path.read_bytes())
-            if data["format"] != FORMAT:
-                raise ValueError(f"its format is {data['format']!r}")
-            if data["version"] > VERSION:
-                raise StoreError(f"{path}: written by a later release of captioner; upgrade")
+        with _STORE.reading(path) as data:
             views = {name: ViewInfo.from_json(name, v) for name, v in data["views"].items()}
             return cls(views, list(data["sources"]))
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise StoreError(f"{path}: damaged ({error!r}); restore it from a copy") from error
 
     def write(self, store: Path) -> None:
-        """In version 1 for as long as that can say it all, so that its readers keep working."""
-        old = all(info.fits_version_1(name) for name, info in self.views.items())
-        version = 1 if old else VERSION
-        views = {name: info.to_json(version) for name, info in self.views.items()}
-        data = {"format": FORMAT, "version": version, "views": views, "sources": self.sources}
-        with atomic_write(store / MANIFEST_NAME) as file:
-            file.write(json.dumps(data, indent=2).encode() + b"\n")
+        views = {name: info.to_json() for name, info in self.views.items()}
+        _STORE.write(store / MANIFEST_NAME, {"views": views, "sources": self.sources})
+
+
+def read_stamps(store: Path) -> dict[str, Version]:
+    """By key: files that were last seen with another stamp than their records', such as copies."""
+    if not (store / STAMPS_NAME).exists():
+        return {}
+    with _STAMPS.reading(store / STAMPS_NAME) as data:
+        return {key: Version(*version) for key, version in data["images"].items()}
+
+
+def write_stamps(store: Path, stamps: dict[str, Version]) -> None:
+    _STAMPS.write(store / STAMPS_NAME, {"images": stamps}, indent=None)
 
 
 def shard_name(view: str, generation: int, number: int) -> str:

@@ -1,19 +1,38 @@
-"""Whether an image file is still the one that a record was made from."""
+"""Whether an image file is still the one that a result was made from."""
 
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 from extract.archives import ArchiveError, Member, MemberReader, find_member
 from extract.archives.members import digest_of_bytes
-from extract.base.paths import sha256_of
+from extract.base.paths import sha256_of, stamp_of
 from extract.store.records import Origin
 
 
-def digest_of(image: Path | Member) -> str:
-    if isinstance(image, Path):
-        return sha256_of(image)[:32]
-    with closing(MemberReader()) as reader:
-        return image.digest or digest_of_bytes(reader.read(image))
+class Version(NamedTuple):
+    """Results are keyed by the digest. The stamp only saves reading the file again."""
+
+    size: int = 0
+    stamp: int = 0
+    digest: str = ""
+
+
+def version_of(image: Path | Member, known: Mapping[int, str] = {}) -> Version:
+    """As it is now; empty if it cannot be read. `known` has digests by stamp."""
+    try:
+        if isinstance(image, Path):
+            size, stamp = (status := image.stat()).st_size, stamp_of(status)
+        else:
+            size, stamp = image.size, image.stamp
+        return Version(size, stamp, known.get(stamp) or _digest(image))
+    except (OSError, ArchiveError):
+        return Version()
+
+
+def is_unchanged(image: Path | Member, origin: Origin | Version) -> bool:
+    return version_of(image, {origin.stamp: origin.digest}).digest == origin.digest
 
 
 def locate(path: Path) -> Path | Member | None:
@@ -21,17 +40,8 @@ def locate(path: Path) -> Path | Member | None:
     return path if path.exists() else find_member(path)
 
 
-def is_unchanged(image: Path | Member, origin: Origin, *, trust_time: bool = True) -> bool:
-    """False also for a file that cannot be read. A member has its archive's time."""
-    try:
-        if isinstance(image, Path):
-            status = image.stat()
-            size, mtime_ns = status.st_size, status.st_mtime_ns
-        else:
-            size, mtime_ns = image.size, image.archive.mtime_ns
-        if size != origin.size:
-            return False
-        same_time = trust_time and mtime_ns == origin.mtime_ns
-        return same_time or digest_of(image) == origin.digest
-    except (OSError, ArchiveError):
-        return False
+def _digest(image: Path | Member) -> str:
+    if isinstance(image, Path):
+        return sha256_of(image)[:32] if image.is_file() else ""  # A pipe would never end.
+    with closing(MemberReader()) as reader:
+        return image.digest or digest_of_bytes(reader.read(image))

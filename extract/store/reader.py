@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from extract.base.bulk import collector_paused
-from extract.store.manifest import Manifest, generation_of, list_shards
+from extract.store.manifest import Manifest, list_shards
 from extract.store.records import Entry, Record, ViewRecord
 from extract.store.shards import (
     DamagedShardError,
@@ -143,12 +143,12 @@ def _remove_stale(views: dict[str, dict[str, Entry]]) -> dict[str, list[str]]:
     stale: dict[str, list[str]] = {}
     for key in sorted(disputed):
         versions = {
-            view: (generation_of(entry.shard), entry.origin.mtime_ns, entry.origin.digest)
+            view: (Path(entry.shard).name, entry.origin.digest)
             for view, entries in views.items()
             if (entry := entries.get(key)) and entry.origin
         }
-        *_, latest = max(versions.values())
-        for view in (view for view, (*_, digest) in versions.items() if digest != latest):
+        _, latest = max(versions.values())
+        for view in (view for view, (_, digest) in versions.items() if digest != latest):
             del views[view][key]
             stale.setdefault(view, []).append(key)
     return stale

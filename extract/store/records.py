@@ -29,7 +29,7 @@ class Origin(NamedTuple):
     source: int  # index into the store's source folders
     path: str  # relative to that folder, spelt as on disk
     size: int
-    mtime_ns: int
+    stamp: int  # while the file has it, it has this digest
     digest: str
 
 

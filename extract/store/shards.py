@@ -24,10 +24,11 @@ import lmdb
 
 from extract.base.errors import StoreError
 from extract.base.files import atomic_path
+from extract.base.formats import Format, Json
+from extract.base.paths import stamp_of
 from extract.store.records import Entry, Origin, ViewRecord, decode, encode, features_offset
 
 SHARD_SUFFIX = ".lmdb"
-SHARD_VERSION = 1
 
 _MAGIC = b"CAPSHARD"
 _HEADER_ROOM = 1024  # more than the usual header of a record
@@ -41,7 +42,18 @@ _LEAF_PAGE, _OVERFLOW_PAGE, _OVERFLOW_NODE = 0x02, 0x04, 0x01
 
 Spans = dict[str, tuple[int, int]]  # by key: the offset and the length of the record's bytes
 _SPANS_LOCK = threading.Lock()
-_SPANS: dict[Path, tuple[tuple[int, ...], Spans]] = {}  # with the version of the file that has them
+_SPANS: dict[Path, tuple[int, Spans]] = {}  # with the stamp of the file that has them
+
+
+def _with_stamps(trailer: Json) -> Json:
+    """Version 1 has a file's time in the place of its stamp."""
+    for *_, origin in trailer["records"]:
+        if origin:
+            origin[3] = 0
+    return trailer
+
+
+_SHARD = Format("shard", [_with_stamps], error=StoreError)
 
 
 class DamagedShardError(StoreError):
@@ -164,13 +176,12 @@ def _read(store: Path, entry: Entry) -> tuple[bytes, dict[str, Any]]:
 def _located(store: Path, entries: Sequence[Entry]) -> Iterator[tuple[int, list[tuple[int, int]]]]:
     """The records' open shard, and their spans. By key, since compaction changes positions."""
     with _opened(path := _path_of(store, entries[0].shard)) as file:
-        status = os.fstat(file)
-        version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        stamp = stamp_of(os.fstat(file))
         with _SPANS_LOCK:  # or a batch's readers would all parse a new shard, in turns
-            known, spans = _SPANS.get(path, ((), {}))
-            if known != version:
+            known, spans = _SPANS.get(path, (0, {}))
+            if known != stamp:
                 spans = _read_spans(file, path)
-                _SPANS[path] = version, spans
+                _SPANS[path] = stamp, spans
         if gone := [entry for entry in entries if entry.key not in spans]:
             raise RecordGoneError.of(store, gone[0])
         yield file, [spans[entry.key] for entry in entries]
@@ -211,7 +222,7 @@ def _append_trailer(path: Path, index: list[Any], page_size: int) -> None:
         crc = zlib.crc32(b"".join(_read_pages(file.fileno(), pages, page_size)))
         tree = {"page_size": page_size, "pages": pages, "crc": crc}
         trailer = json.dumps(
-            {"version": SHARD_VERSION, "length": length, "tree": tree, "records": index}
+            {"version": _SHARD.version, "length": length, "tree": tree, "records": index}
         ).encode()
         file.write(trailer + _FOOTER.pack(len(trailer), zlib.crc32(trailer), _MAGIC))
 
@@ -226,8 +237,7 @@ def _read_trailer(file: int, path: Path) -> dict[str, Any]:
     if not data or zlib.crc32(data) != crc:  # Zeros would vouch for nothing at all.
         raise DamagedShardError(path, "the shard's index fails its checksum")
     trailer = json.loads(data)
-    if trailer["version"] > SHARD_VERSION:
-        raise StoreError(f"{path}: written by a later release of captioner; upgrade to read it")
+    trailer = _SHARD.upgraded(trailer, trailer["version"], path)
     if trailer["length"] != end - length:
         raise DamagedShardError(path, "the shard has lost or gained bytes")
     return trailer

@@ -15,7 +15,6 @@ VIEWS = KINDS  # version 1's two views, each named after its kind
 
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")  # it becomes a folder, and part of a setting's key
 _RESERVED = ("both", "damaged", "decode", "store", "precision", "batch_size")
-_VERSION_1_GRID = (7, 7)
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,6 @@ class ViewInfo:
     dtype: str
     identity: dict[str, Any]  # whatever decides the values: compared
     provenance: dict[str, Any] = field(default_factory=dict)  # only recorded
-    # `named` fills in these two where the view's name implies them.
     kind: str = field(default="", compare=False)  # "grid" or "regions"
     shape: tuple[int, int] | None = field(default=None, compare=False)  # a grid's rows and columns
     pooled: int = 0  # the width of each image's pooled vector, if there is one
@@ -36,14 +34,13 @@ class ViewInfo:
             object.__setattr__(self, "shape", tuple(self.shape))
 
     def named(self, name: str) -> "ViewInfo":
-        """With what version 1 left unsaid: the name was the kind, and extracted grids were 7x7."""
+        """As the view of this name. `grid` and `regions` are of those kinds."""
         check_view_name(name)
         kind = self.kind or name
         if kind not in KINDS or (name in KINDS and kind != name):
             kinds = name if name in KINDS else " or ".join(KINDS)
             raise SettingsError(f"the view {name!r} must be of the kind {kinds}")
-        implied = not self.kind and kind == "grid" and "preprocessing" in self.identity
-        return replace(self, kind=kind, shape=self.shape or (_VERSION_1_GRID if implied else None))
+        return replace(self, kind=kind)
 
     def differences(self, other: "ViewInfo") -> list[str]:
         """How the other's features differ in kind from these; empty if they are alike."""
@@ -73,29 +70,29 @@ class ViewInfo:
         identity, provenance = json.loads(json.dumps([self.identity, self.provenance], default=str))
         return replace(self, identity=identity, provenance=provenance)
 
-    def fits_version_1(self, name: str) -> bool:
-        if name not in VIEWS or self.pooled or "extractor" in self.identity:
-            return False
-        return self.named(name).shape == self.from_json(name, self.to_json(version=1)).shape
-
-    def to_json(self, version: int = 2) -> dict[str, Any]:
-        data: dict[str, Any] = {"width": self.width, "dtype": self.dtype}
-        if version > 1:
-            data |= {"kind": self.kind, "shape": self.shape, "pooled": self.pooled}
-        return data | {"identity": self.identity, "provenance": self.provenance}
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "width": self.width,
+            "dtype": self.dtype,
+            "kind": self.kind,
+            "shape": self.shape,
+            "pooled": self.pooled,
+            "identity": self.identity,
+            "provenance": self.provenance,
+        }
 
     @classmethod
     def from_json(cls, name: str, data: Mapping[str, Any]) -> "ViewInfo":
-        """Of either version. A ValueError, KeyError or TypeError means damage."""
-        rows, columns = data.get("shape") or (0, 0)
+        """A ValueError, KeyError or TypeError means damage."""
+        rows, columns = data["shape"] or (0, 0)
         info = cls(
             width=int(data["width"]),
             dtype=str(data["dtype"]),
             identity=dict(data["identity"]),
-            provenance=dict(data.get("provenance", {})),
-            kind=data.get("kind", ""),
+            provenance=dict(data["provenance"]),
+            kind=data["kind"],
             shape=(int(rows), int(columns)) if rows else None,
-            pooled=int(data.get("pooled", 0)),
+            pooled=int(data["pooled"]),
         )
         try:
             return info.named(name)
@@ -104,6 +101,12 @@ class ViewInfo:
 
     def _compared(self) -> dict[str, Any]:
         return {**self.identity, "width": self.width, "the pooled width": self.pooled}
+
+
+def with_kind(name: str, view: dict[str, Any]) -> dict[str, Any]:
+    """A view of a version 1 store or run: its name was its kind, and an extracted grid was 7x7."""
+    shape = (7, 7) if name == "grid" and "preprocessing" in view["identity"] else None
+    return {"kind": name, "shape": shape, "pooled": 0, "provenance": {}} | view
 
 
 def check_view_name(name: str) -> None:

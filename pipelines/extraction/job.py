@@ -22,7 +22,7 @@ from extract.jobs.shard_jobs import ShardJob
 from extract.settings import preset_views
 from extract.spec import ExtractorSpec
 from extract.store import VIEWS, FeatureStore, StoreWriter
-from extract.store.manifest import MANIFEST_NAME, Manifest
+from extract.store.manifest import MANIFEST_NAME, Manifest, write_stamps
 from pipelines.cluster.allocation import allocated, check_request
 from pipelines.cluster.ray_session import runs_without_ray
 from pipelines.cluster.resources import usable_cpus
@@ -83,6 +83,8 @@ def extract_features(
         for view in views:
             writer.ensure_view(view, spec.views[view])
         writer.set_sources(plan.sources)
+        if plan.stamps:
+            write_stamps(writer.path, plan.stamps)
         plan = replace(plan, todo={view: todo for view, todo in plan.todo.items() if todo})
         spec = replace(spec, views={view: spec.views[view] for view in plan.todo})
         progress = _Progress(spec, plan)

@@ -78,7 +78,7 @@ class Pictures:
     def has_changed(self, key: str, origin: Origin | None) -> bool:
         """Whether the picture shown is another than the one that some features were made from."""
         path = self._shown.get(key)
-        if not (path and origin) or is_unchanged(path, origin, trust_time=False):
+        if not (path and origin) or is_unchanged(path, origin):
             return False
         self.changed[key] = None
         return True

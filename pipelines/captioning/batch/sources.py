@@ -6,19 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from extract.archives import ArchiveError
 from extract.base.errors import CaptionerError, SettingsError
 from extract.images import FoundImage
 from extract.images.finding import each_image
-from extract.store import FeatureStore, Origin
+from extract.store import FeatureStore
 from extract.store.manifest import MANIFEST_NAME
-from extract.store.origins import digest_of, is_unchanged
-
-
-class Version(NamedTuple):
-    size: int = 0
-    mtime_ns: int = 0
-    digest: str = ""
+from extract.store.origins import Version, is_unchanged, version_of
 
 
 class Item(NamedTuple):
@@ -35,19 +28,12 @@ class Item(NamedTuple):
         """As it is now. A file that cannot be read has none."""
         if not self.image:
             return Version(digest=self.digest)
-        try:
-            if member := self.image.member:
-                return Version(member.size, member.archive.mtime_ns, digest_of(member))
-            status = self.path.stat()
-            digest = digest_of(self.path) if self.path.is_file() else ""
-        except (OSError, ArchiveError):
-            return Version()
-        return Version(status.st_size, status.st_mtime_ns, digest)
+        return version_of(self.image.place)
 
     def is_at(self, version: Version) -> bool:
         if not self.image:
             return self.digest == version.digest
-        return is_unchanged(self.image.member or self.path, Origin(0, "", *version))
+        return is_unchanged(self.image.place, version)
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def edit(run, change):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_the_steps_give_every_setting_a_value(name):
     """If this fails, add a step for your setting to captioner/runs/versions.py."""
-    bare = {"architecture": name, "settings": {}}
+    bare = {"views": {}, "architecture": name, "settings": {}}
     today, implied = default_settings(name), RUN.upgraded(bare, 1, Path())["settings"]
     assert flatten(implied).keys() == flatten(today).keys()
     with_changes(today, implied)  # each is still a value that the setting takes

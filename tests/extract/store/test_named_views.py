@@ -1,4 +1,3 @@
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -17,10 +16,6 @@ SMALL = {"small": {"backbone": "test_vit", "weights": "random", "side": 2}}
 THINGS = ViewInfo(3, "float16", {}, kind="regions", pooled=2)
 
 
-def version(store):
-    return json.loads((store / "store.json").read_text())["version"]
-
-
 def things(key, rows):
     count = np.arange(rows)
     boxes, pooled = count[:, None] + np.arange(4.0), np.array([rows, 0.5])
@@ -28,13 +23,11 @@ def things(key, rows):
     return ViewRecord(key, np.ones((rows, 3)), boxes, **labels, width=9, height=rows, pooled=pooled)
 
 
-def test_a_store_leaves_version_1_only_for_what_that_cannot_say(tmp_path):
+def test_a_view_is_added_to_a_store_and_continued_as_recorded(tmp_path):
     images, store = make_images(tmp_path / "images", 3), tmp_path / "store"
     extract_features(images[:2], store, views="grid", settings=GRID_SETTINGS, **HERE)
     before = FeatureStore(store)["000.png"]
-    assert version(store) == 1
     extract_features(images[:2], store, views=["small"], settings=SMALL, **HERE)
-    assert version(store) == 2
     assert extract_features(images, store, views="small", **HERE).extracted == 1  # as recorded
     opened = FeatureStore(store)
     assert opened.read("000.png", ["grid"]) == before != opened.read("001.png", ["grid"])

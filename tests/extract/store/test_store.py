@@ -10,8 +10,6 @@ import psutil
 import pytest
 
 from extract.store import FeatureStore, KeyMatcher, StoreError, StoreWriter, ViewInfo, ViewRecord
-from extract.store.origins import digest_of, is_unchanged
-from extract.store.records import Origin
 from extract.store.verification import verify_store
 
 INFO = ViewInfo(512, "float16", {"backbone": "one"})
@@ -93,16 +91,6 @@ def test_an_images_size_is_the_frame_of_its_boxes(tmp_path):
                     view, [ViewRecord(key, features_of(0), width=width, height=height)]
                 )
     assert list(map(FeatureStore(tmp_path).image_size, "ab")) == [(4, 3), (8, 6)]
-
-
-def test_a_file_of_the_same_size_and_time_is_read_only_on_request(tmp_path):
-    (path := tmp_path / "a.jpg").write_bytes(b"one")
-    origin = Origin(0, path.name, 3, path.stat().st_mtime_ns, digest_of(path))
-    assert is_unchanged(path, origin, trust_time=False)
-    path.write_bytes(b"two")
-    os.utime(path, ns=(origin.mtime_ns, origin.mtime_ns))
-    assert is_unchanged(path, origin)
-    assert not is_unchanged(path, origin, trust_time=False)
 
 
 def test_two_writers_are_refused_while_readers_go_on(store):

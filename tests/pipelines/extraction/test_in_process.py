@@ -6,10 +6,12 @@ import unicodedata
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from extract.base.errors import CaptionerError
+from extract.base.paths import sha256_of
 from extract.extractor import Extractor
-from extract.store import FeatureStore
+from extract.store import FeatureStore, origins
 from pipelines.cluster.resources import Allocation, allocate
 from pipelines.extraction import estimates, extract_features
 from tests.support.commands import error_of, run_command
@@ -48,6 +50,30 @@ def test_only_new_and_changed_images_are_extracted_again(images, store):
     opened = FeatureStore(store)
     assert len(opened) == 7
     np.testing.assert_allclose(opened["001.png"].grid, opened["002.png"].grid, atol=2e-3)
+
+
+def test_renumbered_frames_of_one_size_and_time_are_extracted_again(store, tmp_path):
+    (frames := tmp_path / "frames").mkdir()
+    for name, colour in (("1.bmp", "red"), ("2.bmp", "blue")):
+        Image.new("RGB", (40, 40), colour).save(frames / name)
+        os.utime(frames / name, (1e9, 1e9))
+    extract(frames, store)
+    blue = FeatureStore(store)["2.bmp"].grid
+    (frames / "2.bmp").replace(frames / "1.bmp")
+    assert extract(frames, store) == (1, 0, 0)
+    np.testing.assert_allclose(FeatureStore(store)["1.bmp"].grid, blue, atol=2e-3)
+
+
+def test_a_finished_job_reads_no_file_and_a_copy_is_read_in_one_run_only(
+    images, store, tmp_path, monkeypatch
+):
+    extract(images, store)
+    read = []
+    monkeypatch.setattr(origins, "sha256_of", lambda path: read.append(path) or sha256_of(path))
+    assert (extract(images, store), read) == ((0, 6, 0), [])
+    copy = shutil.copytree(images, tmp_path / "copy")
+    assert (extract(copy, store), len(read)) == ((0, 6, 0), 6)
+    assert (extract(copy, store), len(read)) == ((0, 6, 0), 6)
 
 
 def test_a_moved_folder_is_recognised_even_with_a_changed_image(images, store, tmp_path):
