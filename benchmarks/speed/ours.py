@@ -192,14 +192,14 @@ def _clocked(spent: Any, name: str) -> Iterator[None]:
 def _force_lengths() -> dict[int, list[int]]:
     """Returns a table to fill: for k hypotheses an image, the words in each of [images x k]."""
     lengths: dict[int, list[int]] = {}
-    plain = Search.next_words
+    plain = Search.next_log_probs
 
-    def next_words(search: Search, parents: torch.Tensor | None = None) -> torch.Tensor:
+    def next_log_probs(search: Search, parents: torch.Tensor | None = None) -> torch.Tensor:
         log_probs, rows = plain(search, parents), search.state.rows
         wanted = torch.tensor(lengths[rows.slots]).to(rows.index.device, non_blocking=True)
         ending = search.position >= wanted[rows.index % len(wanted)]  # in each direction alike
         log_probs.sub_(100 * ending[:, None])[:, END] = torch.where(ending, 0, -1e4)
         return log_probs
 
-    Search.next_words = next_words  # type: ignore[assignment, method-assign]
+    Search.next_log_probs = next_log_probs  # type: ignore[assignment, method-assign]
     return lengths

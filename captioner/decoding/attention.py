@@ -11,6 +11,7 @@ from captioner.data.sentences import Sentences
 from captioner.decoding.ensemble import Ensembles, SearchState
 from captioner.decoding.hypotheses import Hypothesis
 from captioner.models.interface import StepOptions
+from extract.base.errors import CaptionerError
 
 
 @torch.no_grad()
@@ -23,6 +24,8 @@ def attention_weights(
     tokens are in reading order.
     """
     model = ensembles["forward"].models[0]
+    if not model.has_attention:
+        raise CaptionerError("this model has no attention to show")
     counts = features[model.views[0]].packing.mask.sum(1).tolist()
     readers = [c.direction if c.direction in model.directions else "forward" for c in captions]
     weights = {}

@@ -8,7 +8,6 @@ from torch import Tensor
 from captioner.decoding.ensemble import Ensemble
 from captioner.decoding.search import Search
 from captioner.decoding.settings import DecodeSettings
-from captioner.text.vocabulary import END
 
 
 class BeamSearch(Search):
@@ -21,11 +20,6 @@ class BeamSearch(Search):
 
     def __init__(self, ensemble: Ensemble, settings: DecodeSettings) -> None:
         super().__init__(ensemble, settings)
-        # Where a step's probabilities sum to over 1, a word can raise the score.
-        predicts_ahead = any(decoder.predicts_ahead for decoder, _ in ensemble.members)
-        overshoots = predicts_ahead and not settings.normalise_lookahead
-        self._most_gain = math.log1p(settings.lookahead) if overshoots else 0.0
-
         self._scores = torch.full_like(self.alive, -math.inf, dtype=torch.float32)
         self._done_scores, self._done_ranks = self._scores.clone(), self._scores.clone()
         self._done_tokens, self._parents = self.tokens.clone(), torch.zeros_like(self.newest)
@@ -33,35 +27,27 @@ class BeamSearch(Search):
         self.alive = self._scores > -math.inf
 
     def step(self) -> None:
-        k, penalty = self.settings.beam, self.settings.length_penalty
-        log_probs, rows = self.next_words(self._parents), self.state.rows
-        best, words = log_probs.topk(min(k, log_probs.shape[1]))  # [rows, choices]
+        k = self.settings.beam
+        log_probs, rows = self.next_log_probs(self._parents), self.state.rows
+        best, tokens = log_probs.topk(min(k, log_probs.shape[1]))  # [rows, choices]
         totals = self._scores[..., None] + rows.pad(best, -math.inf)  # [images, k, choices]
         scores, picks = totals.flatten(1).topk(k)
         self._parents = picks // best.shape[1]
         self.tokens = _take(self.tokens, self._parents)
-        self.write(rows.pad(words).flatten(1).gather(1, picks))
+        self.write(rows.pad(tokens).flatten(1).gather(1, picks))
 
-        going = self.newest != END
+        going = self.newest != self.end
         ended = scores.masked_fill(going, -math.inf)
-        ranks = ended / self.position**penalty if penalty else ended
+        ranks = self.rules.rank(ended, self.position)
         self._done_ranks, kept = torch.cat([self._done_ranks, ranks], 1).topk(k)
         self._done_scores = torch.cat([self._done_scores, ended], 1).gather(1, kept)
         self._done_tokens = _take(torch.cat([self._done_tokens, self.tokens], 1), kept)
 
-        self.alive = going & (self._ceiling(scores) > self._done_ranks[:, -1:])
+        self.alive = going & (self.rules.ceiling(scores, self.position) > self._done_ranks[:, -1:])
         self._scores = scores.masked_fill_(~self.alive, -math.inf)
 
     def result(self) -> tuple[Tensor, Tensor]:
         return self._done_tokens, self._done_scores
-
-    def _ceiling(self, scores: Tensor) -> Tensor:
-        """The highest rank that each hypothesis could still reach."""
-        if self._most_gain:
-            scores = scores + self._most_gain * (self.steps - self.position)
-        if penalty := self.settings.length_penalty:
-            scores = torch.maximum(scores, scores / self.steps**penalty)
-        return scores
 
 
 def _take(tokens: Tensor, picks: Tensor) -> Tensor:

@@ -18,7 +18,6 @@ from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel
 from captioner.models.layers.linear import repeated_calls
 from captioner.text.directions import Direction
-from extract.base.errors import CaptionerError, SettingsError
 
 
 def generate(
@@ -41,11 +40,7 @@ def decode(
 ) -> list[list[Hypothesis]]:
     """`generate`, for a batch that is already encoded."""
     found = search_all(ensembles, settings).values()
-    if not found:
-        raise SettingsError(f"decode.direction: this model has no {settings.direction} decoder")
     candidates = [[h for beam in beams for h in beam] for beams in zip(*found, strict=True)]
-    if not all(candidates):
-        raise CaptionerError("the model gives no finite probabilities; its weights have diverged")
     return rank(candidates, ensembles, settings, cider, as_words)
 
 
@@ -54,7 +49,7 @@ def search_all(
     ensembles: Ensembles, settings: DecodeSettings
 ) -> dict[Direction, list[list[Hypothesis]]]:
     """Each image's sentences in each direction. Directions share a batch where that is faster."""
-    chosen = [e for direction, e in ensembles.items() if settings.direction in ("all", direction)]
+    chosen = [ensembles[direction] for direction in settings.searched(ensembles)]
     together = len(chosen) == 2 and chosen[0].can_join(chosen[1])
     found = {}
     for batch in [chosen] if together else [[ensemble] for ensemble in chosen]:
@@ -64,8 +59,8 @@ def search_all(
             with repeated_calls():
                 tokens, scores = begin(batch, settings).run()
         shares = (result.cpu().chunk(len(batch)) for result in (tokens, scores))
-        for ensemble, its_tokens, its_scores in zip(batch, *shares, strict=True):
-            found[ensemble.direction] = collect(its_tokens, its_scores, ensemble.direction)
+        for one, its_tokens, its_scores in zip(batch, *shares, strict=True):
+            found[one.direction] = collect(its_tokens, its_scores, one.direction, one.special.end)
     return found
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from captioner.text.directions import Direction, TokenIds, oriented
-from captioner.text.vocabulary import END
 
 
 @dataclass(frozen=True)
@@ -23,11 +22,11 @@ class Hypothesis:
         return len(self.ids) + 1
 
 
-def collect(tokens: Any, logprobs: Any, direction: Direction) -> list[list[Hypothesis]]:
+def collect(tokens: Any, logprobs: Any, direction: Direction, end: int) -> list[list[Hypothesis]]:
     """Each image's hypotheses, from tensors or arrays: [images, k, steps] and [images, k]."""
     return [
         [
-            Hypothesis(oriented(tuple(row[: row.index(END)]), direction), logprob, direction)
+            Hypothesis(oriented(tuple(row[: row.index(end)]), direction), logprob, direction)
             for row, logprob in zip(rows, scores, strict=True)
             if logprob > -math.inf
         ]

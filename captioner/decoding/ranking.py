@@ -10,9 +10,8 @@ from captioner.metrics.cider import CiderD
 from captioner.text.directions import Direction, TokenIds
 from extract.base.errors import CaptionerError
 
-AsWords = Callable[
-    [Sequence[TokenIds]], Sequence[TokenIds]
-]  # from a model's ids to those of CIDEr-D
+# From a model's ids to those of the words that CIDEr-D reads.
+AsWords = Callable[[Sequence[TokenIds]], Sequence[TokenIds]]
 
 
 class Reader(Protocol):
@@ -28,6 +27,8 @@ def rank(
     as_words: AsWords = list,
 ) -> list[list[Hypothesis]]:
     """Each image's candidates, best first."""
+    if not all(candidates):
+        raise CaptionerError("the model gives no finite probabilities; its weights have diverged")
     if settings.ranking == "joint":
         scores = _joint_scores(candidates, ensembles)
     elif settings.ranking == "consensus":
@@ -65,8 +66,8 @@ def _joint_scores(
     distinct = [list(dict.fromkeys(h.ids for h in image)) for image in candidates]
     first, *others = (ensemble.log_probs(distinct) for ensemble in ensembles.values())
     values = iter((sum(others, first) / len(ensembles)).tolist())
-    by_words = [{words: next(values) for words in image} for image in distinct]
+    by_ids = [{ids: next(values) for ids in image} for image in distinct]
     return [
         [score[h.ids] / h.length for h in image]
-        for image, score in zip(candidates, by_words, strict=True)
+        for image, score in zip(candidates, by_ids, strict=True)
     ]

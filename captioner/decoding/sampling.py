@@ -9,7 +9,6 @@ from torch import Tensor
 from captioner.decoding.ensemble import Ensemble
 from captioner.decoding.search import Search
 from captioner.decoding.settings import DecodeSettings
-from captioner.text.vocabulary import END
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,23 +21,23 @@ class SamplesThenGreedy(DecodeSettings):
 
 
 class Sampling(Search):
-    """Draws with torch's global generator, or takes the likeliest word if the method is greedy."""
+    """Draws with torch's global generator, or takes the likeliest token if the method is greedy."""
 
     def __init__(self, ensemble: Ensemble, settings: DecodeSettings) -> None:
         super().__init__(ensemble, settings)
         self.scores = torch.zeros_like(self.alive, dtype=torch.float32)
 
     def step(self) -> None:
-        log_probs, rows = self.next_words(), self.state.rows
+        log_probs, rows = self.next_log_probs(), self.state.rows
         greedy = self.settings.method == "greedy"
-        words = log_probs.argmax(1) if greedy else draw(truncated(log_probs, self.settings))
+        tokens = log_probs.argmax(1) if greedy else draw(truncated(log_probs, self.settings))
         if isinstance(self.settings, SamplesThenGreedy):
-            words = words.where(rows.index % rows.slots < rows.slots - 1, log_probs.argmax(1))
-        chosen = rows.pad(log_probs.gather(1, words[:, None])[:, 0])
+            tokens = tokens.where(rows.index % rows.slots < rows.slots - 1, log_probs.argmax(1))
+        chosen = rows.pad(log_probs.gather(1, tokens[:, None])[:, 0])
         ended = ~self.alive
         self.scores = self.scores + chosen.masked_fill_(ended, 0)
-        self.write(rows.pad(words).masked_fill_(ended, END))
-        self.alive = self.newest != END
+        self.write(rows.pad(tokens).masked_fill_(ended, self.end))
+        self.alive = self.newest != self.end
 
     def result(self) -> tuple[Tensor, Tensor]:
         return self.tokens, self.scores
@@ -58,9 +57,9 @@ def truncated(log_probs: Tensor, settings: DecodeSettings) -> Tensor:
 
 
 def draw(probs: Tensor) -> Tensor:
-    """One word a row. `torch.multinomial` would draw a random number for every word."""
+    """One token a row. `torch.multinomial` would draw a random number for every token."""
     cumulative = probs.cumsum(1)
     point = (1 - torch.rand_like(cumulative[:, -1:])) * cumulative[:, -1:]  # in (0, total]
-    words = torch.searchsorted(cumulative, point).clamp_(max=probs.shape[1] - 1)
-    # A GPU's parallel sum can rise by rounding at a word of probability 0.
-    return torch.where(probs.gather(1, words)[:, 0] > 0, words[:, 0], probs.argmax(1))
+    tokens = torch.searchsorted(cumulative, point).clamp_(max=probs.shape[1] - 1)
+    # A GPU's parallel sum can rise by rounding at a token of probability 0.
+    return torch.where(probs.gather(1, tokens)[:, 0] > 0, tokens[:, 0], probs.argmax(1))

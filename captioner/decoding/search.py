@@ -1,4 +1,4 @@
-"""What beam search and sampling share: the sentences so far, and the words they may not take."""
+"""What beam search and sampling share: the sentences so far, and the tokens that may come next."""
 
 import math
 from abc import ABC, abstractmethod
@@ -8,38 +8,43 @@ import torch
 from torch import Tensor
 
 from captioner.decoding.ensemble import Ensemble, SearchState
+from captioner.decoding.rules import Rules
 from captioner.decoding.settings import DecodeSettings
 from captioner.models.interface import StepOptions
 from captioner.models.layers.launches import launch_bound
-from captioner.text.vocabulary import END, UNKNOWN
 
 _CHECK_INTERVAL = 4  # steps between asking an accelerator whether all is finished
 
 
 class Search(ABC):
-    """[images, k] sentences that grow by a word a step.
+    """[images, k] sentences that grow by a token a step.
 
     All that changes from step to step is in tensors, the position included. So on an accelerator
     every step is the same sequence of kernels, and never makes the host wait.
     """
 
     def __init__(self, ensemble: Ensemble, settings: DecodeSettings) -> None:
-        self.settings, self.steps = settings, settings.max_words + 1
+        predicts_ahead = any(decoder.predicts_ahead for decoder, _ in ensemble.members)
+        self.rules = Rules(settings, ensemble.special, predicts_ahead)
+        self.settings, self.steps, self.end = settings, self.rules.steps, ensemble.special.end
         shape, device = (ensemble.images, settings.hypotheses), ensemble.device
         options = StepOptions(settings.lookahead, settings.normalise_lookahead)
         self.state = SearchState(ensemble, settings.hypotheses, options, self.steps)
-        self.position = torch.zeros(1, dtype=torch.long, device=device)  # words so far
-        self.tokens = torch.full((*shape, self.steps), END, device=device)
-        self.newest = torch.full(shape, END, device=device)
+        self.position = torch.zeros(1, dtype=torch.long, device=device)  # tokens so far
+        self.tokens = torch.full((*shape, self.steps), self.end, device=device)
+        self.newest = torch.full(shape, ensemble.special.start, device=device)
         self.alive = torch.ones(shape, dtype=torch.bool, device=device)
-        # What each position adds to the end token, to the unknown word and, last, to every other.
-        self._bars = torch.zeros(self.steps, 3, device=device)
-        for barred in (self._bars[0, END], self._bars[:, UNKNOWN], self._bars[-1, -1]):
-            barred.fill_(-math.inf)
+        if not self.state.skips_dead:
+            # The host does not know the position, so the device looks the rules up in a table.
+            self._bars = torch.zeros(3, ensemble.models[0].vocabulary_size, device=device)
+            for row, length in zip(self._bars.split(1), (0, 1, self.steps - 1), strict=True):
+                self._bar(row, length)
+            self._row_at = torch.arange(self.steps, device=device).clamp_(max=1)
+            self._row_at[-1:].fill_(2)
 
     @abstractmethod
     def step(self) -> None:
-        """Choose the next words, `write` them, and say which sentences are still `alive`."""
+        """Choose the next tokens, `write` them, and say which sentences are still `alive`."""
 
     @abstractmethod
     def result(self) -> tuple[Tensor, Tensor]:
@@ -59,29 +64,28 @@ class Search(ABC):
         states = enumerate(self.state.states)
         return {**own, **{(n, name): t for n, state in states for name, t in state.items()}}
 
-    def next_words(self, parents: Tensor | None = None) -> Tensor:
-        """Log-probabilities [rows, vocabulary], with -inf for whatever cannot come next."""
+    def next_log_probs(self, parents: Tensor | None = None) -> Tensor:
+        """[rows, vocabulary], with -inf for whatever the rules do not let come next."""
         log_probs = self.state.advance(self.newest, self.alive, parents)
-        bars = self._bars.index_select(0, self.position)
-        log_probs[:, :2].add_(bars[:, :2])
-        if not self.state.skips_dead or bars[0, 2]:  # A CPU can look, and spare itself the pass.
-            log_probs[:, 2:].add_(bars[:, 2:])
+        if self.state.skips_dead:
+            self._bar(log_probs, int(self.position))
+        else:
+            log_probs += self._bars.index_select(0, self._row_at.index_select(0, self.position))
         if self.settings.block_trigrams and self.steps > 3:
-            log_probs.scatter_(1, self._repeating_words(), -math.inf)
+            history = self.state.rows.pack(self.tokens)
+            places = torch.cat([self.position - 2, self.position - 1]).clamp_min(0)
+            tokens, repeats = self.rules.repeats(history, history.index_select(1, places))
+            log_probs.scatter_add_(1, tokens, torch.where(repeats, -math.inf, 0.0))
         return log_probs
 
-    def write(self, words: Tensor) -> None:
-        """Add [images, k] words."""
-        self.tokens.index_copy_(2, self.position, words[..., None])
-        self.newest, self.position = words, self.position + 1
+    def write(self, tokens: Tensor) -> None:
+        """Add [images, k] tokens."""
+        self.tokens.index_copy_(2, self.position, tokens[..., None])
+        self.newest, self.position = tokens, self.position + 1
 
-    def _repeating_words(self) -> Tensor:
-        """[rows, steps - 2]: the words that would repeat a trigram, filled up with the unknown."""
-        history = self.state.rows.pack(self.tokens)  # end tokens from the position on
-        last_two = torch.cat([self.position - 2, self.position - 1]).clamp_min(0)
-        trigrams = history.unfold(1, 3, 1)  # [rows, steps - 2, 3]
-        repeats = (trigrams[..., :2] == history.index_select(1, last_two)[:, None]).all(-1)
-        return trigrams[..., 2].masked_fill(~repeats | (trigrams[..., 2] == END), UNKNOWN)
+    def _bar(self, log_probs: Tensor, length: int) -> None:
+        for ids in self.rules.barred(length):
+            log_probs[:, ids].fill_(-math.inf)
 
 
 def checks(steps: int, device: torch.device) -> Iterator[bool]:

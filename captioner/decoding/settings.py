@@ -1,8 +1,11 @@
 """How to turn a model's word distributions into captions."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from captioner.text.directions import Direction
+from extract.base.errors import SettingsError
 from extract.base.settings import require
 
 MAX_WORDS = 1024
@@ -42,3 +45,10 @@ class DecodeSettings:
     def hypotheses(self) -> int:
         """How many each direction yields, at most."""
         return {"beam": self.beam, "greedy": 1, "sample": self.samples}[self.method]
+
+    def searched(self, directions: Iterable[Direction]) -> list[Direction]:
+        """Those of a model's directions that write."""
+        chosen = [name for name in directions if self.direction in ("all", name)]
+        if not chosen:
+            raise SettingsError(f"decode.direction: this model has no {self.direction} decoder")
+        return chosen

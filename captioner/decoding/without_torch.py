@@ -6,9 +6,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from captioner.decoding.hypotheses import Hypothesis
+from captioner.decoding.rules import Rules
 from captioner.decoding.settings import DecodeSettings
-from captioner.text.directions import Direction, TokenIds, oriented
-from captioner.text.vocabulary import END, UNKNOWN
+from captioner.text.directions import Direction, oriented
 
 
 class Stepper(Protocol):
@@ -21,70 +21,49 @@ class Stepper(Protocol):
         """Each of `tokens` continues the hypothesis in `parents`: [hypotheses, vocabulary]."""
 
 
-def search(
-    decoder: Stepper, settings: DecodeSettings, chance: np.random.Generator, predicts_ahead: bool
-) -> list[Hypothesis]:
+def search(decoder: Stepper, rules: Rules, chance: np.random.Generator) -> list[Hypothesis]:
     """A beam's sentences come best first."""
-    steps, k, penalty = settings.max_words + 1, settings.hypotheses, settings.length_penalty
-    overshoots = predicts_ahead and not settings.normalise_lookahead
-    most_gain = math.log1p(settings.lookahead) if overshoots else 0.0
-    alive: list[tuple[int, TokenIds, float]] = [(0, (), 0.0)] * (
-        1 if settings.method == "beam" else k
-    )
+    settings, k, direction = rules.settings, rules.settings.hypotheses, decoder.direction
+    parents = np.zeros(1 if settings.method == "beam" else k, int)
+    history = np.full((len(parents), 1), rules.special.start)  # [hypotheses, 1 + tokens]
+    scores, state = np.zeros(len(parents), np.float32), decoder.start()
     done: list[Hypothesis] = []
-    state = decoder.start()
-
-    def rank(found: Hypothesis) -> float:
-        return found.logprob / found.length**penalty
-
-    while alive:
-        parents, sentences, scores = zip(*alive, strict=True)
-        newest = np.array([words[-1] if words else END for words in sentences])
-        log_probs, state = decoder.step(state, np.array(parents), newest)
-        for row, words in zip(log_probs, sentences, strict=True):
-            _bar(row, words, settings)
-        totals = log_probs + np.array(scores, np.float32)[:, None]
-        alive = []
-        for parent, word in _choices(log_probs, totals, settings, chance):
-            words, total = sentences[parent], float(totals[parent, word])
-            if total > -math.inf and word == END:
-                done.append(
-                    Hypothesis(oriented(words, decoder.direction), total, decoder.direction)
-                )
-            elif total > -math.inf:
-                alive.append((parent, (*words, word), total))
+    while len(parents):
+        log_probs, state = decoder.step(state, parents, history[:, -1])
+        for ids in rules.barred(history.shape[1] - 1):
+            log_probs[:, ids] = -math.inf
+        if settings.block_trigrams:
+            said, repeats = rules.repeats(history[:, 1:], history[:, -2:])
+            log_probs[repeats.nonzero()[0], said[repeats]] = -math.inf
+        totals = log_probs + scores[:, None]
+        parents, tokens = _choices(log_probs, totals, settings, chance)
+        history, scores = np.column_stack([history[parents], tokens]), totals[parents, tokens]
+        ended, possible = tokens == rules.special.end, scores > -math.inf
+        for row in np.flatnonzero(ended & possible):
+            sentence = oriented(tuple(history[row, 1:-1].tolist()), direction)
+            done.append(Hypothesis(sentence, float(scores[row]), direction))
+        alive = possible & ~ended
         if settings.method == "beam":
-            done = sorted(done, key=rank, reverse=True)[:k]
-            # As in `BeamSearch`: only what can still be among the k best goes on.
-            worst = rank(done[-1]) if len(done) == k else -math.inf
-            best = [total + most_gain * (steps - len(words)) for _, words, total in alive]
-            hopes = zip(alive, best, strict=True)
-            alive = [one for one, most in hopes if max(most, most / steps**penalty) > worst]
+            done = sorted(done, key=lambda h: rules.rank(h.logprob, h.length), reverse=True)[:k]
+            if len(done) == k:  # As in `BeamSearch`: only what can still be among them goes on.
+                worst = rules.rank(done[-1].logprob, done[-1].length)
+                alive &= rules.ceiling(scores.astype(float), history.shape[1] - 1) > worst
+        parents, history, scores = parents[alive], history[alive], scores[alive]
     return done
 
 
 def _choices(
     log_probs: np.ndarray, totals: np.ndarray, settings: DecodeSettings, chance: np.random.Generator
-) -> list[tuple[int, int]]:
-    """Which hypotheses go on, and with which words."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which hypotheses go on, and with which tokens."""
     if settings.method == "greedy":
-        return [*enumerate(log_probs.argmax(1).tolist())]
+        return np.arange(len(totals)), log_probs.argmax(1)
     if settings.method == "sample":
-        drawn = (chance.choice(len(row), p=truncated(row, settings)) for row in log_probs)
-        return [*enumerate(map(int, drawn))]
+        drawn = [chance.choice(len(row), p=truncated(row, settings)) for row in log_probs]
+        return np.arange(len(totals)), np.array(drawn)
     flat = -totals.ravel()
     best = np.argpartition(flat, min(settings.beam, len(flat)) - 1)[: settings.beam]
-    return [divmod(int(place), totals.shape[1]) for place in best[np.argsort(flat[best])]]
-
-
-def _bar(log_probs: np.ndarray, words: TokenIds, settings: DecodeSettings) -> None:
-    """Rule out, in [vocabulary], whatever cannot follow these words."""
-    log_probs[[UNKNOWN] if words else [UNKNOWN, END]] = -math.inf
-    if len(words) == settings.max_words:
-        log_probs[END + 1 :] = -math.inf
-    if settings.block_trigrams:
-        said = [words[n + 2] for n in range(len(words) - 2) if words[n : n + 2] == words[-2:]]
-        log_probs[said] = -math.inf
+    return np.divmod(best[np.argsort(flat[best])], totals.shape[1])
 
 
 def truncated(log_probs: np.ndarray, settings: DecodeSettings) -> np.ndarray:

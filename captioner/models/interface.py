@@ -134,7 +134,7 @@ class Prediction(NamedTuple):
 class Step(NamedTuple):
     log_probs: Tensor  # [hypotheses, vocabulary], float32
     state: State
-    attention: Tensor | None  # [hypotheses, most vectors]; always there on request
+    attention: Tensor | None  # [hypotheses, most vectors], on request, if the model `has_attention`
 
 
 class OwnLoss(NamedTuple):
@@ -199,12 +199,13 @@ class CaptionModel(nn.Module, ABC):
     """Encodes an image once, and offers a decoder for each reading direction."""
 
     own_losses: ClassVar[dict[str, OwnLoss]] = {}  # by name; see `own_loss`
+    has_attention: ClassVar[bool] = True  # whether a `Step` gives it on request
     attention_note: ClassVar[str] = ""  # said when its attention is drawn, if that could mislead
 
     def __init__(self, settings: ModelSettings, sizes: Sizes) -> None:
         super().__init__()
         self.views, self.stored_views = settings.view_names, settings.stored_views
-        self.special = sizes.special
+        self.special, self.vocabulary_size = sizes.special, sizes.vocabulary
         self._grid_dropout = settings.grid_dropout
         self.standardisers = nn.ModuleDict(
             {

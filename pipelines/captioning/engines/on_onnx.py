@@ -11,10 +11,11 @@ from PIL import Image
 
 from captioner.decoding import DecodeSettings
 from captioner.decoding.ranking import rank
+from captioner.decoding.rules import Rules
 from captioner.decoding.without_torch import search
 from captioner.runs import RunFolder
 from captioner.text.directions import Direction
-from extract.base.errors import CaptionerError, SettingsError
+from extract.base.errors import SettingsError
 from extract.base.progress import activity
 from extract.base.settings import with_changes
 from extract.images.resizing import resized
@@ -44,10 +45,7 @@ class OnnxEngine:
         if device not in ("auto", "cpu"):
             raise SettingsError(f"{folder}: an ONNX bundle runs on the CPU; drop --device")
         self._settings = with_changes(DecodeSettings(), graphs.decode | changes)
-        self._searched = [d for d in graphs.directions if self._settings.direction in ("all", d)]
-        if not self._searched:
-            wanted = self._settings.direction
-            raise SettingsError(f"decode.direction: this model has no {wanted} decoder")
+        self._searched = self._settings.searched(cast(list[Direction], graphs.directions))
         with activity("Loading the graphs"):
             self._backbones = {view: Session(folder / backbone_name(view)) for view in graphs.views}
             self._encoder = Session(folder / ENCODER_NAME, threads=1)
@@ -98,13 +96,8 @@ class OnnxEngine:
             for direction, steps in self._steps.items()
         }
         searched = (decoder for name, decoder in decoders.items() if name in self._searched)
-        found = [
-            h for d in searched for h in search(d, settings, self._chance, graphs.predicts_ahead)
-        ]
-        if not found:
-            raise CaptionerError(
-                "the model gives no finite probabilities; its weights have diverged"
-            )
+        rules = Rules(settings, run.codec.special, graphs.predicts_ahead)
+        found = [h for decoder in searched for h in search(decoder, rules, self._chance)]
         cider = run.cider if settings.ranking == "consensus" else None
         [ranked] = rank([found], decoders, settings, cider, run.as_words if cider else list)
         [(log_probs, by_token)] = decoders[ranked[0].direction].read([ranked[0].ids])

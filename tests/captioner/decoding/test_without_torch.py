@@ -1,6 +1,7 @@
 """The numpy search gives what torch's does."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,10 @@ import torch
 from captioner.decoding import DecodeSettings, sampling, without_torch
 from captioner.decoding.ensemble import Ensemble
 from captioner.decoding.generation import search_all
+from captioner.decoding.rules import Rules
 from captioner.models.interface import Step
+from captioner.models.layers import launches
+from captioner.text.vocabulary import SpecialIds, Vocabulary
 
 
 class Table:
@@ -19,6 +23,9 @@ class Table:
         logits = 2 * torch.randn(101, words, generator=torch.Generator().manual_seed(seed))
         self.table, self.direction = logits.log_softmax(1) + np.log(mass), direction
         self.predicts_ahead = mass > 1
+
+    def reserve(self, context, steps):
+        return context
 
     def start(self, context=None, rows=None):
         return np.zeros(1, int) if rows is None else {"hash": torch.zeros(len(rows), dtype=int)}
@@ -33,8 +40,10 @@ class Table:
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_beams_and_greedy_sentences_are_the_same(seed):
+def test_beams_and_greedy_sentences_are_the_same(seed, monkeypatch):
     chance = random.Random(seed)
+    if seed % 2:
+        monkeypatch.setattr(launches, "ARITHMETIC_BOUND", set())
     for case in range(30):
         settings = DecodeSettings(
             method=chance.choice(["beam", "beam", "greedy"]),
@@ -44,10 +53,16 @@ def test_beams_and_greedy_sentences_are_the_same(seed):
             block_trigrams=chance.random() < 0.5,
         )
         direction, mass = chance.choice(["forward", "backward"]), chance.choice([1, 1.5])
-        decoder = Table(30 * seed + case, direction, chance.choice([4, 6, 20]), mass)
-        ensemble = Ensemble(direction, [(decoder, None)], 1, torch.device("cpu"), [])
+        size = chance.choice([4, 6, 20])
+        start, end, unknown = chance.sample(range(size), 3)
+        special = SpecialIds(chance.choice([start, end]), end, chance.choice([unknown, None]))
+        decoder = Table(30 * seed + case, direction, size, mass)
+        model = SimpleNamespace(special=special, vocabulary_size=size)
+        ensemble = Ensemble(direction, [(decoder, None)], 1, torch.device("cpu"), [model])
         [expected] = search_all({direction: ensemble}, settings)[direction]
-        found = without_torch.search(decoder, settings, None, decoder.predicts_ahead)
+        found = without_torch.search(decoder, Rules(settings, special, mass > 1), None)
+        assert all(0 < len(h.ids) <= settings.max_words for h in found)
+        assert not {token for h in found for token in h.ids} & {*special}
         assert [h.ids for h in found] == [h.ids for h in expected], settings
         assert [h.logprob for h in found] == pytest.approx([h.logprob for h in expected], abs=1e-4)
 
@@ -62,6 +77,8 @@ def test_samples_come_from_the_same_distribution(changes):
     first[:, :2] = -torch.inf  # The end token and the unknown word cannot come first.
     expected = sampling.truncated(first, settings)[0].numpy()
     assert without_torch.truncated(first[0].numpy(), settings) == pytest.approx(expected, abs=1e-6)
-    drawn = without_torch.search(decoder, settings, np.random.default_rng(0), False)
+    drawn = without_torch.search(
+        decoder, Rules(settings, Vocabulary.special), np.random.default_rng(0)
+    )
     shares = np.bincount([h.ids[0] for h in drawn], minlength=8) / len(drawn)
     assert shares == pytest.approx(expected, abs=0.05)

@@ -48,9 +48,9 @@ def batch_of(images, device):
 @pytest.fixture(autouse=True)
 def sentences_end_as_real_ones_do(standin, monkeypatch):
     """An untrained model's would not. Each image's get 7 to 16 words."""
-    plain = Search.next_words
+    plain = Search.next_log_probs
 
-    def next_words(search, *arguments):
+    def next_log_probs(search, *arguments):
         log_probs = plain(search, *arguments)
         with standin.paused():
             ending = search.position >= LONGEST - search.state.rows.group % 10
@@ -58,7 +58,7 @@ def sentences_end_as_real_ones_do(standin, monkeypatch):
             log_probs[:, END] = torch.where(ending, 0, -math.inf)
         return log_probs
 
-    monkeypatch.setattr(Search, "next_words", next_words)
+    monkeypatch.setattr(Search, "next_log_probs", next_log_probs)
 
 
 @pytest.mark.parametrize(
