@@ -3,10 +3,15 @@
 import logging
 import re
 from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 
-from captioner.data.caption_files import MAX_CAPTION_CHARACTERS, CaptionedImage, read_captions
-from captioner.data.caption_files.shapes import flickr, keyed_lines
+from captioner.data.caption_files import MAX_CAPTION_CHARACTERS, CaptionedImage, Columns, shapes
+from captioner.data.caption_files.cells import IMAGE_SUFFIX, kind_of
+from captioner.data.caption_files.choosing import NoSuchColumnError, names_a_caption
+from captioner.data.caption_files.collector import Collector
+from captioner.data.caption_files.reader import read_source
+from captioner.data.caption_files.shapes.headers import Layout, find_layout
 from captioner.data.caption_files.source import Source
 from extract.base.errors import CaptionerError
 
@@ -16,16 +21,37 @@ Group = tuple[str, ...]  # sentences about one scene
 
 _LARGEST_GROUP = 20  # lines between blank ones; a longer run is a list, not one scene's captions
 _NOT_A_WORD = re.compile(r"\W+")
+_PARTS = re.compile(r"[.!?;|]")
+_FIRST_WORD = re.compile(r"[^\s,]*")
+_QUANTITY = r"^\d{1,3}(?!\d)[^\s.:]* (?!an? |the )[a-z]"  # "2 dogs run" begins with no id.
+_CELLS = r"[\t|]|[,;][^\s\d]|^\d+[,;]|://"  # In prose, a space follows each comma.
 
 
-def read_unpaired(path: Path, images: Iterable[CaptionedImage]) -> list[Group]:
-    """The groups of sentences in `path`, but for those that are the captions of `images`.
+def read_unpaired(
+    path: Path, images: Iterable[CaptionedImage], columns: Columns | None = None
+) -> list[Group]:
+    """The groups of sentences in `path`, but for those that are about `images`, of every split.
 
-    `images` are those of every split, so that no held-out image's captions are learned this way.
+    One held-out caption, or a held-out image's name, is enough to leave out a whole group.
+    The caption file's `columns` are taken here too, if this file has them.
     """
-    groups = _read_groups(path)
-    captions = {_letters(caption) for image in images for caption in image.captions}
-    kept = [g for g in groups if 2 * sum(_letters(s) in captions for s in g) < len(g)]
+    from extract.store import KeyMatcher
+
+    images = list(images)
+    held_out = {image.name for image in images if image.split in ("val", "test")}
+    matcher = KeyMatcher(dict.fromkeys(image.name for image in images))
+    known = {_letters(text) for image in images for text in image.captions}
+    unseen = {_letters(text) for i in images if i.name in held_out for text in i.captions} - {""}
+
+    def is_new(name: str, group: Group) -> bool:
+        if name and kind_of(name) != "number" and not held_out.isdisjoint(matcher.match(name)):
+            return False
+        if not unseen.isdisjoint(_letters(part) for text in group for part in _parts(text)):
+            return False
+        return 2 * sum(_letters(text) in known for text in group) < len(group)
+
+    groups = _read_groups(path, columns or Columns())
+    kept = [group for name, group in groups if is_new(name, group)]
     if repeated := len(groups) - len(kept):
         logger.info(
             "%s: %s group(s) repeat an image's captions, and are left out", path, f"{repeated:,}"
@@ -39,19 +65,46 @@ def read_unpaired(path: Path, images: Iterable[CaptionedImage]) -> list[Group]:
     return kept
 
 
-def _read_groups(path: Path) -> list[Group]:
-    source = Source(path)
-    plain = path.suffix.lower() in (".txt", "") and not path.is_dir()
-    if plain and not (flickr.recognises(source) or keyed_lines.recognises(source)):
-        return _read_lines(source)
-    images = read_captions(path).images
+def _read_groups(path: Path, columns: Columns) -> list[tuple[str, Group]]:
+    """Each with its image's name, if it has one."""
+    source, into = Source(path), Collector(path, columns, needs_images=False)
+    if not path.is_dir() and _is_one_column(source, into):
+        if path.suffix.lower() not in (".csv", ".tsv"):
+            return [("", group) for group in _read_lines(source)]
+        into.chosen = Columns()
+        shapes.tables.read_table(source.text.split("\n"), Layout(",", 0, ["text"]), into)
+        return [("", image.captions) for image in into.finish() if image.captions]
+    try:
+        images = read_source(into).images
+    except CaptionerError as error:
+        if not isinstance(error.__cause__, NoSuchColumnError):
+            raise
+        return _read_groups(path, Columns())
     if any(image.split for image in images):
         if others := sum(image.split != "train" for image in images):
             logger.info(
                 "%s: %d image(s) are not in its train split, and are left out", path, others
             )
         images = [image for image in images if image.split == "train"]
-    return [image.captions for image in images if image.captions]
+    return [(image.name, image.captions) for image in images if image.captions]
+
+
+def _is_one_column(source: Source, into: Collector) -> bool:
+    """Whether the lines are mere sentences, with no header and no names or ids beside them."""
+    reader = shapes.reader_of(source)
+    if reader not in (shapes.keyed_lines, shapes.tables):
+        return False
+    lines = [line[0] for line in islice(re.finditer(r"\S.*", source.text), 50)]
+
+    def mostly(pattern: str) -> bool:
+        return 2 * sum(bool(re.search(pattern, line)) for line in lines) > len(lines)
+
+    if mostly(rf"{IMAGE_SUFFIX}\b") or any(map(names_a_caption, re.split("[\t,;|]", lines[0]))):
+        return False
+    if reader is shapes.keyed_lines:
+        return mostly(_QUANTITY)
+    is_table = source.path.suffix.lower() in (".csv", ".tsv")
+    return not (mostly(_CELLS) and (is_table or find_layout(lines, "\t,;|", into)))
 
 
 def _read_lines(source: Source) -> list[Group]:
@@ -70,6 +123,11 @@ def _read_lines(source: Source) -> list[Group]:
     if len(blocks) > 1 and max(map(len, blocks)) <= _LARGEST_GROUP:
         return [tuple(block) for block in blocks]
     return [(sentence,) for block in blocks for sentence in block]
+
+
+def _parts(text: str) -> set[str]:
+    """Where a caption may hide: in the whole, in one of its sentences, or after an id."""
+    return {text, *_PARTS.split(text), _FIRST_WORD.sub("", text, count=1)}
 
 
 def _letters(sentence: str) -> str:

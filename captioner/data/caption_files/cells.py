@@ -30,7 +30,7 @@ _KINDS = re.compile(
 _SPLITS: dict[str, Split] = {
     **dict.fromkeys(("train", "training", "restval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 _WHOLE_NUMBER = re.compile(r"(0|[1-9][0-9]{0,18})(?:\.0)?")
 _ROUNDED_NUMBER = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d+")
@@ -95,7 +95,7 @@ def clean_caption(value: object) -> str:
 
 @lru_cache(maxsize=64)
 def split_called(word: str) -> Split | None:
-    return _SPLITS.get(re.sub(r"20\d\d$", "", word.lower()))  # COCO's folders: val2014
+    return _SPLITS.get(word.lower().rstrip("0123456789-_ "))  # COCO's folders: val2014
 
 
 def clean_split(value: object) -> Split | None:

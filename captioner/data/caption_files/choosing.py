@@ -36,6 +36,10 @@ _ONLY_ABOUT_IT = {"id", "type", "source", "model", "author", "language", "tokens
 _SAYS_REFERENCE = {"reference", "references", "ref", "refs", "gt", "truth", "target", "label"}
 
 
+class NoSuchColumnError(EntryError):
+    """The user named a column that the file lacks."""
+
+
 def choose_roles(columns: list[Column], into: Collector, usual: Columns | None = None) -> Roles:
     """What the user named, else the format's `usual` columns, else what leaves no doubt."""
     usual = usual or Columns()
@@ -46,7 +50,7 @@ def choose_roles(columns: list[Column], into: Collector, usual: Columns | None =
         ids = ids if len(ids) == 1 else []
     else:
         names, folder = _images(rest, ids)
-    if not (names or ids):
+    if not (names or ids) and into.needs_images:
         raise _doubt("no column is clearly the image", rest, "image", into)
     for role, found in (("image", names), ("image", ids), ("split", _matching(_SPLIT, rest))):
         if len(found) > 1:
@@ -105,7 +109,7 @@ def _chosen(columns: list[Column], name: str | None, role: str) -> list[Column]:
         path = Column(name, tuple(name.split(".")), columns[0].records)
         found = [path] if path.sample else []
     if not found:
-        raise EntryError(f"--{role}-column {name!r} is not among {_listed(columns)}")
+        raise NoSuchColumnError(f"--{role}-column {name!r} is not among {_listed(columns)}")
     return found
 
 

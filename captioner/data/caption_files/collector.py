@@ -43,8 +43,10 @@ class _Image:
 class Collector:
     """Gathers one source's entries. `results` are a model's captions, which may be empty."""
 
-    def __init__(self, path: Path, chosen: Columns, *, results: bool = False) -> None:
-        self.chosen, self.results = chosen, results
+    def __init__(
+        self, path: Path, chosen: Columns, *, results: bool = False, needs_images: bool = True
+    ) -> None:
+        self.chosen, self.results, self.needs_images = chosen, results, needs_images
         self.columns: dict[str, str] = {}  # for each role, the column that was taken
         # A source of several files or sheets sets these three for each.
         self.path = path
@@ -73,7 +75,9 @@ class Collector:
         """Note an image, known by its name, its id or both, and return its id."""
         has_name, has_id = name not in (None, ""), image_id not in (None, "")
         if not (has_name or has_id):
-            raise EntryError("a caption without an image")
+            if self.needs_images:
+                raise EntryError("a caption without an image")
+            return self.add_image(None, -1 - len(self._images), split)
         path = clean_name(name if has_name else clean_id(image_id))
         in_split, location = clean_split(split) or self.split, None
         if (self._root or self.folder) and not (path.startswith("/") or "://" in path):
@@ -154,10 +158,11 @@ class Collector:
         finally:
             self.chosen = chosen
 
-    def assign_splits(self, split_of: Callable[[str], Split | None]) -> None:
+    def assign_splits(self, split_of: Callable[[list[str]], list[Split | None]]) -> None:
         """Give each image that has no split the one that its name implies, if any."""
-        for image in self._images.values():
-            image.split = image.split or split_of(image.name)
+        images = self._images.values()
+        for image, split in zip(images, split_of([image.name for image in images]), strict=True):
+            image.split = image.split or split
 
     def note(self, warning: str, example: object) -> None:
         """One warning for all of a kind, which is filled with their count and the first example."""

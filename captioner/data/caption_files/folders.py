@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from captioner.data.caption_files.cells import split_called
@@ -27,9 +28,13 @@ def read_folder(root: Path, into: Collector) -> str:
         with into.images_in(root):
             sidecars.read_samples(names, lambda name: read_text(root / name), into)
     else:
-        formats = [_read_part(root, name, layout, into) for name in counted(files, "Reading")]
+        splits = _splits([[*n.split("/")[:-1], *_words(n.split("/")[-1])] for n in files])
+        formats = []
+        for name, split in zip(counted(files, "Reading"), splits, strict=True):
+            into.path, into.split = root / name, split
+            formats.append(_read_part(name, layout, into))
         layout = f"{layout} ({', '.join(dict.fromkeys(formats))})"
-    into.assign_splits(lambda name: _split_of(name.split("/")[:-1]))
+    into.assign_splits(lambda names: _splits([name.split("/")[:-1] for name in names]))
     return layout
 
 
@@ -55,12 +60,9 @@ def _layout(root: Path, names: list[str]) -> tuple[str, list[str]]:
     )
 
 
-def _read_part(root: Path, name: str, layout: str, into: Collector) -> str:
-    *folders, file_name = name.split("/")
-    into.path = root / name
-    into.split = _split_of([*folders, *re.split(r"[-_.]", file_name)])
+def _read_part(name: str, layout: str, into: Collector) -> str:
     if layout == "metadata":
-        into.folder = "".join(f"{folder}/" for folder in folders)
+        into.folder = name.removesuffix(into.path.name)
         with into.images_in(into.path.parent):
             return read_file(into.path, into)
     # Shards that hold images often number them afresh.
@@ -69,8 +71,24 @@ def _read_part(root: Path, name: str, layout: str, into: Collector) -> str:
     return read_file(into.path, into)
 
 
-def _split_of(words: list[str]) -> Split | None:
-    return next(filter(None, map(split_called, words)), None)
+def _splits(paths: list[list[str]]) -> list[Split | None]:
+    """A word of a longer name counts only if most paths have one: a test_tube is no test."""
+    named = [next(filter(None, map(split_called, path)), None) for path in paths]
+    hinted = [
+        split or next(filter(None, map(_split_within, path)), None)
+        for split, path in zip(named, paths, strict=True)
+    ]
+    return hinted if 2 * hinted.count(None) < len(paths) else named
+
+
+@lru_cache(maxsize=64)
+def _split_within(name: str) -> Split | None:
+    splits = set(filter(None, map(split_called, _words(name))))
+    return splits.pop() if len(splits) == 1 else None
+
+
+def _words(name: str) -> list[str]:
+    return re.split(r"[-_. \d]+", name)
 
 
 def _walk(root: Path) -> Iterator[str]:

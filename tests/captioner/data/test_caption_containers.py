@@ -35,6 +35,25 @@ def test_metadata_above_split_folders(tmp_path):
     assert contents(tmp_path) == [("test/0.jpg", "test", DOG)]
 
 
+@pytest.mark.parametrize(
+    "splits",
+    [
+        {"train": "train", "eval": "test", "dev": "val"},
+        {"training": "train", "evaluation": "test", "test1": "test"},
+        {"partial-train": "train", "partial-test": "test", "extra": None},
+        {"train_test_split/images_train": "train", "train_test_split/test 2": "test"},
+        {"test_tube": None, "bullet_train": None, "dog": None, "contest": None},
+    ],
+)
+@pytest.mark.parametrize("shape", ["sidecars", "parquet"])
+def test_splits_are_named_as_the_hub_names_them(tmp_path, splits, shape):
+    for number, folder in enumerate(splits):
+        write_folder(tmp_path / folder, SAMPLES if shape == "sidecars" else {"a.md": ""})
+        write_parquet(tmp_path / folder / "0000.parquet", [{"id": number, "text": DOG}])
+    found = [split for _, split, _ in contents(tmp_path)]
+    assert found == [splits[folder] for folder in sorted(splits)]
+
+
 def test_sidecars(tmp_path, caplog):
     files = {"train/a.b.jpg": "", "train/a.b.txt": f"{DOG}\r\n{CAT}\n", "c.PNG": ""}
     files |= {"c.PNG.caption": CAT, "bare.jpg": "", "README.txt": "Hello", ".hidden/d.jpg": ""}

@@ -53,13 +53,13 @@ def test_lines_are_sentences_and_blank_lines_group_them(tmp_path, text, groups):
 def test_held_out_captions_never_become_text(tmp_path, caplog):
     rows = [("x", "A dog runs!", "train"), ("x", "two CATS", "train"), ("x", "new", "train")]
     rows += [("y", "a dog runs", "train"), ("y", "more", "train"), ("y", "words", "train")]
-    rows += [("z", "of its own test split", "test")]
+    rows += [("w", "other", "train"), ("z", "of its own test split", "test")]
     lines = [json.dumps({"image": f"{n}.jpg", "caption": c, "split": s}) for n, c, s in rows]
     (path := tmp_path / "text.jsonl").write_text("\n".join(lines))
     held_out = [CaptionedImage("a.jpg", 1, "test", ("a dog runs .", "Two cats."))]
     with caplog.at_level(logging.INFO):
-        assert read_unpaired(path, held_out) == [("a dog runs", "more", "words")]
-    assert "1 group(s) repeat" in caplog.text and "1 image(s) are not in its train" in caplog.text
+        assert read_unpaired(path, held_out) == [("other",)]
+    assert "2 group(s) repeat" in caplog.text and "1 image(s) are not in its train" in caplog.text
 
 
 @pytest.mark.parametrize(

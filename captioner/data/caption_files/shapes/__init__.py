@@ -20,6 +20,10 @@ READERS: tuple[Reader, ...] = (
 )
 
 
+def reader_of(source: Source) -> Reader:
+    return next(reader for reader in READERS if reader.recognises(source))
+
+
 def read_file(path: Path, into: Collector) -> str:
     source = Source(path)
-    return next(reader for reader in READERS if reader.recognises(source)).read(source, into)
+    return reader_of(source).read(source, into)

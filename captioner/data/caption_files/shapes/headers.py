@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from captioner.data.caption_files.cells import kind_of
 from captioner.data.caption_files.choosing import names_a_caption, names_an_image, same_heading
+from captioner.data.caption_files.collector import Collector
 from captioner.data.caption_files.contents import Columns
 from captioner.data.caption_files.shapes.rows import cells_of_line
 
@@ -20,9 +21,12 @@ class Layout:
     places: tuple[int, int] = (0, 1)  # of the image and the caption, where there is no header
 
 
-def find_layout(lines: list[str], delimiters: str, chosen: Columns) -> Layout | None:
+def find_layout(lines: list[str], delimiters: str, into: Collector) -> Layout | None:
     """Any lines above the header, or above the first row that explains itself, are titles."""
-    lines = lines[:_LINES_SEARCHED]
+    lines, chosen = lines[:_LINES_SEARCHED], into.chosen
+    first = lines[0].strip(' "')
+    if not into.needs_images and re.fullmatch(r"[\w ]+", first) and names_a_caption(first):
+        return Layout("," if "," in delimiters else delimiters[0], 1, [first])
     names = [name for name in (chosen.image, chosen.caption) if name and not name.isdecimal()]
     likely = None
     for index, delimiter, cells in _readings(lines, delimiters):

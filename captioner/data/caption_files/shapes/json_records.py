@@ -69,6 +69,8 @@ def _read_document(document: list[Any] | Record, into: Collector) -> str:
 def _read_list(records: list[tuple[int, Any]], kind: str, into: Collector) -> None:
     if into.results and records and coco.is_result(records[0][1]):
         coco.read_results(records, kind, into)
+    elif not into.needs_images and all(isinstance(text, str) for _, text in records):
+        read_records([(number, {"text": text}) for number, text in records], kind, into)
     else:
         read_records(records, kind, into)
 
@@ -95,8 +97,8 @@ def _rows_of_columns(document: Record, into: Collector) -> list[Record]:
     if not _has_caption_key(document, into) or any(map(kind_of, document)):
         return []
     if all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
-        rows = zip(*columns, strict=True)
-        return [dict(zip(document, row, strict=True)) for row in rows] if columns[1:] else []
+        rows = zip(*columns, strict=True) if columns[1:] or not into.needs_images else ()
+        return [dict(zip(document, row, strict=True)) for row in rows]
     if not all(isinstance(c, dict) and c.keys() == columns[0].keys() for c in columns):
         return []
     counts_rows = all(index.isdecimal() for index in columns[0]) and "0" in columns[0]
@@ -117,7 +119,7 @@ def _is_record(document: Record, into: Collector) -> bool:
     vaguely = not any(map(_holds_records, document.values()))
     keys = (key for key, value in document.items() if not _holds_records(value))
     has_image = any(names_an_image(k, vaguely=vaguely) or k == into.chosen.image for k in keys)
-    return has_image and _has_caption_key(document, into)
+    return (has_image or (vaguely and not into.needs_images)) and _has_caption_key(document, into)
 
 
 def _is_keyed_by_image(document: Record) -> bool:

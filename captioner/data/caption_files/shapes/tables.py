@@ -30,7 +30,7 @@ def read(source: Source, into: Collector) -> str:
     lines = source.text.split("\n")
     if declared := _SEP_LINE.match(lines[0]):
         lines[0] = ""
-    layout = find_layout(lines, declared[1] if declared else _DELIMITERS, into.chosen)
+    layout = find_layout(lines, declared[1] if declared else _DELIMITERS, into)
     if layout is None:
         raise no_header(lines, into)
     read_table(lines, layout, into)
@@ -159,7 +159,7 @@ class _Table:
         may_lack_delimiter = self._ends_with_caption and len(cells) == self._width - 1 >= 2
         if may_lack_delimiter and (joined := _NUMBER_THEN_CAPTION.fullmatch(cells[-1].strip())):
             cells = [*cells[:-1], *joined.groups()]
-        if len(cells) <= max(self._captions[0], *self._images):
+        if len(cells) <= max([self._captions[0], *self._images]):
             raise EntryError(
                 f"{len(cells)} cell(s) where {self._width} were expected: "
                 f"{self._layout.delimiter.join(cells)[:60]!r}"

@@ -30,7 +30,7 @@ def read(source: Source, into: Collector) -> str:
     paths = [name for name in (into.chosen.image, into.chosen.caption) if name]
     named = [sheet for sheet in sheets if any(path.startswith(f"{sheet}.") for path in paths)]
     with into.choosing_within(sheets):
-        layouts = {name: find_layout(sheets[name], "\t", into.chosen) for name in named or sheets}
+        layouts = {name: find_layout(sheets[name], "\t", into) for name in named or sheets}
         found = {name: layout for name, layout in layouts.items() if layout}
         if not found:
             raise no_header([line for lines in sheets.values() for line in lines], into)
