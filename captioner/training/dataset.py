@@ -74,7 +74,7 @@ class TrainingSet:
         self.keys: list[str] = []
         self.text_keys: list[str] = []  # of the groups of sentences that have no image
         self._digest = hashlib.sha256(b"[")  # of a JSON list: each image's captions, then the rest
-        text = self._tokenized_text(inputs.get("text"), chain(*splits.values()))
+        text = self._tokenized_text(inputs.get("text"), with_split(splits))
         self._captions, self._words = EncodedCaptions.of(chain(self._tokenized(), text))
         held_out = sorted(image.captions for image in self.validation.values())
         self._digest.update(f"{json.dumps(held_out)}]".encode())

@@ -75,7 +75,7 @@ def test_a_group_with_anything_held_out_is_left_out_whole(read, group):
 
 def test_the_caption_files_column_is_taken_where_there_is_one(read):
     table, columns = f"caption_en;caption_de\n{DOG};Ein Hund\n", Columns(caption="caption_en")
-    with pytest.raises(CaptionerError, match="choose with .*--caption-column"):
+    with pytest.raises(CaptionerError, match=r"choose with .*--caption-column"):
         read("a.csv", table)
     for content in (table, f"text\n{DOG}", DOG, [DOG]):
         assert read("a.csv", content, columns) == [(DOG,)]
