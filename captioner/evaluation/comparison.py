@@ -4,14 +4,16 @@ import json
 import logging
 import os
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from captioner.data.caption_files import CaptionFile, read_captions
+from captioner.evaluation.leakage import UNKNOWN_MAKER, joined_leakage
+from captioner.evaluation.loading import EvaluateOptions
 from captioner.metrics.score_files import ScoredResults, read_for, score_results
-from captioner.metrics.scoring import DEFAULT_METRICS, Metrics, check_metrics, needs_references
+from captioner.metrics.scoring import DEFAULT_METRICS, check_metrics, needs_references
 from captioner.metrics.significance import (
     SAMPLES,
     Difference,
@@ -20,50 +22,38 @@ from captioner.metrics.significance import (
     seeded_test,
 )
 from captioner.runs import RunFolder
-from captioner.runs.folder import ModelFiles
 from captioner.text.languages import ENGLISH
 from extract.base.errors import CaptionerError, SettingsError, examples
 from extract.base.paths import PathLike
 from extract.base.progress import counted
 
 if TYPE_CHECKING:
-    from captioner.evaluation.evaluator import Evaluation, Evaluator
-
-__all__ = ["Compared", "compare"]
+    from captioner.evaluation.evaluator import Evaluator
 
 logger = logging.getLogger(__name__)
+
+
+Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
 class Compared:
     name: str
-    record: dict[str, Any]
+    record: dict[str, Any]  # of its first member, but for `leakage`, which is of them all
     scores: dict[str, Interval]
-    differences: dict[str, Difference]
-    """From the first system, for which this is empty."""
+    differences: dict[str, Difference]  # from the first system, for which this is empty
     failures: dict[str, str]
-    members: list[str] = field(default_factory=list)
-    """Its runs or files: several if they were grouped. `record` is the first one's."""
+    members: list[str]  # its runs or files: several if they were grouped
 
 
 def compare(
     systems: Sequence[PathLike],
     *,
-    captions: PathLike | None = None,
     split: str | None = None,
-    metrics: Metrics = DEFAULT_METRICS,
-    features: PathLike | None = None,
-    stage: str | None = None,
-    device: str = "auto",
     samples: int = SAMPLES,
     seed: int = 0,
-    allow_seen: bool = False,
-    model_file: ModelFiles = None,
-    image_column: str | None = None,
-    caption_column: str | None = None,
-    language: str | None = None,
     group: bool = False,
-    relations: PathLike | None = None,
+    **options: Unpack[EvaluateOptions],
 ) -> list[Compared]:
     """Score run folders and results files on the same images.
 
@@ -74,87 +64,101 @@ def compare(
     With `group`, runs that differ only in their seed are one system, and so are the results files
     of one folder. Intervals and tests then count the seeds' noise as well as the images'.
     """
-    check_metrics(metrics, language or ENGLISH)
+    if unknown := options.keys() - EvaluateOptions.__optional_keys__:  # No run may see them.
+        raise TypeError(f"compare() got an unexpected keyword argument {min(unknown)!r}")
+    metrics, language = options.get("metrics", DEFAULT_METRICS), options.get("language") or ENGLISH
+    check_metrics(metrics, language)
     if isinstance(systems, str | os.PathLike) or not systems:
         raise SettingsError("give a list of runs and results files")
     paths = [Path(system) for system in systems]
     runs = [path for path in dict.fromkeys(paths) if RunFolder.exists(path)]
     files = [path for path in dict.fromkeys(paths) if path not in runs]
-    columns: dict[str, Any] = {"image_column": image_column, "caption_column": caption_column}
-    relations_of = relations_by_run(runs, relations)
 
     scored: dict[Path, ScoredResults] = {}
-    source = None
+    source, features = None, options.get("features")
     if runs:
-        from captioner.evaluation.evaluator import Evaluator  # Only runs need torch.
-
         for path in files:
             read_for(metrics, path)  # So that a bad file is refused before any run is decoded.
         split = split or "test"
-        for run in runs:
-            evaluator = Evaluator.open(
-                run,
-                split,
-                captions=captions,
-                features=features,
-                stage=stage,
-                metrics=metrics,
-                device=device,
-                allow_seen=allow_seen,
-                model_file=model_file,
-                language=language,
-                relations=relations_of[run],
-                **columns,
-            )
-            done = evaluator.evaluate()
-            if not done.references and any(map(needs_references, metrics)):
-                raise CaptionerError(f"{run}: its {split} split has no references to score against")
-            scored[run] = ScoredResults(done.captions, done.references, done.scores, done.record)
-            if source is None:
-                source, store = _as_caption_file(evaluator, done, split), evaluator.store.path
-                language = evaluator.language
-            del evaluator  # Two models may not fit in memory.
-        features = store
-    elif captions:
-        source = read_captions(Path(captions), **columns)
+        done, sources = zip(*for_each_run(runs, split, _evaluate, **options), strict=True)
+        scored, source = dict(zip(runs, done, strict=True)), sources[0]
+        features, language = done[0].record["features"], done[0].record["language"]
+    elif captions := options.get("captions"):
+        image, caption = options.get("image_column"), options.get("caption_column")
+        source = read_captions(Path(captions), image_column=image, caption_column=caption)
     elif any(map(needs_references, metrics)):
         raise SettingsError("to compare results files, give their references with --captions")
     for path in files:
         scored[path] = score_results(
-            path,
-            source,
-            split=split,
-            metrics=metrics,
-            language=language or ENGLISH,
-            features=features,
+            path, source, split=split, metrics=metrics, language=language, features=features
         )
+        scored[path].record["leakage"] = UNKNOWN_MAKER
+    images = {path: dict.fromkeys(found.scores.per_image) for path, found in scored.items()}
+    for path in paths:
+        _check_alike(images[paths[0]], images[path], f"{paths[0]} and {path}")
+    groups = [{str(path): scored[path] for path in its} for its in _grouped(paths, runs, group)]
+    return side_by_side(groups, samples, seed)
 
-    groups = _grouped(paths, runs, group)
+
+def for_each_run(
+    runs: Sequence[Path],
+    split: str,
+    work: Callable[["Evaluator"], Found],
+    **options: Unpack[EvaluateOptions],
+) -> list[Found]:
+    """Open each in turn, on the first one's images and in its language, and `work` with it."""
+    from captioner.evaluation.evaluator import Evaluator  # Only runs need torch.
+
+    folders = [*map(RunFolder, runs)]
+    for folder in folders:  # so that a bad last run does not waste the others' decoding
+        folder.choose_stage(options.get("stage"))
+    # The file goes to those that read it, so that they can stand beside others.
+    relations = options.get("relations")
+    relating = ["predicates" in folder.stored.labels for folder in folders]
+    found, first = [], None
+    for run, relates in zip(runs, relating, strict=True):
+        options["relations"] = relations if relates or not any(relating) else None
+        evaluator = Evaluator.open(run, split, **options)
+        options["language"] = evaluator.language
+        references = {i.image_id: sorted(i.captions) for i in evaluator.images.values()}
+        _check_alike(first := first or references, references, f"{runs[0]} and {run}")
+        found.append(work(evaluator))
+        del evaluator  # Two models may not fit in memory.
+    return found
+
+
+def side_by_side(
+    systems: Sequence[Mapping[str, ScoredResults]], samples: int = SAMPLES, seed: int = 0
+) -> list[Compared]:
+    """Each system is its seeds' results, by name."""
     compared: list[Compared] = []
-    baseline = [scored[path].scores for path in groups[0]]
-    for members in counted(groups, "Resampling", unit="systems"):
-        for path in members:
-            _check_comparable(scored[paths[0]], scored[path], f"{paths[0]} and {path}")
-        seeds = [scored[path].scores for path in members]
+    baseline = [found.scores for found in systems[0].values()]
+    for members in counted(systems, "Resampling", unit="systems"):
+        (name, first), *more = members.items()
+        seeds = [found.scores for found in members.values()]
+        leakage = joined_leakage(found.record for found in members.values())
         compared.append(
             Compared(
-                f"{members[0]} and {len(members) - 1} more" if members[1:] else str(members[0]),
-                scored[members[0]].record,
+                f"{name} and {len(more)} more" if more else name,
+                first.record | {"leakage": leakage},
                 seeded_intervals(seeds, samples=samples, seed=seed),
                 seeded_test(baseline, seeds, samples=samples, seed=seed) if compared else {},
-                {name: why for scores in seeds for name, why in scores.failures.items()},
-                [*map(str, members)],
+                {metric: why for scores in seeds for metric, why in scores.failures.items()},
+                [*members],
             )
         )
     return compared
 
 
-def relations_by_run(runs: Sequence[Path], given: PathLike | None) -> dict[Path, PathLike | None]:
-    """The file goes to those that read relations, so that they can stand beside others."""
-    relating = [run for run in runs if "predicates" in RunFolder(run).stored.labels]
-    if given and not relating:
-        raise SettingsError("none of these runs reads relations; drop --relations")
-    return {run: given if run in relating else None for run in runs}
+def _evaluate(evaluator: "Evaluator") -> tuple[ScoredResults, CaptionFile]:
+    """With the images that were scored, under the names that results files may give them."""
+    done = evaluator.evaluate()
+    run, split = done.record["runs"][0], done.record["split"]
+    if not done.references and any(map(needs_references, evaluator.metrics)):
+        raise CaptionerError(f"{run}: its {split} split has no references to score against")
+    images = [i for i in evaluator.images.values() if i.image_id in done.scores.per_image]
+    name = Path(f"the {split} split of {run}")
+    return done, CaptionFile(name, "run", [replace(image, split=split) for image in images])
 
 
 def _grouped(paths: Sequence[Path], runs: Sequence[Path], group: bool) -> list[list[Path]]:
@@ -185,21 +189,13 @@ def _but_for_seed(path: Path, depth: int = 8) -> str:
     return json.dumps([settings, made, record.word_vectors, views, str(start)], sort_keys=True)
 
 
-def _as_caption_file(evaluator: "Evaluator", done: "Evaluation", split: Any) -> CaptionFile:
-    """The images that a run was scored on, under the names that results files may give them."""
-    scored = [i for i in evaluator.images.values() if i.image_id in done.scores.per_image]
-    name = Path(f"the {split} split of {evaluator.predictor.runs[0].path}")
-    return CaptionFile(name, "run", [replace(image, split=split) for image in scored])
-
-
-def _check_comparable(first: ScoredResults, second: ScoredResults, names: str) -> None:
-    if unshared := sorted(first.scores.per_image.keys() ^ second.scores.per_image.keys(), key=str):
+def _check_alike(first: Mapping[Any, object], second: Mapping[Any, object], names: str) -> None:
+    """Each holds its images' references."""
+    if unshared := sorted(first.keys() ^ second.keys(), key=str):
+        cause = f"do not caption the same images: {len(unshared):,} are in only one"
+    elif unshared := [image for image in first if first[image] != second[image]]:
+        cause = f"have different references for {len(unshared):,} image(s)"
+    if unshared:
         raise CaptionerError(
-            f"{names} do not caption the same images: {len(unshared):,} are in only one "
-            f"({examples(unshared)})"
+            f"{names} {cause} ({examples(unshared)}); for runs, choose one file with --captions"
         )
-    for image in first.references:
-        if sorted(first.references[image]) != sorted(second.references.get(image, ())):
-            raise CaptionerError(
-                f"{names} have different references for image {image}; choose with --captions"
-            )

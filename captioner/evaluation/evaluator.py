@@ -8,28 +8,26 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from captioner.data.caption_files import CaptionedImage, Columns, ImageId
 from captioner.data.dataset import find_features
 from captioner.data.features import RecordSource
 from captioner.decoding import Hypothesis
-from captioner.evaluation.inputs import (
-    check_split,
-    is_own_data,
-    read_split,
-    read_training_text,
-)
+from captioner.evaluation.inputs import is_own_data, read_split, read_training_text
 from captioner.evaluation.leakage import check_leakage
-from captioner.evaluation.predictor import Predictor, RunPaths, seeded
+from captioner.evaluation.loading import EvaluateOptions, LoadOptions
+from captioner.evaluation.predictor import Predictor, seeded
 from captioner.metrics import DEFAULT_METRICS, Scores, check_metrics
 from captioner.metrics.contract import ImageSet, Scorer, TrainingText
 from captioner.metrics.endings import length_and_endings
+from captioner.metrics.score_files import ScoredResults
 from captioner.metrics.scoring import Metrics, needs_references, prepare_scorer, warn_of_few_images
 from captioner.recipes import TrainSettings
-from captioner.runs.folder import ModelFiles
+from captioner.runs.folder import RunPaths
 from captioner.runs.images import fingerprints
 from captioner.text.languages import ENGLISH, check_segmented, language_record, tokenizer_for
+from extract.base.errors import SettingsError
 from extract.base.paths import PathLike, sha256_of
 from extract.base.progress import counted
 from extract.base.settings import flatten, with_changes
@@ -37,15 +35,14 @@ from extract.store import FeatureStore
 
 logger = logging.getLogger(__name__)
 
+SPLITS = ("train", "val", "test")
 _RUN_SETTINGS = ("data.skip_missing", "runtime.decode_batch_size", "seed")  # besides decode.*
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    captions: dict[ImageId, str]
-    references: dict[ImageId, tuple[str, ...]]  # of the images that have any
-    scores: Scores  # where no image has references, only of the metrics that need none
-    record: dict[str, Any]  # what was scored, and how it was decoded
+class Evaluation(ScoredResults):
+    """Where no image has references, its scores are only of the metrics that need none."""
+
     keys: dict[ImageId, str]  # in the store
     candidates: dict[ImageId, list[Hypothesis]]  # best first
 
@@ -59,8 +56,8 @@ class Evaluator:
     images: Mapping[str, CaptionedImage]  # by key
     settings: TrainSettings  # for the seed and the batch size
     metrics: Metrics = DEFAULT_METRICS
-    about: Mapping[str, Any] = field(default_factory=dict)  # the images, for the record
-    other_data: str | None = None  # their digest, unless they are the run's own split
+    source: Mapping[str, Any] = field(default_factory=dict)  # of the images, for the record
+    data_variant: str | None = None  # their digest, unless they are the run's own split
     language: str = ENGLISH  # or a tokenizer's name
     related: RecordSource[str] | None = None  # the store with relations, if a model reads those
 
@@ -72,30 +69,20 @@ class Evaluator:
         *,
         captions: PathLike | None = None,
         features: PathLike | None = None,
-        stage: str | None = None,
-        metrics: Metrics = DEFAULT_METRICS,
-        device: str = "auto",
-        settings: Mapping[str, Any] | None = None,
-        allow_seen: bool = False,
-        model_file: ModelFiles = None,
         image_column: str | None = None,
         caption_column: str | None = None,
         language: str | None = None,
-        relations: PathLike | None = None,
+        metrics: Metrics = DEFAULT_METRICS,
+        allow_seen: bool = False,
+        **loading: Unpack[LoadOptions],
     ) -> "Evaluator":
         """Make every check that needs no decoding. What is not given is the first run's."""
-        check_split(split)
+        if split not in SPLITS:
+            raise SettingsError(f"no split is called {split!r}; choose from {', '.join(SPLITS)}")
         check_metrics(metrics, language or ENGLISH)
-        decoding = flatten(settings or {})
+        loading["settings"] = decoding = flatten(loading.get("settings") or {})
         changes = {key: decoding.pop(key) for key in _RUN_SETTINGS if key in decoding}
-        predictor = Predictor.load(
-            runs,
-            stage=stage,
-            device=device,
-            settings=decoding,
-            model_file=model_file,
-            relations=relations,
-        )
+        predictor = Predictor.load(runs, **loading)
         run, columns = predictor.runs[0], Columns(image_column, caption_column)
         changed = with_changes(run.settings, changes)
         language = language or run.settings.data.language
@@ -103,13 +90,13 @@ class Evaluator:
 
         store = FeatureStore(run.find_input("features", features))
         predictor.check_store(store)
-        source = run.find_input("captions", captions)
-        listed = read_split(run, split, source, columns)
+        file = run.find_input("captions", captions)
+        listed = read_split(run, split, file, columns)
         images = find_features(
-            listed, store, [*predictor.views], source, skip_missing=changed.data.skip_missing
+            listed, store, [*predictor.views], file, skip_missing=changed.data.skip_missing
         )
         references = chain(*(image.captions for image in images.values()))
-        check_segmented(references, tokenizer_for(language), source)
+        check_segmented(references, tokenizer_for(language), file)
         scored = sum(bool(image.captions) for image in images.values())
         if scored < len(images) and any(map(needs_references, metrics)):
             logger.warning("%d image(s) have no references to score", len(images) - scored)
@@ -118,14 +105,14 @@ class Evaluator:
 
         prints = fingerprints(store, images)
         paths = [member.path for member in predictor.runs]
-        seen = check_leakage(paths, prints, split, allow_seen=allow_seen)
-        about = {"split": split, "captions": str(source), "features": str(store.path), "seen": seen}
-        own = is_own_data(run, source, store.path, columns) and changed.data == run.settings.data
-        other_data = None if own else _digest([prints, [i.image_id for i in images.values()]])
+        source = {"split": split, "captions": str(file), "features": str(store.path)}
+        source |= check_leakage(paths, prints, split, allow_seen=allow_seen)
+        own = is_own_data(run, file, store.path, columns) and changed.data == run.settings.data
+        variant = None if own else _digest([prints, [i.image_id for i in images.values()]])
         related = predictor.records(store, images)
-        if relations:
-            other_data = _digest([other_data, sha256_of(Path(relations))])
-        return cls(predictor, store, images, changed, metrics, about, other_data, language, related)
+        if relations := loading.get("relations"):
+            variant = _digest([variant, sha256_of(Path(relations))])
+        return cls(predictor, store, images, changed, metrics, source, variant, language, related)
 
     @property
     def records(self) -> RecordSource[str]:
@@ -147,7 +134,7 @@ class Evaluator:
         return {
             "runs": [str(run.path) for run in predictor.runs],
             "stages": list(predictor.stages),
-            **self.about,
+            **self.source,
             **language_record(self.language),
             "decode": asdict(predictor.settings),
             "variant": self._variant(),
@@ -190,7 +177,7 @@ class Evaluator:
             images = with_references
 
         def training() -> TrainingText:
-            return read_training_text(self.predictor.runs, Path(self.about["captions"]))
+            return read_training_text(self.predictor.runs, Path(self.source["captions"]))
 
         scored = ImageSet(images, self.language, self.store.path, training)
         return images, prepare_scorer(scored, metrics) if metrics else None
@@ -209,7 +196,7 @@ class Evaluator:
             return [settings.seed, settings.runtime.decode_batch_size] if sampled else []
 
         others = [str(other.path.resolve()) for other in predictor.runs[1:]]
-        used = [others, self.other_data, asdict(predictor.settings), draws(self.settings)]
+        used = [others, self.data_variant, asdict(predictor.settings), draws(self.settings)]
         if (tokenizer := tokenizer_for(self.language)) != tokenizer_for(run.settings.data.language):
             used.append(tokenizer.name)
         default = run.decoding(run.choose_stage(predictor.stages[0]))
@@ -218,43 +205,12 @@ class Evaluator:
         return _digest([*used, predictor.stages])
 
 
-def evaluate(
-    run: RunPaths,
-    split: str = "val",
-    *,
-    captions: PathLike | None = None,
-    features: PathLike | None = None,
-    stage: str | None = None,
-    metrics: Metrics = DEFAULT_METRICS,
-    device: str = "auto",
-    settings: Mapping[str, Any] | None = None,
-    allow_seen: bool = False,
-    model_file: ModelFiles = None,
-    image_column: str | None = None,
-    caption_column: str | None = None,
-    language: str | None = None,
-    relations: PathLike | None = None,
-) -> Evaluation:
+def evaluate(run: RunPaths, split: str = "val", **options: Unpack[EvaluateOptions]) -> Evaluation:
     """Caption a split with a run, or with several as an ensemble, and score the captions.
 
     A test split with images that a run trained or validated on is refused, unless `allow_seen`.
     """
-    return Evaluator.open(
-        run,
-        split,
-        captions=captions,
-        features=features,
-        stage=stage,
-        metrics=metrics,
-        device=device,
-        settings=settings,
-        allow_seen=allow_seen,
-        model_file=model_file,
-        image_column=image_column,
-        caption_column=caption_column,
-        language=language,
-        relations=relations,
-    ).evaluate()
+    return Evaluator.open(run, split, **options).evaluate()
 
 
 def _digest(value: object) -> str:

@@ -10,16 +10,9 @@ from captioner.data.dataset import read_splits
 from captioner.data.unpaired import read_unpaired
 from captioner.metrics.contract import TrainingText
 from captioner.runs import Run
-from extract.base.errors import CaptionerError, SettingsError
+from extract.base.errors import CaptionerError
 
 logger = logging.getLogger(__name__)
-
-SPLITS = ("train", "val", "test")
-
-
-def check_split(split: str) -> None:
-    if split not in SPLITS:
-        raise SettingsError(f"no split is called {split!r}; choose from {', '.join(SPLITS)}")
 
 
 def read_split(run: Run, split: Any, source: Path, columns: Columns) -> list[CaptionedImage]:

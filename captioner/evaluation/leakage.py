@@ -2,15 +2,18 @@
 
 import logging
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from captioner.runs.images import Fingerprint, ImageSet, RunImages
 from extract.base.errors import CaptionerError, examples
+from extract.base.paths import printable
 
 logger = logging.getLogger(__name__)
+
+UNKNOWN_MAKER = "cannot check whether the maker of a results file had seen these images"
 
 
 class Seen(TypedDict):
@@ -24,18 +27,19 @@ class Seen(TypedDict):
 
 def check_leakage(
     runs: Sequence[Path], images: Sequence[Fingerprint], split: str, *, allow_seen: bool
-) -> Seen:
-    """Count what any of `runs` has seen. Such images are not called `test` unless allowed."""
+) -> dict[str, Any]:
+    """What any of `runs` has `seen`, and the `leakage` that every table of these scores tells of.
+
+    That is None if there is known to be none. Seen images are not called `test` unless allowed.
+    """
     known = reduce(operator.or_, map(RunImages.read, runs))
-    unchecked = list(known.unrecorded)
+    unchecked, doubts = list(known.unrecorded), []
     if unchecked:
-        logger.warning(
-            "cannot check whether these images were seen in training: there is no record of those "
-            "that %s trained on",
-            " and ".join(unchecked),
-        )
+        doubts.append(f"cannot check for images seen by {' and '.join(unchecked)} (no record)")
+        logger.warning("%s", doubts[0])
     if not known.train:
-        return Seen(training=None, validation=None, namesakes=None, unchecked=unchecked)
+        nothing = Seen(training=None, validation=None, namesakes=None, unchecked=unchecked)
+        return {"seen": nothing, "leakage": "; ".join(doubts) or None}
 
     train, val = ImageSet(known.train), ImageSet(known.val)
     trained = [image.key for image in images if image in train]
@@ -58,17 +62,24 @@ def check_leakage(
         if split == "test" and not allow_seen:
             raise CaptionerError(f"{message}; leave them out, or pass --allow-seen to score them")
         logger.warning("%s; the scores are too high", message)
-    return Seen(
+        count = sum(map(len, wrongly_seen.values()))
+        doubts.insert(0, f"the scores are too high, since {count:,} of the images were seen")
+    seen = Seen(
         training=len(trained), validation=len(validated), namesakes=namesakes, unchecked=unchecked
     )
+    return {"seen": seen, "leakage": "; ".join(doubts) or None}
 
 
-def describe_seen(seen: Seen) -> str:
-    """For people, to follow the number of images scored."""
-    unchecked = " and ".join(seen["unchecked"])
-    if seen["training"] is None:
-        return f"cannot check for images seen in training ({unchecked}: no record)"
-    text = f"{seen['training']:,} seen in training, {seen['validation']:,} in validation"
-    if seen["namesakes"]:
-        text += f"; {seen['namesakes']:,} other pictures have the name of a seen one"
-    return f"{text}; cannot check those of {unchecked} (no record)" if unchecked else text
+def joined_leakage(records: Iterable[Mapping[str, Any]]) -> str | None:
+    """Of several evaluations that make one row of a table."""
+    return "; ".join(dict.fromkeys(filter(None, (r["leakage"] for r in records)))) or None
+
+
+def describe_seen(record: Mapping[str, Any]) -> str:
+    """For people, to follow the number of images scored. `record` has what was checked."""
+    seen, parts = record.get("seen"), []
+    if seen and seen["training"] is not None:
+        parts.append(f"{seen['training']:,} seen in training, {seen['validation']:,} in validation")
+        if seen["namesakes"]:
+            parts.append(f"{seen['namesakes']:,} other pictures have the name of a seen one")
+    return printable("; ".join(filter(None, [*parts, record["leakage"]])))

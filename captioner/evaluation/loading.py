@@ -1,8 +1,9 @@
-"""The options with which every command loads a run. Needs no torch."""
+"""The options with which every command loads a run, and scores it. Needs no torch."""
 
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
+from captioner.metrics.scoring import Metrics
 from captioner.runs.folder import ModelFiles
 from extract.base.paths import PathLike
 
@@ -15,3 +16,20 @@ class LoadOptions(TypedDict, total=False):
     settings: Mapping[str, Any] | None  # what `--set` takes
     model_file: ModelFiles
     relations: PathLike | None  # for a model with a semantic graph; by default, the run's own
+
+
+class DataOptions(LoadOptions, total=False):
+    """With the images to score. Each is by default the first run's own."""
+
+    captions: PathLike | None
+    features: PathLike | None
+    image_column: str | None
+    caption_column: str | None
+    language: str | None
+
+
+class EvaluateOptions(DataOptions, total=False):
+    """The keywords of `Evaluator.open`."""
+
+    metrics: Metrics
+    allow_seen: bool  # score a test split with images that a run trained or validated on

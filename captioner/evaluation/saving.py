@@ -1,6 +1,5 @@
 """An evaluation's files: COCO results, and beside them the scores with how they were made."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,21 +8,24 @@ from typing import Any
 from captioner.evaluation.evaluator import Evaluation
 from captioner.metrics.results import write_per_image, write_results
 from captioner.runs import RunFolder
-from extract.base.files import atomic_write
-from extract.base.outputs import claim_output
+from extract.base.formats import Format
 from extract.base.paths import PathLike
+from extract.base.results import claim_results, free_stem, replacing
+
+# Version 1 had no `leakage`. Nothing of ours reads these back.
+_SCORES = Format("captioner-scores", [dict])
 
 
 def save_evaluation(
     evaluation: Evaluation, path: PathLike | None = None, *, per_image: PathLike | None = None
 ) -> Path:
     """Write the files, by default into the run's `results` folder; return the results' path."""
-    with claim_results(evaluation.record, path, per_image) as save:
+    with claim_evaluation(evaluation.record, path, per_image) as save:
         return save(evaluation)
 
 
 @contextmanager
-def claim_results(
+def claim_evaluation(
     record: Mapping[str, Any],
     path: PathLike | None,
     per_image: PathLike | None,
@@ -37,19 +39,21 @@ def claim_results(
     inputs += [given for run in runs for given in run.stored.inputs.values()]
 
     def save(evaluation: Evaluation) -> Path:
-        write_results(results, evaluation.captions)
-        with atomic_write(scores) as file:
-            summary = {"version": 1, **evaluation.scores.overall, **evaluation.record}
-            file.write(json.dumps(summary, indent=2).encode() + b"\n")
+        with replacing(results) as partial:
+            write_results(partial, evaluation.captions)
+        with replacing(scores) as partial:
+            _SCORES.write(partial, evaluation.scores.overall | evaluation.record)
         if per_image:
-            write_per_image(Path(per_image), evaluation.captions, evaluation.scores)
+            with replacing(Path(per_image)) as partial:
+                write_per_image(partial, evaluation.captions, evaluation.scores)
         return results
 
-    with claim_output(results, scores, per_image, inputs=inputs):
+    with claim_results(results, scores, per_image, inputs=inputs):
         yield save
 
 
 def _default_path(run: RunFolder, record: Mapping[str, Any]) -> Path:
     folder = Path(f"{run.path.name}-results") if run.bundled else run.path / "results"
     weights = "ensemble" if len(record["runs"]) > 1 else record["stages"][0]
-    return folder / f"{'-'.join(filter(None, [record['split'], weights, record['variant']]))}.json"
+    stem = folder / "-".join(filter(None, [record["split"], weights, record["variant"]]))
+    return Path(f"{free_stem(stem, ['.json', '.scores.json'])}.json")

@@ -3,31 +3,25 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 from captioner.evaluation.evaluator import Evaluation, Evaluator
-from captioner.runs import Run, RunFolder
-from captioner.runs.folder import ModelFiles
+from captioner.evaluation.loading import DataOptions
+from captioner.runs import RunFolder
+from captioner.runs.record import read_record
 from extract.base.errors import SettingsError
 from extract.base.outputs import claim_output
 from extract.base.paths import PathLike
 from extract.base.progress import counted
+from extract.base.settings import with_changes
 
 
 def sweep(
     run: PathLike,
     values: Mapping[str, Sequence[Any]],
     *,
-    stage: str | None = None,
     save: bool = False,
-    captions: PathLike | None = None,
-    features: PathLike | None = None,
-    device: str = "auto",
-    model_file: ModelFiles = None,
-    image_column: str | None = None,
-    caption_column: str | None = None,
-    language: str | None = None,
-    relations: PathLike | None = None,
+    **options: Unpack[DataOptions],
 ) -> list[tuple[dict[str, Any], Evaluation]]:
     """Try every combination of decoding settings on the validation split; best CIDEr-D first.
 
@@ -37,24 +31,11 @@ def sweep(
         raise SettingsError(
             f"the {run} model is not changed in place; sweep a copy of {folder.path}"
         )
-    evaluator = Evaluator.open(
-        run,
-        "val",
-        captions=captions,
-        features=features,
-        stage=stage,
-        device=device,
-        model_file=model_file,
-        image_column=image_column,
-        caption_column=caption_column,
-        language=language,
-        relations=relations,
-    )
-    predictor, opened = evaluator.predictor, evaluator.predictor.runs[0]
-    chosen = opened.choose_stage(predictor.stages[0])
+    evaluator = Evaluator.open(run, "val", **options)
+    predictor = evaluator.predictor
     names = [name.removeprefix("decode.") for name in values]
     grid = [dict(zip(names, row, strict=True)) for row in itertools.product(*values.values())]
-    trials = [opened.decoding(chosen, changes) for changes in grid]  # all checked before any runs
+    trials = [with_changes(predictor.settings, changes) for changes in grid]  # before any runs
     predicts_ahead = any(d.predicts_ahead for d in predictor.models[0].directions.values())
     if names == ["lookahead"] and not predicts_ahead:
         raise SettingsError(
@@ -69,8 +50,9 @@ def sweep(
         results.append(({name: getattr(trial, name) for name in names}, found))
     results.sort(key=lambda result: -result[1].scores.overall["CIDEr"])
     if save:
-        with claim_output(opened.path, kind="folder"):
-            record = Run(run, model_file=model_file).record  # training may have rewritten it
-            tuned = {**record.tuned, chosen: record.tuned.get(chosen, {}) | results[0][0]}
-            replace(record, tuned=tuned).write(opened.path)
+        path, stage = predictor.runs[0].path, predictor.stages[0]
+        with claim_output(path, kind="folder"):
+            record = read_record(path)  # anew, since training may have rewritten it
+            tuned = {**record.tuned, stage: record.tuned.get(stage, {}) | results[0][0]}
+            replace(record, tuned=tuned).write(path)
     return results

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from pipelines.commands._shared import comma_separated
+from pipelines.commands import _shared
 
 SPLIT = click.Choice(["train", "val", "test"])
 
@@ -41,6 +41,16 @@ def language_option(default: str | None = None) -> Callable[[Any], Any]:
     )
 
 
+def data_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Those of `DataOptions` but for `settings`, and --json."""
+    data: list[Any] = [_shared.features_option, _shared.captions_option, _shared.column_options]
+    data += [language_option(), _shared.stage_option, _shared.model_file_option]
+    data += [_shared.relations_option, _shared.device_option, _shared.json_option]
+    for option in reversed(data):
+        command = option(command)
+    return command
+
+
 def metrics_option(
     command: Callable[..., None],
     choices: str = "Any of bleu, rouge, cider, meteor and spice. The last two need Java.",
@@ -50,7 +60,7 @@ def metrics_option(
         default="bleu,rouge,cider",
         show_default=True,
         metavar="LIST",
-        callback=lambda _context, _parameter, text: comma_separated(text.lower()),
+        callback=lambda _context, _parameter, text: _shared.comma_separated(text.lower()),
         help=choices,
     )(command)
 
@@ -79,7 +89,7 @@ def summary_lines(record: Mapping[str, Any]) -> list[str]:
     lines = [text.format_map(record) for key, text in _SUMMARY.items() if key in record]
     if "vocabulary" in record:
         lines += [text.format_map(record) for key, text in _LENGTHS.items() if key in record]
-    return lines
+    return [*map(_shared.printable, lines)]
 
 
 def fail_for(failures: Iterable[str]) -> None:

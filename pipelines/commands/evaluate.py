@@ -9,21 +9,13 @@ from pipelines.commands._metrics import inputs_of, metric_options
 
 @click.command("evaluate")
 @_shared.runs_option
-@_shared.model_file_option
 @click.option("--split", type=_scoring.SPLIT, default="val", show_default=True)
 @_scoring.allow_seen_option
-@_shared.features_option
-@_shared.captions_option
-@_shared.relations_option
-@_shared.column_options
-@_shared.stage_option
-@_scoring.language_option()
 @metric_options
 @click.option("--out", type=_shared.PATH, help="The COCO results file.  [default: in RUN/results]")
 @click.option("--per-image", type=_shared.PATH, help="Also write each image's scores here.")
 @_shared.set_option
-@_shared.device_option
-@_shared.json_option
+@_scoring.data_options
 def command(
     runs: tuple[Path, ...],
     out: Path | None,
@@ -38,17 +30,17 @@ def command(
     """
     from captioner.evaluation.evaluator import Evaluator
     from captioner.evaluation.leakage import describe_seen
-    from captioner.evaluation.saving import claim_results
+    from captioner.evaluation.saving import claim_evaluation
     from extract.base.settings import parse_assignments
 
     evaluator = Evaluator.open(runs, settings=parse_assignments(assignments), **options)
     inputs = [*options["model_file"], options["relations"], *inputs_of(options["metrics"])]
-    with claim_results(evaluator.record(), out, per_image, inputs) as save:
+    with claim_evaluation(evaluator.record(), out, per_image, inputs) as save:
         result = evaluator.evaluate()
         scores, record = result.scores, result.record
         if not as_json:
             weights = f"{' + '.join(record['stages'])} weights"
-            click.echo(f"{_scoring.images_of(record)}, {weights}; {describe_seen(record['seen'])}")
+            click.echo(f"{_scoring.images_of(record)}, {weights}; {describe_seen(record)}")
             _scoring.echo_scores(scores.overall, record)
         out = save(result)
     if as_json:

@@ -14,7 +14,6 @@ from pipelines.commands import _scoring, _shared
     required=True,
     help="A run; repeat to compare others with the first.",
 )
-@_shared.model_file_option
 @click.option("--out", type=_shared.PATH, default="report.html", show_default=True)
 @click.option("--split", type=_scoring.SPLIT, default="val", show_default=True)
 @click.option(
@@ -25,17 +24,10 @@ from pipelines.commands import _scoring, _shared
     help="The most images to show. Scores are of the whole split.",
 )
 @click.option("--images", type=_shared.PATH, help="The images' folder, if moved or imported.")
-@_shared.features_option
-@_shared.captions_option
-@_shared.relations_option
-@_shared.column_options
 @_scoring.allow_seen_option
-@_shared.stage_option
-@_scoring.language_option()
 @_scoring.metrics_option
 @_shared.set_option
-@_shared.device_option
-@_shared.json_option
+@_scoring.data_options
 def command(assignments: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Write one HTML file of scores, curves, captions and attention."""
     from captioner.evaluation.leakage import describe_seen
@@ -47,7 +39,8 @@ def command(assignments: tuple[str, ...], as_json: bool, **options: Any) -> None
         _shared.echo_json(vars(result))
     else:
         for name, seen in result.seen.items():
-            click.echo(f"{_shared.printable(name)}: {describe_seen(seen)}")
+            checked = describe_seen({"seen": seen, "leakage": result.leakage[name]})
+            click.echo(f"{_shared.printable(name)}: {checked}")
         megabytes = result.path.stat().st_size / 1e6
         click.echo(
             f"The report is in {_shared.printable(result.path)} ({megabytes:.1f} MB; it shows "

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from pipelines.commands import _shared
-from pipelines.commands._scoring import images_of, language_option, points
+from pipelines.commands._scoring import data_options, images_of, points
 
 LOOKAHEADS = "decode.lookahead=0,0.1,0.3,0.5,0.7,1"
 
@@ -12,16 +12,8 @@ LOOKAHEADS = "decode.lookahead=0,0.1,0.3,0.5,0.7,1"
 @click.command("sweep")
 @click.argument("choices", nargs=-1, metavar="[KEY=VALUE,VALUE...]...")
 @click.option("--run", type=_shared.PATH, required=True)
-@_shared.model_file_option
 @click.option("--save", is_flag=True, help="Make the best the default for these weights.")
-@_shared.stage_option
-@_shared.features_option
-@_shared.captions_option
-@_shared.relations_option
-@_shared.column_options
-@language_option()
-@_shared.device_option
-@_shared.json_option
+@data_options
 def command(choices: tuple[str, ...], run: Path, as_json: bool, **options: Any) -> None:
     """Try decoding settings on the validation split.
 
@@ -40,7 +32,7 @@ def command(choices: tuple[str, ...], run: Path, as_json: bool, **options: Any) 
         _shared.echo_json(rows)
         return
     record = results[0][1].record
-    click.echo(f"{images_of(record)}; {describe_seen(record['seen'])}", err=True)
+    click.echo(f"{images_of(record)}; {describe_seen(record)}")
     for changes, found in results:
         scores = found.scores.overall
         click.echo(

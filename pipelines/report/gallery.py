@@ -17,8 +17,9 @@ from pipelines.captioning.attention import Attention, place_attention
 from pipelines.captioning.caption import Caption, make_caption
 from pipelines.pages import describe
 from pipelines.report.pictures import Pictures
-from pipelines.report.scores import LABELS
 
+LABELS = {"CIDEr": "CIDEr-D"} | {f"Bleu_{n}": f"BLEU-{n}" for n in (4, 3, 2, 1)}
+LABELS |= {"ROUGE_L": "ROUGE-L", "METEOR": "METEOR", "SPICE": "SPICE"}
 _BLANK_SIZE = (400, 300)
 
 
@@ -28,13 +29,13 @@ class Gallery:
     def __init__(self, limit: int, pictures: Pictures) -> None:
         self._limit, self._pictures = limit, pictures
         self._images: list[ImageId] | None = None
-        self.metric: str | None = None  # the score that cards show
+        self.metric = ""  # the score that cards show, if any
         self.cards: list[dict[str, Any]] = []
 
     def add_run(self, evaluator: Evaluator, evaluation: Evaluation) -> None:
         predictor, store = evaluator.predictor, evaluator.store
         if self._images is None:
-            self.metric = next((key for key in LABELS if key in evaluation.scores.overall), None)
+            self.metric = next((key for key in LABELS if key in evaluation.scores.overall), "")
             ranked = sorted(evaluation.captions, key=lambda i: self._score(evaluation, i) or 0)
             self._images = evenly_spaced(ranked[::-1], self._limit)
             reading = counted(self._images, "Reading the gallery's pictures")
@@ -75,7 +76,7 @@ class Gallery:
         }
 
     def _score(self, evaluation: Evaluation, image: ImageId) -> float | None:
-        return evaluation.scores.per_image.get(image, {}).get(self.metric or "")
+        return evaluation.scores.per_image.get(image, {}).get(self.metric)
 
 
 def evenly_spaced(ranked: Sequence[ImageId], limit: int) -> list[ImageId]:

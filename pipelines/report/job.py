@@ -1,27 +1,28 @@
 """A report from start to end: decode, score, gather the gallery, write the page."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-from captioner.evaluation.comparison import relations_by_run
-from captioner.evaluation.evaluator import Evaluator
-from captioner.evaluation.leakage import Seen
-from captioner.metrics import DEFAULT_METRICS, METRICS, check_metrics
+from captioner.evaluation.comparison import for_each_run, side_by_side
+from captioner.evaluation.evaluator import Evaluation, Evaluator
+from captioner.evaluation.leakage import Seen, describe_seen
+from captioner.evaluation.loading import EvaluateOptions
+from captioner.evaluation.predictor import Predictor
+from captioner.metrics import METRICS
 from captioner.metrics.scoring import FEW_IMAGES_FOR_CIDER
-from captioner.runs.folder import ModelFiles, RunFolder, RunPaths, run_paths
-from extract.base.errors import CaptionerError, SettingsError
-from extract.base.files import atomic_write
-from extract.base.outputs import claim_output
+from captioner.runs.folder import RunFolder, RunPaths, run_paths
+from extract.base.errors import SettingsError
 from extract.base.paths import PathLike
 from extract.base.progress import activity
+from extract.base.results import claim_results, replacing
 from pipelines.pages import render
-from pipelines.report import curves, scores
-from pipelines.report.gallery import Gallery
+from pipelines.report.curves import chart_runs
+from pipelines.report.gallery import LABELS, Gallery
 from pipelines.report.pictures import Pictures
+
+_STAGE_NAMES = {"xe": "cross-entropy", "scst": "self-critical"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class ReportResult:
     without_picture: int  # of those shown
     scores: dict[str, dict[str, float]]  # by the run's name in the report
     failures: list[str]  # why a Java metric that was asked for has no score
-    seen: dict[str, Seen] = field(default_factory=dict)  # by run: the images it has seen
+    seen: dict[str, Seen]  # by run: the images it has seen
+    leakage: dict[str, str | None]  # by run: why its scores are, or may be, too high
 
 
 def write_report(
@@ -43,126 +45,80 @@ def write_report(
     split: str = "val",
     gallery: int = 200,
     images: PathLike | None = None,
-    captions: PathLike | None = None,
-    features: PathLike | None = None,
-    stage: str | None = None,
-    metrics: Sequence[str] = DEFAULT_METRICS,
-    device: str = "auto",
-    settings: Mapping[str, Any] | None = None,
-    allow_seen: bool = False,
-    model_file: ModelFiles = None,
-    image_column: str | None = None,
-    caption_column: str | None = None,
-    language: str | None = None,
-    relations: PathLike | None = None,
+    **options: Unpack[EvaluateOptions],
 ) -> ReportResult:
     """Caption a split with each run, and set them side by side against the first.
 
     The scores are of the whole split, and `gallery` limits how many of its images are shown.
     `images` is their folder, if they have moved or their features were imported.
-    `relations` is for those of the runs that read any.
     """
-    out = Path(out)
-    paths = run_paths(runs)
-    _check_request(paths, out, gallery, stage)
+    paths, metrics, captions = run_paths(runs), options.get("metrics", ()), options.get("captions")
+    names = _short_names(paths)
+    if gallery < 0:
+        raise SettingsError("--gallery must not be negative")
     if not isinstance(metrics, str) and any(name not in METRICS for name in metrics):
         raise SettingsError(f"a report's metrics are {', '.join(METRICS)}")
-    check_metrics(metrics)
     pictures = Pictures(images)
     shown = Gallery(gallery, pictures)
-    open_run = partial(
-        Evaluator.open,
-        split=split,
-        captions=captions,
-        features=features,
-        stage=stage,
-        metrics=metrics,
-        device=device,
-        settings=settings,
-        allow_seen=allow_seen,
-        model_file=model_file,
-        image_column=image_column,
-        caption_column=caption_column,
-        language=language,
-    )
+    facts: list[list[str]] = []
+
+    def add_run(evaluator: Evaluator) -> Evaluation:
+        if not facts:
+            pictures.locate(evaluator.store, evaluator.images)
+        facts.append(_facts(evaluator.predictor))  # now, since training may yet replace the weights
+        shown.add_run(evaluator, evaluation := evaluator.evaluate())
+        return evaluation
+
     inputs = [path for run in paths for path in RunFolder(run).stored.inputs.values()]
-    relations_of = relations_by_run(paths, relations)
-    with claim_output(out, inputs=[captions, relations, *inputs]):
-        entrants: list[scores.Entrant] = []
-        for name, path in zip(_short_names(paths), paths, strict=True):
-            its = relations_of[path]
-            entrants.append(_enter(name, open_run(path, relations=its), entrants, shown, pictures))
+    with claim_results(out, inputs=[captions, options.get("relations"), *inputs]):
+        done = dict(zip(names, for_each_run(paths, split, add_run, **options), strict=True))
         pictures.warn()
         result = ReportResult(
-            out,
+            Path(out),
             split,
-            images=len(entrants[0].evaluation.captions),
+            images=len(done[names[0]].captions),
             shown=len(shown.cards),
             without_picture=len(pictures.missing),
-            scores={run.name: run.evaluation.scores.overall for run in entrants},
-            failures=[why for run in entrants for why in run.evaluation.scores.failures.values()],
-            seen={run.name: run.evaluation.record["seen"] for run in entrants},
+            scores={name: found.scores.overall for name, found in done.items()},
+            failures=[why for found in done.values() for why in found.scores.failures.values()],
+            seen={name: found.record["seen"] for name, found in done.items()},
+            leakage={name: found.record["leakage"] for name, found in done.items()},
         )
-        with activity("Writing the report"), atomic_write(out) as file:
-            file.write(_page(result, entrants, shown, captions))
+        compared = side_by_side([{name: found} for name, found in done.items()])
+        values: dict[str, Any] = {
+            "runs": compared,
+            "facts": facts,
+            "describe_seen": describe_seen,
+            "metrics": {k: v for k, v in LABELS.items() if any(k in c.scores for c in compared)},
+            "charts": chart_runs([RunFolder(run).log() for run in paths]),
+            "other_captions": captions and Path(captions).name,
+            "too_few": result.images < FEW_IMAGES_FOR_CIDER,
+            "sort_metric": LABELS.get(shown.metric),
+            "version": version("captioner"),
+        }
+        with activity("Writing the report"), replacing(result.path) as partial:
+            data = {"runs": names, "cards": shown.cards}
+            partial.write_bytes(render("report", data, **vars(result), **values))
     return result
 
 
-def _enter(
-    name: str,
-    evaluator: Evaluator,
-    earlier: Sequence[scores.Entrant],
-    gallery: Gallery,
-    pictures: Pictures,
-) -> scores.Entrant:
-    predictor = evaluator.predictor
-    facts = scores.facts_of(predictor)  # now, since training may yet replace the weights
-    if earlier:
-        scores.check_comparable(earlier[0], name, evaluator.images.values())
-    else:
-        pictures.locate(evaluator.store, evaluator.images)
-    evaluation = evaluator.evaluate()
-    gallery.add_run(evaluator, evaluation)
-    return scores.Entrant(name, facts, evaluation, predictor.runs[0].log())
-
-
-def _page(
-    result: ReportResult,
-    entrants: Sequence[scores.Entrant],
-    gallery: Gallery,
-    captions: PathLike | None,
-) -> bytes:
-    return render(
-        "report",
-        {"runs": [run.name for run in entrants], "cards": gallery.cards},
-        runs=entrants,
-        table=scores.tabulate(entrants),
-        charts=curves.chart_runs([run.log for run in entrants]),
-        split=result.split,
-        other_captions=Path(captions).name if captions else None,
-        total=result.images,
-        too_few=result.images < FEW_IMAGES_FOR_CIDER,
-        shown=result.shown,
-        sort_metric=gallery.metric and scores.LABELS[gallery.metric],
-        failures=result.failures,
-        version=version("captioner"),
-    )
-
-
-def _check_request(runs: list[Path], out: Path, gallery: int, stage: str | None) -> None:
-    if len({run.resolve() for run in runs}) < len(runs):
-        raise SettingsError("a run is named twice")
-    if gallery < 0:
-        raise SettingsError("--gallery must not be negative")
-    if out.is_file() and out.suffix.lower() not in (".html", ".htm"):
-        raise CaptionerError(f"{out}: would be overwritten, and is not an .html file")
-    for run in runs:  # so that a bad last run does not waste the others' decoding
-        RunFolder(run).choose_stage(stage)
+def _facts(predictor: Predictor) -> list[str]:
+    run, model, decoding = predictor.runs[0], predictor.models[0], predictor.settings
+    stage = run.choose_stage(predictor.stages[0])
+    return [
+        f"{run.record.model}, {run.record.size} size",
+        f"{sum(parameter.numel() for parameter in model.parameters()):,} parameters",
+        " and ".join(model.views),
+        f"{_STAGE_NAMES[stage]} weights of epoch {run.stages()[stage]['epoch']:.4g}",
+        f"beam {decoding.beam}" if decoding.method == "beam" else f"{decoding.method} decoding",
+    ]
 
 
 def _short_names(runs: list[Path]) -> list[str]:
     """The fewest last folders that tell the runs apart."""
     parts = [run.resolve().parts for run in runs]
+    if len(set(parts)) < len(parts):
+        raise SettingsError("a run is named twice")
     depth = 1
     while len({path[-depth:] for path in parts}) < len(parts):
         depth += 1

@@ -1,5 +1,6 @@
 """How well captions fit their images in SigLIP's eyes (Zhai et al. 2023), without references."""
 
+import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -21,13 +22,12 @@ from extract.base.paths import PathLike
 from extract.base.progress import counted
 from extract.extractor import Extractor, Prepared
 from extract.grid.architecture import Repository
-from extract.images import find_images
+from extract.images import find_images, load_image
 from extract.settings import DEFAULT_BATCH_SIZES
 from extract.spec import ExtractorSpec
 from extract.store import FeatureStore, KeyMatcher, ViewInfo
 from extract.store.matching import as_key
 from extract.store.origins import is_unchanged, locate
-from pipelines.captioning.captioner import read_source
 from pipelines.siglip.text_tower import TextTower
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
@@ -136,15 +136,16 @@ class Siglip(Metric):
 
 
 def _read(pictures: Sequence[Picture], extractor: Extractor, ahead: int) -> Iterator[Prepared]:
-    def decode(named: tuple[Path | bytes, str]) -> Prepared:
-        return read_source(named[0], partial(extractor.prepare, _VIEW), named[1])
+    def decode(named: tuple[Path | io.BytesIO, str]) -> Prepared:
+        return load_image(named[0], partial(extractor.prepare, _VIEW), named[1])
+
+    def opened(picture: Picture) -> tuple[Path | io.BytesIO, str]:
+        if isinstance(picture, Path):
+            return picture, str(picture)
+        return io.BytesIO(reader.read(picture)), str(picture.archive.path / picture.name)
 
     with closing(MemberReader()) as reader:
-        sources = (
-            (p, str(p)) if isinstance(p, Path) else (reader.read(p), str(p.archive.path / p.name))
-            for p in pictures
-        )
-        for _, decoding in read_ahead(decode, sources, _READERS, ahead):
+        for _, decoding in read_ahead(decode, map(opened, pictures), _READERS, ahead):
             yield decoding.result()
 
 

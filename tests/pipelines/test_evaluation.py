@@ -77,6 +77,30 @@ def test_a_named_output_replaces_an_earlier_result(run):
     assert json.loads(Path("out.scores.json").read_text())["decode"]["beam"] == 1
 
 
+@pytest.mark.parametrize("name", ["out.json", "out.scores.json", "each.json"])
+def test_a_named_output_replaces_nothing_of_the_users(run, name, monkeypatch):
+    options = "--out", "out.json", "--per-image", "each.json"
+    results_of(run, *options)
+    Path(name).write_text(Path(name).read_text() + " ")
+    before = contents(Path())
+    monkeypatch.delattr(Evaluator, "decode")  # The refusal comes first.
+    error = error_of("evaluate", "--run", run, *options, status=2)
+    assert error.startswith(f"Error: {name}: would be overwritten")
+    assert contents(Path()) == before
+
+
+def test_a_default_output_goes_beside_a_corrected_one(run):
+    (first := results_of(run)).write_text("corrected")
+    assert results_of(run) == results_of(run) == first.with_name("val-xe-2.json")
+    assert first.read_text() == "corrected"
+
+
+@pytest.mark.parametrize("function", [captioner.evaluate, captioner.compare])
+def test_a_misspelt_keyword_is_an_error(run, function):
+    with pytest.raises(TypeError, match="stages"):
+        function([run], stages="xe")
+
+
 @pytest.mark.parametrize("option", ["--out", "--per-image"])
 def test_no_output_lands_on_a_run_a_store_or_an_input(run, trained, option, monkeypatch):
     evaluation, before = evaluate(run), contents(run) | contents(trained.parent)
@@ -157,7 +181,7 @@ def test_inspect_refuses_a_run_of_a_later_release(run):
     assert captioner.describe(run)["seen"] == {"training": 24, "validation": 6, "unchecked": []}
     record = json.loads((run / "run.json").read_text())
     (run / "run.json").write_text(json.dumps(record | {"version": 99}))
-    assert "run.json: version 99, written by a later release" in error_of("inspect", run)
+    assert "version 99 is from a later release" in error_of("inspect", run)
 
 
 def test_inspect_shows_named_views(tmp_path):

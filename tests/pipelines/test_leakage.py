@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from captioner import CaptionerError, FeatureStore, compare, evaluate, sweep
+from captioner import CaptionerError, FeatureStore, compare, evaluate, save_evaluation, sweep
 from captioner.runs.images import IMAGES_NAME, RunImages
 from extract.store import StoreWriter, ViewRecord
 from tests.support.commands import error_of, run_command
@@ -34,7 +34,8 @@ def run(data, tmp_path_factory):
 
 @pytest.fixture
 def old_run(run, tmp_path):
-    return shutil.copytree(run, tmp_path / "old", ignore=shutil.ignore_patterns(IMAGES_NAME))
+    left_out = shutil.ignore_patterns(IMAGES_NAME, "results")
+    return shutil.copytree(run, tmp_path / "old", ignore=left_out)
 
 
 def seen(training, validation, namesakes=0, unchecked=()):
@@ -153,7 +154,7 @@ def test_sweep_and_compare_check_too(run, tmp_path, caplog):
     assert found.record["seen"] == seen(3, 0)
     assert "3 in training (000.jpg, 001.jpg, 002.jpg); the scores are too high" in caplog.text
     swept = run_command("sweep", "--run", run, "--captions", captions, "beam=1")
-    assert "3 seen in training" in swept.stderr
+    assert "3 seen in training, 0 in validation; the scores are too high" in swept.stdout
 
     with pytest.raises(CaptionerError, match="--allow-seen"):
         compare([run], captions=captions)
@@ -161,6 +162,39 @@ def test_sweep_and_compare_check_too(run, tmp_path, caplog):
     assert f"{run}: 3 seen in training" in run_command(*command).stdout
     [system] = json.loads(run_command(*command, "--json").stdout)["systems"]
     assert system["record"]["seen"] == seen(3, 0)
+
+
+@pytest.mark.parametrize(
+    "command", ["evaluate --run", "sweep beam=1 --run", "report --run", "compare"]
+)
+def test_every_table_tells_of_leakage(command, run, old_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(run, "run", ignore=shutil.ignore_patterns("results"))
+    leaking = "--captions", caption_file(tmp_path / "c.jsonl", [TRAIN[0], *TEST])
+    allowed = ["--split", "test", "--allow-seen"] * ("sweep" not in command)
+    for arguments, said in [
+        (["run", *leaking, *allowed], "too high, since 1 of the images"),
+        ([old_run], "cannot check for images seen by old"),
+    ]:
+        for form in ([], ["--json"]):
+            assert said in run_command(*command.split(), *arguments, *form).stdout
+        for written in [
+            *tmp_path.glob("*.html"),
+            *(tmp_path / arguments[0]).glob("results/*.scores.json"),
+        ]:
+            assert said in written.read_text("utf-8")
+    clean = run_command(*command.split(), "run").stdout
+    assert "too high" not in clean and "cannot check" not in clean
+
+
+def test_compare_tells_of_every_member_and_of_results_files(run, old_run, tmp_path):
+    record = json.loads((old_run / "run.json").read_text())
+    record["settings"]["seed"] = 1
+    (old_run / "run.json").write_text(json.dumps(record))
+    results = save_evaluation(evaluate(run, "test"), tmp_path / "results.json")
+    seeds, file = compare([run, old_run, results], group=True, samples=100)
+    assert len(seeds.members) == 2 and "seen by old" in seeds.record["leakage"]
+    assert "cannot check" in file.record["leakage"]
 
 
 def test_a_run_without_a_record_says_so_and_does_not_gain_one(old_run, data, swapped, tmp_path):
@@ -193,7 +227,7 @@ def test_train_warns_of_a_picture_in_two_splits(data, tmp_path, caplog):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"version": 2}, "later release"), ({"train": [["a.jpg"]]}, "damaged"), (None, "damaged")],
+    [({"version": 99}, "later release"), ({"train": [["a.jpg"]]}, "damaged"), (None, "damaged")],
 )
 def test_a_record_that_cannot_be_read_is_an_error(run, old_run, change, cause):
     text = (run / IMAGES_NAME).read_text()

@@ -136,7 +136,7 @@ def test_images_seen_in_training_are_counted_and_flagged(runs, tmp_path, out):
     arguments = ["--run", runs[0], "--out", out, "--captions", captions, "--split", "test"]
     assert "--allow-seen" in report(*arguments).stderr
     assert "run: 1 seen in training" in report(*arguments, "--allow-seen").stdout
-    assert "The scores of run are too high" in out.read_text("utf-8")
+    assert "<b>run:</b> the scores are too high" in out.read_text("utf-8")
 
 
 def test_imported_records_find_their_images_and_get_thumbnails(runs, tmp_path, out):
@@ -199,9 +199,12 @@ def test_users_text_is_never_markup(runs, tmp_path, out):
 def test_refusals_are_one_line_and_lose_nothing(runs, image_run, tmp_path, out):
     captions = runs[0].parent / "captions.jsonl"
     before = captions.read_bytes()
-    out.write_text("an earlier report")
+    write_report(runs[0], out, gallery=0)
+    earlier = out.read_bytes()
+    (edited := tmp_path / "edited.html").write_bytes(earlier + b"<p>A note")
     for arguments, status, message in [
-        (["--out", captions], 1, "would be overwritten"),
+        (["--out", captions], 2, "would be overwritten"),
+        (["--out", edited], 2, "would be overwritten"),
         (["--out", tmp_path], 2, "is a folder"),
         (["--out", runs[0] / "tensorboard/a.html"], 2, "belongs to the run"),
         (["--run", runs[0]], 2, "named twice"),
@@ -213,7 +216,7 @@ def test_refusals_are_one_line_and_lose_nothing(runs, image_run, tmp_path, out):
         result = report("--run", runs[0], "--out", out, *arguments)
         assert (result.exit_code, result.stdout) == (status, "")
         assert message in result.stderr.splitlines()[-1]
-    assert (captions.read_bytes(), out.read_text()) == (before, "an earlier report")
+    assert (captions.read_bytes(), out.read_bytes()) == (before, earlier)
 
 
 def test_curves_are_placed_against_their_ticks_and_thinned():
