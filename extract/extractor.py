@@ -8,6 +8,7 @@ from PIL.Image import Image
 
 from extract.base.errors import ExtractError
 from extract.base.progress import activity
+from extract.images.tones import as_view_began
 from extract.interface import Network
 from extract.networks.inference import exact_inference
 from extract.spec import ExtractorSpec
@@ -44,6 +45,7 @@ class Extractor:
 
     def prepare(self, view: str, image: Image) -> Prepared:
         """For any thread, once the view is loaded."""
+        image = as_view_began(image, self.spec.views[view])
         return Prepared(self._networks[view].prepare(image), *image.size)
 
     def run(self, view: str, images: Mapping[str, Prepared]) -> list[ViewRecord]:

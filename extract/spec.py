@@ -88,6 +88,8 @@ class ExtractorSpec:
             values |= {key: v for key, v in described.provenance.items() if key in values}
             extractors[view] = ViewSpec(origin.get("file", name), values, described)
             infos[view] = _info(described, name, origin, settings, device).named(view)
+            if not record or record.brightens or "imported" in record.identity:
+                infos[view].provenance["brightens"] = True
             _warn_of_other_code(view, record, origin)
         return cls(settings, infos, extractors)
 

@@ -61,7 +61,8 @@ def scan(path: Path) -> list[Member | None]:
     first: dict[tuple[str, str], Member] = {}
     with opened(path) as file:
         if not (column := _picture_column(file, path)):
-            return []
+            failed = any(is_binary(c) and _PICTURE_HEADING.fullmatch(c.path) for c in file.schema)
+            return [None] * file.metadata.num_rows if failed else []  # downloads, all of them
         task, total = f"Reading {path.name}", file.metadata.num_rows
         for at, row in enumerate(counted(rows(file, [column]), task, total, "rows")):
             data, name = _picture(row[column], path, at)
@@ -118,15 +119,22 @@ def _picture_column(file: Any, path: Path) -> str | None:
 
 def _picture(cell: Any, path: Path, row: int) -> tuple[bytes | None, str]:
     """Its bytes and its name, either of which it may lack."""
-    if isinstance(cell, list):
-        if len(cell) > 1:
-            raise ArchiveError(f"{path}, row {row + 1}: {len(cell)} pictures, where one is read")
-        cell = cell[0] if cell else None
+    cell = _only(cell, path, row)
     if not isinstance(cell, dict):
-        return cell, ""
+        cell = {"bytes": cell}
+    data, name = (_only(cell.get(field), path, row) for field in ("bytes", "path"))
     # The hub writes a file that came out of an archive as zip://a.jpg::/where/it/was.zip.
-    name = str(cell.get("path") or "").partition("::")[0].rpartition("://")[2]
-    return cell.get("bytes"), member_name(name.strip())
+    name = str(name or "").partition("::")[0].rpartition("://")[2]
+    return data if data and isinstance(data, bytes) else None, member_name(name.strip())
+
+
+def _only(cell: Any, path: Path, row: int) -> Any:
+    """What a list, or a list of lists, holds."""
+    if not isinstance(cell, list):
+        return cell
+    if len(held := list(filter(None, (_only(item, path, row) for item in cell)))) > 1:
+        raise ArchiveError(f"{path}, row {row + 1}: {len(held)} pictures, where one is read")
+    return held[0] if held else None
 
 
 def _named_by_row(member: Member) -> Member:

@@ -8,22 +8,18 @@ from pathlib import Path
 from extract.archives import parquet, tars
 from extract.archives.members import Archive, ArchiveError, Member, is_parquet, split_path
 from extract.base.paths import is_image_name
+from extract.base.walking import why_unusable
 
 logger = logging.getLogger(__name__)
 
 
 def list_images(path: Path) -> list[Member]:
-    """In the order in which they are cheapest to read, each once."""
+    """In the order in which they are cheapest to read, each once. An empty row has size 0."""
     if not is_parquet(path.name):
-        members = tars.scan(path, is_image_name)[0].values()
-        return sorted(members, key=lambda member: member.position)
-    rows = parquet.scan(path)
-    if None in rows:
-        logger.warning(
-            "%s: %d row(s) hold no picture, the first is row %d",
-            *(path, rows.count(None), rows.index(None) + 1),
-        )
-    return list(dict.fromkeys(filter(None, rows)))
+        members = tars.scan(path, lambda name: is_image_name(name) or why_unusable(name))[0]
+        return sorted(members.values(), key=lambda member: member.position)
+    archive, rows = Archive.at(path), enumerate(parquet.scan(path))
+    return list(dict.fromkeys(m or Member(archive, f"row-{at + 1}", at, 0, "-") for at, m in rows))
 
 
 def on_disk(path: Path) -> Path:

@@ -8,10 +8,9 @@ from pathlib import Path
 
 PathLike = str | os.PathLike[str]
 
-# JPEG XL is listed though Pillow lacks it, so that such files are reported and not passed over.
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".gif", ".bmp", ".tif", ".tiff"}
-    | {".webp", ".avif", ".heic", ".heif", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm", ".jxl"}
+    | {".webp", ".avif", ".heic", ".heif", ".hif", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm", ".j2k"}
 )
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -26,7 +25,8 @@ def printable(path: Path | str) -> str:
 
 
 def is_image_name(name: str) -> bool:
-    return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
+    """`wget` keeps an address's query in the name: `a.jpg?v=1`."""
+    return name[name.rfind(".") :].partition("?")[0].lower() in IMAGE_SUFFIXES
 
 
 def sha256_of(path: Path) -> str:

@@ -1,34 +1,40 @@
 """The one image loader: any file to the upright, correctly toned RGB picture."""
 
 import functools
+import io
+import re
 import struct
 import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from extract.base.ahead import Budget
 from extract.base.errors import ExtractError
 from extract.base.memory import exhausted_memory, explaining_memory
-from extract.images.tones import as_rgb
+from extract.images.tones import DIM, as_rgb, unused_bits
 
 Small = TypeVar("Small")
 
 MAX_PIXELS = 120_000_000  # above a 108-megapixel phone camera
+MAX_JPEG_PIXELS = 4 * MAX_PIXELS  # one over MAX_PIXELS is decoded at an eighth of its size
 MAX_ASPECT_RATIO = 50
+FIGURE_MARK = "captioner figure"  # the name of a text chunk in the PNG files that we draw
 
 _PIXELS = Budget(MAX_PIXELS)
 # Pillow builds a picture of 16 MB blocks, which glibc keeps for the thread that freed them, so each
 # loader thread would come to hold a whole picture. Larger blocks go back to the system.
 Image.core.set_block_size(1 << 29)
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # Profiles and XMP can pass 1 MB.
 
 # Raster formats only: some of Pillow's others, such as EPS, hand the file to an interpreter.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM", "HEIF")
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
+_JPEG_MARKER = re.compile(rb"\xff[^\0\xd0-\xd7\xff]|\Z")  # where the compressed pixels must end
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -51,16 +57,17 @@ class ImageError(ExtractError):
         return f"{self.name}: {self.cause}"
 
 
+Source = Path | bytes | BinaryIO | Image.Image | ImageError  # the last is raised
+
+
 def load_image(
-    source: Path | BinaryIO | Image.Image,
-    prepare: Callable[[Image.Image], Small],
-    name: str | None = None,
+    source: Source, prepare: Callable[[Image.Image], Small], name: str | None = None
 ) -> Small:
     """What `prepare` makes of the upright RGB picture, which lives at full size only till then.
 
     However many threads call this, they hold no more pixels together than one largest picture.
     """
-    name = name or str(source)
+    name = name or (str(source) if isinstance(source, Path) else "image")
     advice = f"{name} is too large to decode here; shrink it, or use fewer workers"
     with explaining_memory(advice), ExitStack() as held:
         try:
@@ -76,57 +83,84 @@ def load_image(
         return small
 
 
-def decode_image(source: Path | BinaryIO, name: str | None = None) -> Image.Image:
+def decode_image(source: Source, name: str | None = None) -> Image.Image:
     """Read an image by its content, whatever its extension; an animation gives its first frame."""
     return load_image(source, lambda picture: picture, name)
 
 
-def upright_rgb(image: Image.Image, name: str = "image") -> Image.Image:
-    """A copy of an open picture, as `decode_image` would give it."""
-    _check_size(image, name)
-    upright = as_rgb(_turned(image))
-    upright = image.copy() if upright is image else upright
-    upright.info = {}
-    return upright
-
-
-def _decode(source: Path | BinaryIO | Image.Image, name: str, held: ExitStack) -> Image.Image:
-    if isinstance(source, Image.Image):
-        return upright_rgb(source, name)
+def _decode(source: Source, name: str, held: ExitStack) -> Image.Image:
+    if isinstance(source, ImageError):
+        raise source
     if isinstance(source, Path):
-        if source.is_dir():
-            raise ImageError(name, "a folder that cannot be read")
         if source.exists() and not source.is_file():
             raise ImageError(name, "not a regular file")
         source = held.enter_context(source.open("rb"))
-    image = _open(source, name)
-    _check_size(image, name)
+    source = io.BytesIO(source) if isinstance(source, bytes) else source
+    image = source if isinstance(source, Image.Image) else _open(source, name)
+    is_ours = image is not source
+    _check_size(image, name, MAX_JPEG_PIXELS if is_ours and _is_jpeg(image) else MAX_PIXELS)
     held.enter_context(_PIXELS.taking(image.width * image.height))
+    is_deep_colour = image.mode.startswith("RGB") and ";16" in str(getattr(image, "tile", ""))
     # Step by step, so that each frees the picture before it: there are never more than two.
+    image = _loaded_jpeg(image) if is_ours and _is_jpeg(image) else image
     image = _turned(image)
-    image = as_rgb(image)
-    image.info = {}
+    spare_bits = unused_bits(image, is_deep_colour)
+    dim = (name, image) if spare_bits else image.info.get(DIM)
+    image = as_rgb(image, spare_bits)
+    image = image.copy() if image is source else image
+    image.info = {DIM: dim} if dim else {}
     return image
 
 
 def _open(file: BinaryIO, name: str) -> Image.Image:
     try:
-        return Image.open(file, formats=_readable_formats())
-    except Image.DecompressionBombError as error:
-        raise ImageError(name, f"too large; the limit is {MAX_PIXELS:,} pixels") from error
-    except UnidentifiedImageError as error:
+        image = Image.open(file, formats=_readable_formats())
+    except (Image.DecompressionBombError, UnidentifiedImageError) as error:
         file.seek(0)
-        if file.read(12)[8:] in _HEIF_BRANDS and "HEIF" not in _readable_formats():
-            raise ImageError(name, "HEIC needs the extra: pip install '.[heic]'") from error
-        raise ImageError(name, "not an image in a format that can be read") from error
+        head, cause = file.read(12), "not an image in a format that can be read"
+        if isinstance(error, Image.DecompressionBombError):
+            if head.startswith(b"\xff\xd8"):
+                file.seek(0)
+                return JpegImagePlugin.JpegImageFile(file)
+            cause = f"too large; the limit is {MAX_PIXELS:,} pixels"
+        elif head[8:] in _HEIF_BRANDS and "HEIF" not in _readable_formats():
+            cause = "HEIC needs the extra: pip install '.[heic]'"
+        raise ImageError(name, cause) from error
+    if FIGURE_MARK in image.info:
+        raise ImageError(name, "a figure that --attention drew, not a photograph")
+    return image
 
 
-def _check_size(image: Image.Image, name: str) -> None:
+def _check_size(image: Image.Image, name: str, limit: int) -> None:
     width, height = image.size
-    if not 0 < width * height <= MAX_PIXELS:
-        raise ImageError(name, f"is {width}x{height}; the limit is {MAX_PIXELS:,} pixels")
+    if not 0 < width * height <= limit:
+        raise ImageError(name, f"is {width}x{height}; the limit is {limit:,} pixels")
     if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
         raise ImageError(name, f"is {width}x{height}; the limit is {MAX_ASPECT_RATIO} to 1")
+
+
+def _is_jpeg(image: Image.Image) -> bool:
+    return isinstance(image, JpegImagePlugin.JpegImageFile)
+
+
+def _loaded_jpeg(image: Any, *, mend: bool = True) -> Image.Image:
+    """Some phones leave out the end marker, and put their own data after the pixels."""
+    file, pixels_start = image.fp, image.fp.tell()
+    if image.width * image.height > MAX_PIXELS:
+        image.draft(None, (1, 1))
+    try:
+        image.load()
+    except OSError:
+        if not mend or image.info.get("progressive"):  # whose lost passes would not show
+            raise
+        file.seek(0)
+        end = next(_JPEG_MARKER.finditer(data := file.read(), pixels_start)).start()
+        mended = JpegImagePlugin.JpegImageFile(io.BytesIO(data[:end] + b"\xff\xd9"))
+        image = _loaded_jpeg(mended, mend=False)
+        # What the decoder cannot find, it paints middle grey.
+        if set(image.crop((image.width - 1, image.height - 1, *image.size)).tobytes()) < {127, 128}:
+            raise
+    return image
 
 
 def _turned(image: Image.Image) -> Image.Image:

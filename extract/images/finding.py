@@ -1,17 +1,17 @@
-"""Walking folders and archives for images."""
+"""The images in files, folders and archives."""
 
 import logging
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
-from extract.archives import Member, is_archive, list_images, shards_among
+from extract.archives import ArchiveError, Member, MemberReader, is_archive, list_images
 from extract.base.bulk import collector_paused
-from extract.base.errors import ExtractError, examples
-from extract.base.paths import is_image_name
+from extract.base.errors import ExtractError
+from extract.base.paths import PathLike, as_paths, is_image_name
 from extract.base.progress import counted
+from extract.base.walking import walk, why_unusable
+from extract.images.decoding import ImageError
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +22,7 @@ class FoundImage:
     relative: str  # with "/", spelt as on disk; `0.tar/a.jpg` inside an archive
     given: Path  # as the user would write it
     member: Member | None = None  # where it is in its archive
+    fault: str = ""  # why it is left out unread, though it looks like a picture
 
     @property
     def path(self) -> Path:
@@ -32,27 +33,41 @@ class FoundImage:
         """Where its bytes are."""
         return self.member or self.path
 
+    def contents(self, reader: MemberReader) -> Path | bytes | ImageError:
+        """For `load_image`, on any thread. Ask in order, so that an archive is read in one pass."""
+        if self.fault:
+            return ImageError(str(self.given), self.fault)
+        return reader.read(self.member) if self.member else self.path
+
 
 @collector_paused()
-def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[FoundImage]:
-    """The files named and the images in the folders and archives named, in order, each once."""
+def find_images(
+    paths: PathLike | Iterable[PathLike], left_out: dict[Path, str] | None = None
+) -> list[FoundImage]:
+    """The usable images, in order, each once. `left_out` is told of the others."""
     found: dict[Path, FoundImage] = {}
     for image in each_image(paths):
-        found.setdefault(image.path, image)
+        if not image.fault:
+            found.setdefault(image.path, image)
+        elif left_out is not None:
+            left_out[image.path] = image.fault
     return list(found.values())
 
 
-def each_image(paths: Iterable[str | os.PathLike[str]]) -> Iterator[FoundImage]:
-    """The same, holding no more than one folder's names; but a file named twice comes twice."""
-    given, count = [Path(path) for path in paths], 0
+def each_image(paths: PathLike | Iterable[PathLike]) -> Iterator[FoundImage]:
+    """All that looks like a picture, holding no more than one folder's names at a time.
+
+    A file that is named twice comes twice.
+    """
+    given, count = as_paths(paths), 0
     images: Iterable[FoundImage]
     for path in given:
         if path.is_dir():
             images = _in_folder(path)
         elif path.is_file() and is_archive(path.name):
-            images = _in_archives(path.parent, [path.name])
+            images = _in_archive(path.parent, path.name)
         elif path.exists():
-            images = [FoundImage(path.parent.resolve(), path.name, path)]
+            images = [_found(path.parent.resolve(), path.parent, path.name)]
         else:
             raise ExtractError(f"{path}: no such file or folder")
         for image in images:
@@ -62,59 +77,37 @@ def each_image(paths: Iterable[str | os.PathLike[str]]) -> Iterator[FoundImage]:
         raise ExtractError(f"{', '.join(map(str, given))}: no image files found")
 
 
-def _in_folder(path: Path) -> Iterable[FoundImage]:
-    """Its image files, or else its shards: an archive beside images is often those again."""
-    folder = path.resolve()
-    names = list(_walk(folder))
-    files = [name for name in names if not is_archive(name)]
-    shards = [name for name in shards_among(names) if not name.endswith("metadata.parquet")]
-    if not any(map(is_image_name, files)):
-        return chain((FoundImage(folder, n, path / n) for n in files), _in_archives(path, shards))
-    if shards:
-        logger.warning(
-            "%s: holds image files, so its %d archive(s) are passed over (%s); name any to be read",
-            *(path, len(shards), examples(shards)),
-        )
-    return (FoundImage(folder, name, path / name) for name in files)
-
-
-def _in_archives(path: Path, names: list[str]) -> Iterator[FoundImage]:
-    folder = path.resolve()
-    for name in counted(names, "Listing the images", unit="archives"):
-        if not (members := list_images(folder / name)):
-            logger.warning("%s: holds no images", path / name)
-        for member in members:
-            yield FoundImage(folder, f"{name}/{member.name}", path / name / member.name, member)
-
-
-def _walk(root: Path) -> Iterator[str]:
-    """Follows links, but into no folder twice and none above the root. Hidden names are left."""
-    visited = {_identity(parent) for parent in root.parents}
-    folders = [root]
-    linked_folders: list[Path] = []
-    while folders or linked_folders:
-        # Links wait till last, so that an image is known by its real name where it has one.
-        folder = folders.pop() if folders else linked_folders.pop()
-        if folder != root and _identity(folder) in visited:
-            continue
-        visited.add(_identity(folder))
+def _in_folder(path: Path) -> Iterator[FoundImage]:
+    left_out: dict[str, str] = {}
+    folder, names = path.resolve(), list(walk(path, left_out))
+    files, archives = list(filter(is_image_name, names)), dict.fromkeys(filter(is_archive, names))
+    yield from (FoundImage(folder, name, path / name) for name in files)
+    loose = {name.rpartition("/")[2] for name in files} if archives else set()
+    for name in counted(archives, "Listing the images", unit="archives") if archives else ():
+        # img2dataset puts a Parquet index beside each tar.
+        is_index = name.removesuffix(".parquet") + ".tar" in archives
         try:
-            children = sorted(folder.iterdir(), key=lambda child: child.name)
-        except OSError:
-            if folder == root:
+            images = _in_archive(path, name)
+        except ArchiveError as error:
+            if not (loose or is_index):
                 raise
-            yield folder.relative_to(root).as_posix()  # to be listed with the unreadable images
+            if not is_index:
+                left_out[name] = str(error).removeprefix(f"{folder / name}: ")
             continue
-        subfolders = []
-        for child in (child for child in children if not child.name.startswith(".")):
-            if os.path.isdir(child):  # noqa: PTH112 (never raises)
-                subfolders.append(child)
-            elif is_image_name(child.name) or is_archive(child.name):
-                yield child.relative_to(root).as_posix()
-        for child in reversed(subfolders):
-            (linked_folders if child.is_symlink() else folders).append(child)
+        if not (images or loose or is_index):
+            logger.warning("%s: holds no images", path / name)
+        if 2 * sum(image.given.name in loose for image in images) > len(images):
+            left_out[name] = f"its {len(images)} pictures seem to lie unpacked here; else name it"
+        else:
+            yield from images
+    yield from (FoundImage(folder, n, path / n, fault=cause) for n, cause in left_out.items())
 
 
-def _identity(folder: Path) -> tuple[int, int]:
-    status = folder.stat()
-    return status.st_dev, status.st_ino
+def _in_archive(path: Path, name: str) -> list[FoundImage]:
+    folder = path.resolve()
+    return [_found(folder, path, f"{name}/{m.name}", m) for m in list_images(folder / name)]
+
+
+def _found(folder: Path, given: Path, name: str, member: Member | None = None) -> FoundImage:
+    fault = "holds no picture" if member and not member.size else why_unusable(name)
+    return FoundImage(folder, name, given / name, member, fault)

@@ -1,10 +1,11 @@
 """The unit of work, retry and resume: some images, one view, one shard."""
 
-import io
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+
+from PIL.Image import Image
 
 from extract.archives import MemberReader
 from extract.archives.members import digest_of_bytes
@@ -12,6 +13,7 @@ from extract.base.ahead import read_ahead
 from extract.base.memory import OutOfMemoryError, explaining_memory
 from extract.extractor import Extractor, Prepared
 from extract.images import ImageError, load_image
+from extract.images.tones import DIM
 from extract.jobs.planning import PlannedImage
 from extract.store import Origin, ViewRecord, write_shard
 from extract.store.origins import version_of
@@ -80,11 +82,13 @@ class ShardWorker:
 
     def _load(self, view: str, read: tuple[PlannedImage, bytes]) -> Loaded:
         """An image in an archive comes with its contents."""
-        (image, data), prepare = read, partial(self._extractor.prepare, view)
-        if image.member:
-            version = len(data), image.member.stamp, digest_of_bytes(data)
-            origin = Origin(image.source, image.relative, *version)
-            return load_image(io.BytesIO(data), prepare, str(image.path)), origin
+        image, data = read
         # Taken before the pixels, so that a file that changes meanwhile is extracted again.
-        origin = Origin(image.source, image.relative, *version_of(image.path))
-        return load_image(image.path, prepare), origin
+        place = image.member._replace(digest=digest_of_bytes(data)) if image.member else image.path
+        version = version_of(place)
+
+        def prepare(picture: Image) -> Loaded:
+            origin = Origin(image.source, image.relative, *version, DIM in picture.info)
+            return self._extractor.prepare(view, picture), origin
+
+        return load_image(data if image.member else image.path, prepare, str(image.path))

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from extract.archives import split_path
 
 _COCO_STEM = re.compile(r"(?:COCO_[a-z-]+\d{4}_)?(\d{1,18})")
+_QUERY = re.compile(r"(\.[A-Za-z]{3,4})\?.*")  # a.jpg?v=1
 _SUFFIX = re.compile(r"(?<=.)\.[A-Za-z][A-Za-z0-9]{1,4}$")  # not the .2 of scan_1.2
 
 
@@ -36,6 +37,8 @@ class KeyMatcher:
             return [name]
         if "://" in name:
             return self._match_address(name, image_id)
+        if (bare := _QUERY.sub(r"\1", name)) != name and (keys := self.match(bare, image_id)):
+            return keys
         if not (member := _from_archive(name)):
             return self._match_path(name, image_id)
         # Shards number their images afresh, so only an unpacked file may stand for another's.

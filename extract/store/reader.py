@@ -36,6 +36,9 @@ class FeatureStore(Mapping[str, Record]):
         self._entries = {view: _latest_entries(self.path, view) for view in self.views}
         # By view: the keys whose image changed, and has since been extracted for other views only.
         self.stale = _remove_stale(self._entries)
+        for view, entries in self._entries.items():
+            if any(entry.origin and entry.origin.is_dim for entry in entries.values()):
+                self.views[view].provenance["holds_dim_pictures"] = True
         self._keys = dict.fromkeys(sorted({k for view in self._entries.values() for k in view}))
 
     def __len__(self) -> int:
@@ -82,9 +85,9 @@ class FeatureStore(Mapping[str, Record]):
         """What the picture is known by under any name: its file's digest, or else its features'."""
         return self.digests([key])[key]
 
-    def digests(self, keys: Iterable[str]) -> dict[str, str]:
-        """`digest` for many images, opening each shard once."""
-        digests, views = {}, [self.entries(view) for view in sorted(self.views)]
+    def digests(self, keys: Iterable[str], view: str | None = None) -> dict[str, str]:
+        """`digest` for many images, opening each shard once. With a `view`, no other is asked."""
+        digests, views = {}, [*map(self.entries, [view] if view else sorted(self.views))]
         imported = defaultdict(list)  # by shard
         for key in keys:
             if not (found := [entries[key] for entries in views if key in entries]):

@@ -31,6 +31,7 @@ class Origin(NamedTuple):
     size: int
     stamp: int  # while the file has it, it has this digest
     digest: str
+    is_dim: bool = False  # it uses few of its 16 bits, so not all views decode it alike
 
 
 class _ComparedByValue:

@@ -33,6 +33,11 @@ class ViewInfo:
         if self.shape is not None:  # An extractor or a file may give a list.
             object.__setattr__(self, "shape", tuple(self.shape))
 
+    @property
+    def brightens(self) -> bool:
+        """False if it began with dim 16-bit pictures left dark, which it then keeps to."""
+        return bool(self.provenance.get("brightens"))
+
     def named(self, name: str) -> "ViewInfo":
         """As the view of this name. `grid` and `regions` are of those kinds."""
         check_view_name(name)
@@ -48,6 +53,9 @@ class ViewInfo:
         for name in ("kind", "shape"):
             if getattr(self, name) and getattr(other, name):
                 ours[name], theirs[name] = getattr(self, name), getattr(other, name)
+        if any(view.provenance.get("holds_dim_pictures") for view in (self, other)):
+            name = "the brightening of dim 16-bit pictures"
+            ours[name], theirs[name] = ("on" if v.brightens else "off" for v in (self, other))
         return [
             f"{name} is {ours.get(name, 'unset')}, not {theirs.get(name, 'unset')}"
             for name in {**ours, **theirs}

@@ -8,11 +8,12 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.files import atomic_write
 from extract.base.paths import PathLike
+from extract.images.decoding import FIGURE_MARK
 from pipelines.captioning.attention import Attention
 from pipelines.captioning.captioner import Caption, ImageSource, read_source
 
@@ -64,8 +65,9 @@ def figure_path(folder: Path, image: Path) -> Path:
 
 
 def save_figure(figure: Image.Image, folder: Path, image: Path) -> Path:
+    (mark := PngImagePlugin.PngInfo()).add_text(FIGURE_MARK, "")  # so that it is never captioned
     with atomic_write(path := figure_path(folder, image)) as file:
-        figure.save(file, "PNG")
+        figure.save(file, "PNG", pnginfo=mark)
     return path
 
 

@@ -1,6 +1,5 @@
 """Raw images to captions. Importing this imports no torch."""
 
-import io
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -195,7 +194,7 @@ class Captioner:
         def jobs(reader: MemberReader) -> Iterator[Any]:
             for number, image in enumerate(images, 1):
                 if isinstance(image, FoundImage):
-                    name, image = str(image.path), _contents(image, reader)
+                    name, image = str(image.path), image.contents(reader)
                 elif isinstance(image, bytes | Image):
                     name = f"image {number}"
                 else:
@@ -236,13 +235,5 @@ def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
 def read_source(image: ImageSource, prepare: Callable[[Image], Kept], name: str = "") -> Kept:
     if isinstance(image, FoundImage):
         with closing(MemberReader()) as reader:
-            name, image = name or str(image.path), _contents(image, reader)
-    if isinstance(image, bytes):
-        return load_image(io.BytesIO(image), prepare, name or "image")
-    if isinstance(image, Image):
-        return load_image(image, prepare, name or "image")
-    return load_image(Path(image), prepare)
-
-
-def _contents(image: FoundImage, reader: MemberReader) -> Path | bytes:
-    return reader.read(image.member) if image.member else image.path
+            name, image = name or str(image.path), image.contents(reader)
+    return load_image(Path(image) if isinstance(image, str | os.PathLike) else image, prepare, name)

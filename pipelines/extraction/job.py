@@ -1,7 +1,6 @@
 """An extraction from start to end: plan, estimate, run, report."""
 
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -64,8 +63,9 @@ def extract_features(
     check_request(workers, device, address, gpus_per_worker)
     if not views:
         raise SettingsError(f"--views names no view, such as {' or '.join(VIEWS)}")
+    left_out: dict[Path, str] = {}
     with activity("Finding the images"):
-        found = find_images([paths] if isinstance(paths, str | os.PathLike) else paths)
+        found = find_images(paths, left_out)
     local_device = None if address else pick_device(device)
     spec = ExtractorSpec.resolve(
         views,
@@ -98,7 +98,9 @@ def extract_features(
         store = FeatureStore(out)
     _warn_of_stale(store, views)
     extracted = progress.images - len(progress.skipped)
-    return ExtractionResult(Path(out), extracted, plan.images - progress.images, progress.skipped)
+    return ExtractionResult(
+        Path(out), extracted, plan.images - progress.images, progress.skipped | left_out
+    )
 
 
 def _warn_of_stale(store: FeatureStore, extracted: Sequence[str]) -> None:

@@ -5,9 +5,13 @@ import os
 import shutil
 import tarfile
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 from captioner.data.caption_files import read_captions, source_digest
 from captioner.data.dataset import find_features, read_splits, with_split
@@ -16,6 +20,7 @@ from extract.base.errors import CaptionerError
 from extract.images import find_images
 from extract.jobs.shard_jobs import ShardWorker
 from extract.store import FeatureStore
+from pipelines.captioning.attention_figure import save_figure
 from pipelines.extraction import extract_features
 from pipelines.report.pictures import Pictures
 from tests.support.caption_sources import write_parquet, write_tar
@@ -202,11 +207,42 @@ def test_links_in_a_tar(tmp_path, photos):
         list_images(tmp_path / "4.tar")
 
 
-def test_archives_beside_image_files_are_passed_over_aloud(tmp_path, photos, caplog):
-    pack(tmp_path / "backup.tar", photos)
-    shutil.copy(photos[0], tmp_path)
-    assert [image.relative for image in find_images([tmp_path])] == ["000.png"]
-    assert "1 archive(s) are passed over (backup.tar)" in caplog.text
+def test_all_shards_are_read_whatever_lies_beside_them(tmp_path, photos):
+    pack(tmp_path / "0.tar", photos[:1])
+    pack(tmp_path / "more.parquet", photos[:1])
+    write_tar(tmp_path / "failed.tar", {})
+    write_parquet(tmp_path / "0.parquet", [{"url": "a", "status": "success"}])
+    inside = ["0.tar/0.png", "more.parquet/0.png"]
+    found = find_images(tmp_path, left_out := {})
+    assert [image.relative for image in found] == inside
+    shutil.copy(photos[0], tmp_path / "preview.png")
+    assert [i.relative for i in find_images(tmp_path, left_out)] == ["preview.png", *inside]
+    assert not left_out
+
+
+def test_an_archive_beside_its_own_pictures_is_left_out_and_counted(tmp_path, photos):
+    pack(tmp_path / "backup.tar", photos[:1])
+    (tmp_path / "broken.tar").write_text("half")
+    shutil.copy(photos[0], tmp_path / "0.png")
+    found = find_images(tmp_path, left_out := {})
+    assert [image.relative for image in found] == ["0.png"]
+    assert [path.name for path in left_out] == ["backup.tar", "broken.tar"]
+
+
+def test_rows_and_members_that_are_no_use_are_counted_by_extract_and_caption(tmp_path, photos):
+    data, picture = tmp_path / "data", photos[0].read_bytes()
+    write_parquet(data / "0.parquet", [{"jpg": picture}, {"jpg": None}])
+    pq.write_table(pa.table({"jpg": pa.array([None] * 2, pa.binary())}), data / "1.parquet")
+    write_tar(data / "2.tar", {"s0.image.png": picture, "s0.image.nef": picture})
+    (data / "b.dng").write_bytes(picture)
+    save_figure(Image.open(photos[0]), data, photos[0])
+    assert extract(data, tmp_path / "store") == (2, 0, 6)
+    run = Path(__file__).parents[1] / "released/fixtures/runs/photos"
+    for options in ([], ["--out", tmp_path / "captions.csv"]):
+        assert (
+            run_command("caption", data, "--run", run, *options, status=3).stderr.count("Skipped")
+            == 6
+        )
 
 
 @pytest.mark.parametrize(
@@ -215,6 +251,8 @@ def test_archives_beside_image_files_are_passed_over_aloud(tmp_path, photos, cap
         ({"jpg": b"1", "md5": b"2"}, "row-1-6b86b273ff34"),
         ({"Bild": {"bytes": b"1", "path": "/home/me/../a.jpg"}}, "home/me/a.jpg"),
         ({"images": [{"bytes": b"1", "path": "zip://a.jpg::/data/all.zip"}]}, "a.jpg"),
+        ({"images": [[], [b"1"]]}, "row-1-6b86b273ff34"),
+        ({"image": {"bytes": [b"1"], "path": ["a.jpg"]}}, "a.jpg"),
         ({"mask": {"bytes": b"2"}, "image": {"bytes": b"1", "path": "a.jpg"}}, "a.jpg"),
     ],
 )

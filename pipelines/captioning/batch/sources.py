@@ -28,7 +28,7 @@ class Item(NamedTuple):
         """As it is now. A file that cannot be read has none."""
         if not self.image:
             return Version(digest=self.digest)
-        return version_of(self.image.place)
+        return Version() if self.image.fault else version_of(self.image.place)
 
     def is_at(self, version: Version) -> bool:
         if not self.image:

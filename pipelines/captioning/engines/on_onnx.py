@@ -19,6 +19,7 @@ from extract.base.errors import SettingsError
 from extract.base.progress import activity
 from extract.base.settings import with_changes
 from extract.images.resizing import resized
+from extract.images.tones import as_view_began
 from pipelines.captioning.attention import place_attention
 from pipelines.captioning.bundle_manifest import ENCODER_NAME, Bundle, backbone_name, step_name
 from pipelines.captioning.caption import Caption, make_caption
@@ -62,7 +63,11 @@ class OnnxEngine:
 
     def prepare(self, picture: Image.Image) -> Arrays:
         return {
-            view: resized(picture, (how["size"], how["size"]), how["filter"])
+            view: resized(
+                as_view_began(picture, self._run.stored.views[view]),
+                (how["size"], how["size"]),
+                how["filter"],
+            )
             for view, how in self._graphs.views.items()
         }
 

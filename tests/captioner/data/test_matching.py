@@ -25,6 +25,7 @@ def files(*keys):
         (files("dogs/1.jpg", "cats/2.jpg"), "cats/1.jpg", None, []),
         (files("scan_1.jpg"), "scan_1.2", None, []),
         (files("a b.jpg"), "https://x.org/a%20b.jpg?w=2", None, ["a b.jpg"]),
+        (files("a.jpg"), "files/a.jpg?v=1.2", None, ["a.jpg"]),
         (files("0088.jpg"), "https://x.org/get/88", None, []),
         (files("f00d.jpg"), "https://x.org/a.jpg", "f00d", ["f00d.jpg"]),
         (files("a.jpg", "f00d.jpg"), "https://x.org/a.jpg", "f00d", ["a.jpg", "f00d.jpg"]),

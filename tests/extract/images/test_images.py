@@ -52,7 +52,7 @@ def test_a_mistyped_tag_does_not_spoil_the_orientation(orientation, tag):
     Image.fromarray(PICTURE).save(file, "PNG", exif=exif)
     upright = decode_image(file)
     assert distance(upright, ImageOps.exif_transpose(expected)) == 0
-    assert distance(decoding.upright_rgb(upright), upright) == 0
+    assert distance(decode_image(upright), upright) == 0
 
 
 def test_broken_exif_is_passed_over():
@@ -65,6 +65,25 @@ def test_broken_exif_is_passed_over():
 )
 def test_deep_grey_keeps_its_tone(value, dtype):
     assert (decoded(Image.fromarray(np.full((4, 4), value, dtype)), "TIFF") == 128).all()
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+@pytest.mark.parametrize(("dtype", "form"), [("u2", "PNG"), ("i4", "TIFF"), ("f4", "TIFF")])
+def test_few_bits_in_a_deep_file_fill_the_range(bits, dtype, form):
+    grey = np.arange(250).reshape(10, 25)
+    deep = Image.fromarray((grey * (2**bits - 1) / 255).round().astype(dtype))
+    assert distance(decoded(deep, form)[..., 0], grey) == 0
+
+
+def test_twelve_bit_colour_is_brightened_and_a_dark_photograph_is_not():
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + zlib.crc32(kind + data).to_bytes(4)
+
+    rows = b"".join(b"\0" + (16 * row.astype(int)).astype(">u2").tobytes() for row in PICTURE)
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 48, 32, 16, 2, 0, 0, 0))
+    png = b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    assert distance(decode_image(png), PICTURE // 16 * 16) == 0
+    assert distance(decoded(Image.fromarray(PICTURE // 16)), PICTURE // 16) == 0
 
 
 @pytest.mark.parametrize(("mode", "form"), [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "GIF")])
@@ -82,13 +101,13 @@ def test_converting_in_strips_changes_no_pixel(mode, monkeypatch):
     if mode in ("I;16", "I", "F"):
         rising = noise[..., 0] + np.arange(33)[:, None] ** 2  # so that strips differ in their peak
         image = Image.fromarray(rising.astype({"I;16": "u2", "I": "i4", "F": "f4"}[mode]))
-        expected = np.repeat((rising / 257).round()[..., None], 3, 2)
+        expected = np.repeat((rising // 16)[..., None], 3, 2)
     else:
         image = Image.fromarray(noise).convert(mode)
         white = Image.new("RGBA", image.size, "white")
         expected = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     monkeypatch.setattr(tones, "_STRIP_PIXELS", 100)
-    assert distance(decoding.upright_rgb(image), expected) == 0
+    assert distance(decode_image(image), expected) == 0
 
 
 def test_threads_share_a_budget_of_pixels_and_keep_no_picture(tmp_path, monkeypatch):
@@ -122,10 +141,36 @@ def png_claiming(width, height):
     )
 
 
-def half_a_jpeg():
+def noisy_jpeg(**options):
     file = io.BytesIO()
-    Image.effect_noise((64, 64), 50).save(file, "JPEG")
-    return file.getvalue()[:1000]
+    noise = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
+    Image.fromarray(noise).save(file, "JPEG", **options)
+    return file.getvalue()
+
+
+TRAILER = b"\0\0\1\n\16\0\0\0Image_UTC_Data1600000000000\xff\x11 and a video SEFT"
+
+
+@pytest.mark.parametrize("options", [{}, {"restart_marker_rows": 1}])
+@pytest.mark.parametrize("trailer", [b"", TRAILER])
+def test_a_jpeg_without_its_end_marker_is_read_if_it_has_every_pixel(options, trailer):
+    whole = noisy_jpeg(**options)
+    assert distance(decode_image(whole[:-2] + trailer), decode_image(whole)) == 0
+    for cut in (whole[:1000], whole[:2200], noisy_jpeg(progressive=True)[:2200]):
+        with pytest.raises(ImageError, match="cannot be read"):
+            decode_image(cut + trailer)
+
+
+def test_a_png_with_megabytes_of_metadata():
+    assert distance(decoded(Image.fromarray(PICTURE), icc_profile=bytes(3 << 20)), PICTURE) == 0
+
+
+@pytest.mark.parametrize("pillows_limit", [1000, 10**6])
+def test_a_huge_jpeg_is_decoded_at_an_eighth(pillows_limit, monkeypatch):
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 1000)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", pillows_limit)
+    large = Image.fromarray(PICTURE).resize((384, 256), Image.Resampling.NEAREST)
+    assert distance(decoded(large, "JPEG"), PICTURE) < 5
 
 
 @pytest.mark.parametrize(
@@ -134,7 +179,7 @@ def half_a_jpeg():
         (b"", "not an image"),
         (b"<html>404</html>", "not an image"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image"),
-        (half_a_jpeg(), "truncated"),
+        (noisy_jpeg()[:1000], "truncated"),
         (png_claiming(12000, 12000), "limit is 120,000,000 pixels"),
         (png_claiming(90000, 90000), "limit is 120,000,000 pixels"),
         (png_claiming(5100, 100), "limit is 50 to 1"),
@@ -173,7 +218,7 @@ def test_awkward_real_files(shared_data):
     for name in ("pil123rgba.png", "pil123p.png", "transparent.webp"):
         assert images[name].getpixel((0, 0)) == (255, 255, 255)
     with Image.open(shared_data / "images" / "16bit.cropped.tif") as deep:
-        assert distance(images["16bit.cropped.tif"].convert("L"), np.asarray(deep) / 257) < 0.5
+        assert distance(images["16bit.cropped.tif"].convert("L"), np.asarray(deep) // 4) == 0
     for name in ("tiff_16bit_RGB.tiff", "pil_sample_cmyk.jpg"):
         assert 5 < np.mean(images[name]) < 250, name
 
@@ -190,21 +235,32 @@ def test_walking(tmp_path):
     assert sorted(image.relative for image in found) == sorted(names)
 
 
-def test_an_unreadable_subfolder_is_one_more_skip(tmp_path, monkeypatch):
-    (tmp_path / "lost+found").mkdir()
-    (tmp_path / "a.jpg").touch()
-    iterdir = type(tmp_path).iterdir
+def test_what_looks_like_a_picture_and_is_left_out_is_counted(tmp_path, monkeypatch):
+    causes = {
+        "b.DNG": "RAW",
+        "c/d.cr3": "RAW",
+        "e.psd": "format",
+        "a-masklabel.png": "mask",
+        "c/@eaDir/": "thumbnails",
+        "#recycle/": "deleted",
+        "lost+found/": "cannot be read",
+    }
+    for name in ["a.jpg", "f.jpg?v=1", *causes]:
+        (file := tmp_path / (name + "x.jpg" * name.endswith("/"))).parent.mkdir(exist_ok=True)
+        file.touch()
+    listdir = os.listdir
 
     def guarded(folder):  # Permissions do not stop root, who runs CI.
         if folder.name == "lost+found":
             raise PermissionError
-        return iterdir(folder)
+        return listdir(folder)
 
-    monkeypatch.setattr(type(tmp_path), "iterdir", guarded)
-    image, folder = find_images([tmp_path])
-    assert image.relative == "a.jpg"
-    with pytest.raises(ImageError, match="a folder that cannot be read"):
-        decode_image(folder.path)
+    monkeypatch.setattr(os, "listdir", guarded)
+    found = find_images(tmp_path, left_out := {})
+    assert [image.relative for image in found] == ["a.jpg", "f.jpg?v=1"]
+    assert len(left_out) == len(causes)
+    assert all(cause in left_out[tmp_path / name] for name, cause in causes.items())
+    assert [image.relative for image in find_images(tmp_path / "#recycle")] == ["x.jpg"]
 
 
 def test_missing_and_empty_folders(tmp_path):

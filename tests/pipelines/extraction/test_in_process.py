@@ -76,6 +76,26 @@ def test_a_finished_job_reads_no_file_and_a_copy_is_read_in_one_run_only(
     assert (extract(copy, store), len(read)) == ((0, 6, 0), 6)
 
 
+def test_a_view_keeps_to_the_way_it_began_to_read_twelve_bits(images, store, tmp_path, caplog):
+    grey = np.random.default_rng(0).integers(0, 256, (40, 40), np.uint16)
+    for name, pixels in (("plain", grey), ("dark", (16 * grey / 257).round())):
+        Image.fromarray(pixels.astype(np.uint8)).save(images / f"{name}.png")
+    extract(images, old := tmp_path / "old")
+    manifest = (old / "store.json").read_text()
+    (old / "store.json").write_text(manifest.replace('"brightens": true', '"brightens": false'))
+    extract(images, store)
+    trained_on = FeatureStore(old).views["grid"]
+    assert not FeatureStore(store).views["grid"].differences(trained_on)
+    Image.fromarray(16 * grey).save(images / "twelve.png")
+    for path, twin in ((store, "plain.png"), (old, "dark.png")):
+        extract(images, path)
+        opened = FeatureStore(path)
+        np.testing.assert_allclose(opened["twelve.png"].grid, opened[twin].grid, atol=2e-3)
+        assert ("twelve.png: uses few of its 16 bits" in caplog.text) == (path == old)
+    [difference] = FeatureStore(store).views["grid"].differences(trained_on)
+    assert "16-bit pictures is on, not off" in difference
+
+
 def test_a_moved_folder_is_recognised_even_with_a_changed_image(images, store, tmp_path):
     extract(images, store)
     moved = shutil.move(images, tmp_path / "moved")
