@@ -12,6 +12,7 @@ from captioner.data.caption_files.shapes import read_file, webdataset
 from captioner.data.caption_files.shapes.flickr import with_listed_splits
 from captioner.data.caption_files.source import Source
 from extract.base.bulk import collector_paused
+from extract.base.errors import CaptionerError
 from extract.base.paths import PathLike, sha256_of
 from extract.base.progress import activity
 
@@ -33,7 +34,10 @@ def read_captions(
 def read_source(into: Collector) -> CaptionFile:
     path = into.path
     with activity(f"Reading {path.name}"):
-        file_format = read_folder(path, into) if path.is_dir() else read_file(path, into)
+        try:
+            file_format = read_folder(path, into) if path.is_dir() else read_file(path, into)
+        except RecursionError as error:
+            raise CaptionerError(f"{into.path}: the JSON is nested too deeply") from error
         images = into.finish()
     if not into.results and not any(image.split for image in images):
         images = with_listed_splits(images, path if path.is_dir() else path.parent)

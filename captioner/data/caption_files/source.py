@@ -8,7 +8,7 @@ from typing import Protocol
 from captioner.data.caption_files.cells import IMAGE_SUFFIX
 from captioner.data.caption_files.collector import Collector
 from extract.base.errors import CaptionerError
-from extract.base.text_files import decode_file
+from extract.base.text_files import read_text
 
 _RETURN_BEFORE_ENTRY = re.compile(rf'\r(?=\{{"|\S{{0,255}}{IMAGE_SUFFIX}"?[#\t,;|])')
 
@@ -32,7 +32,7 @@ class Source:
 
     @cached_property
     def text(self) -> str:
-        text = _with_line_feeds(decode_file(self.path))
+        text = _with_line_feeds(read_text(self.path, newlines=False))
         if not text or text.isspace():
             raise CaptionerError(f"{self.path}: the file is empty")
         return text

@@ -197,7 +197,7 @@ def test_flickr8k_lists_beside_the_file_give_the_splits(read, tmp_path):
         ('{"images": [{"file_name": "a"}]}', "image 1: it has no 'id'"),
         ('{"images": [{"id": 1}, {"id": 1, "file_name": "b"}]}', "image 2: the id 1 is given"),
         ('{"annotations": [{"image_id": 1, "category_id": 2}]}', r"captions_\*\.json"),
-        pytest.param("[" * 100_000, "nested more than", id="deep"),
+        pytest.param("[" * 100_000, "nested too deeply", id="deep"),
     ],
 )
 def test_faults_name_the_file_the_place_and_the_cause(read, text, message):

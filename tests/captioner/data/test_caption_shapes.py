@@ -236,7 +236,10 @@ def test_a_column_that_is_not_there_is_never_ignored(read, content, option):
         ([{"id": 1.2345678901234567e19, "caption": DOG}], "has lost digits"),
         ("image,caption\n#N/A,A dog\n", "line 2: the image's name is '#N/A'"),
         ("image,caption\na.jpg,['A b' 'C d' ... 'E f']\n", "line 2: a list .* cut short"),
-        ('{\n"a.jpg": "A dog",\n"a.jpg": "A cat"\n}', "line 3: .* key 'a.jpg' twice"),
+        (
+            '{\n"a.jpg": "A dog",\n"a.jpg": "A cat"\n}',
+            "key 'a.jpg' twice, with 'A dog' and 'A cat'",
+        ),
         ([PAIR | {"title": COW}, {"image": "b.jpg", "title": COW}], "entry 2: .* by 'title'"),
         ({"train": [PAIR], "extra": [PAIR]}, "unknown split 'extra'"),
         ("a1 A dog\nb2 A cat\nA cow\n", "line 3: 1 cell"),
