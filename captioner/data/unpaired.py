@@ -10,6 +10,7 @@ from captioner.data.caption_files import MAX_CAPTION_CHARACTERS, CaptionedImage,
 from captioner.data.caption_files.cells import IMAGE_SUFFIX, kind_of
 from captioner.data.caption_files.choosing import NoSuchColumnError, names_a_caption
 from captioner.data.caption_files.collector import Collector
+from captioner.data.caption_files.markup import without_markup
 from captioner.data.caption_files.reader import read_source
 from captioner.data.caption_files.shapes.headers import Layout, find_layout
 from captioner.data.caption_files.source import Source
@@ -115,7 +116,7 @@ def _read_lines(source: Source) -> list[Group]:
                 f"{source.path}, line {number}: has {len(line):,} characters; "
                 "put one sentence on each line"
             )
-        if sentence := " ".join(line.split()):
+        if sentence := without_markup(line.strip()):
             blocks[-1].append(sentence)
         elif blocks[-1]:
             blocks.append([])

@@ -1,21 +1,21 @@
 """Results files, which have one caption an image. We write COCO's, and read any shape."""
 
 import json
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from captioner.data.caption_files import CaptionedImage, Columns, ImageId
+from captioner.data.caption_files.cells import IMAGE_SUFFIX
 from captioner.data.caption_files.collector import Collector
 from captioner.data.caption_files.reader import read_source
 from captioner.metrics.contract import Scores
 from extract.base.errors import CaptionerError, examples
 from extract.base.files import atomic_write
-from extract.base.paths import PathLike
-
-__all__ = ["read_results", "write_per_image", "write_results"]
 
 Result = TypeVar("Result")
 
@@ -36,21 +36,17 @@ def _write_list(path: Path, entries: Iterable[dict[str, Any]]) -> None:
         file.write(("[\n" + ",\n".join(map(json.dumps, entries)) + "\n]\n").encode("ascii"))
 
 
-def read_results(path: PathLike) -> dict[ImageId, str]:
-    """Each image's caption, which may be empty, from any shape that caption files may have.
-
-    An image given twice is an error.
-    """
-    return {image.image_id: image.captions[0] for image in read_captioned(Path(path))}
-
-
-def read_captioned(path: Path, *, n_best: bool = False) -> list[CaptionedImage]:
-    """The images of a results file. With `n_best` each may have several captions, best first."""
-    file = read_source(Collector(path, Columns(), results=True))
+def read_results(
+    path: Path, column: str | None = None, n_best: bool = False
+) -> list[CaptionedImage]:
+    """Images with one caption, which may be empty; with `n_best`, with several, best first."""
+    file = read_source(Collector(path, Columns(caption=column), results=True))
     ids = [image.image_id for image in file.images for _ in image.captions]
+    if not ids:
+        raise CaptionerError(f"{path}: there are no captions to score")
     if not n_best:
         _refuse_duplicates(ids, path, ", or n-best lists if the metrics include diversity")
-    elif len(ids) == len(file.images):
+    elif len(ids) == len(file.images) and not column:
         with suppress(CaptionerError):  # Only the JSON of `caption --n-best` has this column.
             file = read_source(Collector(path, Columns(caption="candidates.caption"), results=True))
     return [image for image in file.images if image.captions]
@@ -68,11 +64,14 @@ def match_results(
         return dict(results), []
     from extract.store import KeyMatcher
 
-    by_name = {image.name: image.image_id for image in images}
+    by_name = defaultdict(list)
+    for image in images:
+        by_name[_without_query(image.name)].append(image.image_id)
     matcher = KeyMatcher(dict.fromkeys(by_name))
     pairs, extra = [], []
     for key, caption in results.items():
-        found = [key] if key in ids else [by_name[name] for name in matcher.match(str(key))]
+        names = [] if key in ids else matcher.match(_without_query(str(key)))
+        found = [key] if key in ids else [image for name in names for image in by_name[name]]
         # A number is an id where images have such ids, not the name of another image's file.
         found = [image for image in found if image == key or str in (type(key), type(image))]
         if len(found) > 1:
@@ -83,6 +82,12 @@ def match_results(
             extra.append(key)
     _refuse_duplicates([image for image, _ in pairs], path)
     return dict(pairs), extra
+
+
+def _without_query(name: str) -> str:
+    """`a b.jpg` is what a download of `https://shop.org/a%20b.jpg?v=1` is called."""
+    found = re.match(rf"(?:\w+://)?([^?]*{IMAGE_SUFFIX})(?:[?#]|$)", name)
+    return unquote(found[1]) if found and ("://" in name or "?" in name) else name
 
 
 def _refuse_duplicates(ids: list[ImageId], path: Path, otherwise: str = "") -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from captioner.data.caption_files import CaptionedImage, CaptionFile, ImageId, read_captions
 from captioner.metrics.contract import ImageSet, NBest, Scores
 from captioner.metrics.diversity import Diversity
-from captioner.metrics.results import match_results, read_captioned
+from captioner.metrics.results import match_results, read_results
 from captioner.metrics.scoring import (
     DEFAULT_METRICS,
     Metrics,
@@ -21,8 +21,6 @@ from captioner.text.languages import ENGLISH, language_record
 from extract.base.bulk import collector_paused
 from extract.base.errors import CaptionerError, SettingsError, examples
 from extract.base.paths import PathLike
-
-__all__ = ["ScoredResults", "score_results"]
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +45,7 @@ def score_results(
     timeout: float | None = None,
     image_column: str | None = None,
     caption_column: str | None = None,
+    results_column: str | None = None,
     language: str = ENGLISH,
     features: PathLike | None = None,
 ) -> ScoredResults:
@@ -54,14 +53,15 @@ def score_results(
 
     Without `split`, it is the one that all those images are in, if there is one. Images of the
     split that have no result are reported in a warning. Results for unknown images are an error.
-    `features` is a store of the images, for a metric that looks at them.
+    `features` is a store of the images, for a metric that looks at them. `results_column`
+    picks one system's captions from a table of several.
     """
     check_metrics(metrics, language)
     need_references = any(map(needs_references, metrics))
     if captions is None and (need_references or split):
         raise SettingsError("give the references with --captions")
     results, frequencies = Path(results), Path(frequencies) if frequencies else None
-    listed = read_for(metrics, results)
+    listed = read_for(metrics, results, results_column)
     if captions is None:
         source = CaptionFile(results, "results", [replace(i, captions=()) for i in listed])
     elif isinstance(captions, CaptionFile):
@@ -110,12 +110,10 @@ def score_results(
     return ScoredResults(best, references, scores, record)
 
 
-def read_for(metrics: Metrics, results: Path) -> list[CaptionedImage]:
+def read_for(metrics: Metrics, results: Path, column: str | None = None) -> list[CaptionedImage]:
     """Several captions for an image are a fault, unless a metric reads n-best lists."""
     n_best = any(isinstance(metric, Diversity) for metric in further_metrics(metrics))
-    if not (images := read_captioned(results, n_best=n_best)):
-        raise CaptionerError(f"{results}: there are no captions to score")
-    return images
+    return read_results(results, column, n_best)
 
 
 def _match(given: NBest, source: CaptionFile, path: Path) -> NBest:

@@ -25,6 +25,7 @@ from pipelines.commands._shared import PATH, column_options, device_option, echo
     help="For each Java metric.  [default: 600, plus 1 an image]",
 )
 @column_options
+@click.option("--results-column", metavar="NAME", help="Which column of RESULTS to score.")
 @json_option
 def command(
     results: Path,

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from pathlib import PurePosixPath
+from pathlib import PureWindowsPath
 
 from captioner.data.caption_files.cells import EntryError
 from captioner.data.caption_files.collector import Collector
@@ -15,10 +14,12 @@ KEY = "(key)"  # The column that a reader adds for the key under which it found 
 
 # Headings are matched in lower case, without spaces or punctuation. Earlier patterns win.
 _IMAGE = "(image|img|photo|picture|pic)"
-_NAME = (f"{_IMAGE}?(file)?path", f"{_IMAGE}?file(name)?|{_IMAGE}name", f"{_IMAGE}s?")
+_PATH = f"{_IMAGE}?(file|full|rel|relative)?path|sourcefile"
+_NAME = (_PATH, f"{_IMAGE}?file(name)?|{_IMAGE}name", f"{_IMAGE}s?")
+_FOLDER = (f"{_IMAGE}?(sub)?(dir|directory|folder)(name|path)?",)
 _URL = (f"{_IMAGE}?url",)
 _ID = ("cocoid", f"{_IMAGE}id")
-_VAGUE_NAME = ("name", "id|key")
+_VAGUE_NAME = ("name", f"{_IMAGE}key", "id|key")
 _SPLIT = ("(data)?split", "subset|partition|set")
 _CAPTION = (rf"{_IMAGE}?captions?(text|str)?\d*",)
 _SYNONYMS = (
@@ -45,25 +46,21 @@ def choose_roles(columns: list[Column], into: Collector, usual: Columns | None =
     usual = usual or Columns()
     captions = choose_captions(columns, into, usual.caption)
     rest = [column for column in columns if column not in captions]
-    ids, folder = _matching(_ID, rest), None
+    ids, splits, folder = _matching(_ID, rest), _matching(_SPLIT, rest), None
     if names := _chosen(columns, into.chosen.image or usual.image, "image"):
         ids = ids if len(ids) == 1 else []
     else:
         names, folder = _images(rest, ids)
+        if len(names) == 1 and not folder and (fuller := _telling_apart(names[0], rest)):
+            names, folder = ([fuller], None) if fuller.kind == "file" else (names, fuller)
     if not (names or ids) and into.needs_images:
         raise _doubt("no column is clearly the image", rest, "image", into)
-    for role, found in (("image", names), ("image", ids), ("split", _matching(_SPLIT, rest))):
+    for role, found in (("image", names), ("image", ids), ("split", splits)):
         if len(found) > 1:
             raise _doubt(f"more than one column could be the {role}", found, role, into)
-    name, image_id, split = (next(iter(f), None) for f in (names, ids, _matching(_SPLIT, rest)))
-    image = name or image_id
-    if (
-        image
-        and image.words > 1
-        and not image.kind
-        and captions[0].kind
-        and not into.chosen.caption
-    ):
+    name, image_id, split = (next(iter(found), None) for found in (names, ids, splits))
+    image, is_named = name or image_id, into.chosen.caption or usual.caption
+    if image and captions[0].kind and not (is_named or image.kind) and image.words > 1:
         raise _doubt("the columns seem to be swapped", [image, *captions], "caption", into)
     flags = [column for column in rest if column.name in REJECTION_FLAGS]
     return Roles(captions, name, image_id, split, folder, flags)
@@ -72,16 +69,8 @@ def choose_roles(columns: list[Column], into: Collector, usual: Columns | None =
 def choose_captions(
     columns: list[Column], into: Collector, usual: str | None = None
 ) -> list[Column]:
-    return _chosen(columns, into.chosen.caption or usual, "caption") or _captions(columns, into)
-
-
-def with_chosen(roles: Roles, columns: list[Column], into: Collector) -> Roles:
-    """A format's usual roles, but for those that the user gave to other columns."""
-    if captions := _chosen(columns, into.chosen.caption, "caption"):
-        roles = replace(roles, captions=captions)
-    if names := _chosen(columns, into.chosen.image, "image"):
-        roles = replace(roles, name=names[0], folder=None)
-    return roles
+    role = "results" if into.results else "caption"
+    return _chosen(columns, into.chosen.caption or usual, role) or _captions(columns, into)
 
 
 def names_an_image(heading: str, *, vaguely: bool = False) -> bool:
@@ -90,7 +79,7 @@ def names_an_image(heading: str, *, vaguely: bool = False) -> bool:
 
 def names_a_caption(heading: str, *, vaguely: bool = False) -> bool:
     exactly = _fits((*_CAPTION, *_SYNONYMS, *_LAST_RESORT, *_PREDICTION), heading)
-    return exactly or (vaguely and bool(_words(heading) & _SAYS_TEXT))
+    return exactly or (vaguely and bool(_words(heading) & {*_SAYS_TEXT, "prompt"}))
 
 
 def same_heading(heading: str, chosen: str) -> bool:
@@ -147,6 +136,8 @@ def _caption_candidates(texts: list[Column], best: Sequence[str]) -> list[Column
         return hinted if outspoken else hinted + titles
     if titles:
         return [column for column in prose if column in titles or column.words > titles[0].words]
+    if len(prose) == 1 and "prompt" in _words(prose[0].name):  # Beside other text it asks for it.
+        return prose
     # Numbers are captions, as of meter readings, only where there are no words to be had.
     return [] if any(c.words > 1 for c in texts) else _matching((*best, *_SYNONYMS), texts)
 
@@ -158,7 +149,7 @@ def _images(columns: list[Column], ids: list[Column]) -> tuple[list[Column], Col
         better = _matching(_NAME, files)
         if names[0] in files or not better or _agree(names[0], better[0]):
             return names, None
-        return better, names[0] if _fits(_NAME[:1], names[0].name) else None
+        return better, names[0] if _fits([_PATH], names[0].name) else None
     labels = ids or _matching(_VAGUE_NAME, [c for c in columns if c.name != KEY])
     labels = labels or [column for column in columns if column.name == KEY]
     if urls := _matching(_URL, columns):
@@ -174,12 +165,22 @@ def _images(columns: list[Column], ids: list[Column]) -> tuple[list[Column], Col
     return [] if ids else labels or files, None
 
 
+def _telling_apart(name: Column, columns: list[Column]) -> Column | None:
+    """A column of folders or of whole paths, by which one file name means several images."""
+    paths = [c for c in columns if c is not name and c.kind == name.kind == "file"]
+    for other in [c for c in paths if _agree(name, c)] + _matching(_FOLDER, columns):
+        pairs = {(str(name.values(record)), str(other.values(record))) for record in name.records}
+        if len(pairs) > len(dict(pairs)):
+            return other
+    return None
+
+
 def _agree(first: Column, second: Column) -> bool:
     """Whether the two columns name the same image in every record."""
 
     def stems(column: Column) -> Iterable[list[str]]:
         for record in column.records:
-            stems = (PurePosixPath(str(value).strip()).stem for value in column.values(record))
+            stems = (PureWindowsPath(str(value).strip()).stem for value in column.values(record))
             yield [re.sub(r"^(COCO_\w+_)?0*", "", stem) for stem in stems]
 
     return all(ours == theirs for ours, theirs in zip(stems(first), stems(second), strict=True))
@@ -208,10 +209,10 @@ def _words(heading: str) -> set[str]:
 def _doubt(cause: str, candidates: list[Column], role: str, into: Collector) -> EntryError:
     if role == "split":
         remedy = "rename one"
-    elif into.results:
-        remedy = f"in a results file, name the right one {role!r}"
+    elif into.results and role == "image":
+        remedy = "in a results file, name the right one 'image'"
     else:
-        remedy = f"choose with --{role}-column"
+        remedy = f"choose with --{'results' if into.results else role}-column"
     return EntryError(f"{cause}: {_listed(candidates)}; {remedy}")
 
 

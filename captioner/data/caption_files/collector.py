@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
@@ -18,17 +18,12 @@ from captioner.data.caption_files.cells import (
     clean_split,
 )
 from captioner.data.caption_files.contents import CaptionedImage, Columns, ImageId, Location, Split
+from captioner.data.caption_files.markup import may_have_markup, without_markup
 from extract.archives import Member
 from extract.base.errors import CaptionerError
 
 logger = logging.getLogger(__name__)
 
-_MARKERS = re.compile(
-    r"^(?:<(?:start|s|sos|bos)>|\[(?:start|cls)\]|startseq\b) ?"
-    r"| ?(?:<(?:end|/s|eos)>|\[(?:end|sep)\]|\bendseq)$",
-    re.IGNORECASE,
-)
-_MARKER_STARTS, _MARKER_ENDS = "<[s", ">]q"
 _UNLISTED = "left out {} caption(s) of images that it does not list, the first for id {}"
 
 
@@ -56,7 +51,7 @@ class Collector:
         self._root, self._members = "", dict[str, Member]()
         self._pictures: dict[object, tuple[str, Location]] = {}
         self._source = path
-        self._images: dict[ImageId, _Image] = {}
+        self.images: dict[ImageId, _Image] = {}
         self._notes: dict[str, list[object]] = defaultdict(list)
 
     @contextmanager
@@ -77,14 +72,14 @@ class Collector:
         if not (has_name or has_id):
             if self.needs_images:
                 raise EntryError("a caption without an image")
-            return self.add_image(None, -1 - len(self._images), split)
+            return self.add_image(None, -1 - len(self.images), split)
         path = clean_name(name if has_name else clean_id(image_id))
         in_split, location = clean_split(split) or self.split, None
         if (self._root or self.folder) and not (path.startswith("/") or "://" in path):
             path, location = self._placed(str(name), path, (in_split, str(image_id)))
         key = clean_id(image_id if has_id else path)
         new = _Image(path, in_split, location)
-        if (known := self._images.setdefault(key, new)) is new:
+        if (known := self.images.setdefault(key, new)) is new:
             return key
         if known.name != new.name:
             raise EntryError(f"the id {key} is given to both {known.name} and {new.name}")
@@ -106,13 +101,13 @@ class Collector:
         return self._pictures.setdefault((member.digest, own_name, labels), placed)
 
     def add_caption(self, image_id: ImageId, caption: object) -> None:
-        if (image := self._images.get(image_id)) is None:
+        if (image := self.images.get(image_id)) is None:
             self.note(_UNLISTED, image_id)
             return
         absent = caption is None or caption != caption  # NaN, which pandas writes into JSON
         text = "" if absent else clean_caption(caption)
-        if text and (text[0] in _MARKER_STARTS or text[-1] in _MARKER_ENDS):
-            text = self._without_markers(text, image)
+        if text and may_have_markup(text) and text != (text := without_markup(text)):
+            self.note("took special tokens or HTML off {} caption(s), the first for {}", image.name)
         if text not in NO_VALUE or (self.results and not absent):
             image.captions.append(text)
         elif self.results:
@@ -126,7 +121,7 @@ class Collector:
         """`add_caption` in one call, for the many that need no care. False leaves it undone."""
         if type(image_id) is not int or type(caption) is not str:
             return False
-        image, text = self._images.get(image_id), caption.strip()
+        image, text = self.images.get(image_id), caption.strip()
         if (
             image is not None
             and len(caption) <= MAX_CAPTION_CHARACTERS
@@ -134,18 +129,11 @@ class Collector:
             and "  " not in text
             and text.isascii()
             and text.isprintable()
-            and text[0] not in _MARKER_STARTS
-            and text[-1] not in _MARKER_ENDS
+            and not may_have_markup(text)
         ):
             image.captions.append(text)
             return True
         return False
-
-    def _without_markers(self, text: str, image: _Image) -> str:
-        bare = _MARKERS.sub("", text)
-        if len(bare) < len(text):
-            self.note("took start and end markers off {} caption(s), the first for {}", image.name)
-        return bare
 
     @contextmanager
     def choosing_within(self, parts: Iterable[str]) -> Iterator[None]:
@@ -158,22 +146,16 @@ class Collector:
         finally:
             self.chosen = chosen
 
-    def assign_splits(self, split_of: Callable[[list[str]], list[Split | None]]) -> None:
-        """Give each image that has no split the one that its name implies, if any."""
-        images = self._images.values()
-        for image, split in zip(images, split_of([image.name for image in images]), strict=True):
-            image.split = image.split or split
-
     def note(self, warning: str, example: object) -> None:
         """One warning for all of a kind, which is filled with their count and the first example."""
         self._notes[warning].append(example)
 
     def finish(self) -> list[CaptionedImage]:
-        if not self._images:
+        if not self.images:
             raise CaptionerError(f"{self._source}: it holds no images or captions")
         for warning, cases in self._notes.items():
             logger.warning("%s: %s", self._source, warning.format(len(cases), cases[0]))
         return [
             CaptionedImage(image.name, image_id, image.split, tuple(image.captions), image.location)
-            for image_id, image in self._images.items()
+            for image_id, image in self.images.items()
         ]

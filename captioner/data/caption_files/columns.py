@@ -79,7 +79,18 @@ class Column:
         """The mean number of words in a value. Names and numbers have none."""
         if not self.sample or self.kind in ("file", "url"):
             return 0
-        return sum(len(re.findall(_WORD, text)) for text in self.sample) / len(self.sample)
+        return sum(map(_count_words, self.sample)) / len(self.sample)
+
+    @cached_property
+    def separator(self) -> str | None:
+        """What joins several sentences in most cells. Some count only under a plural heading."""
+        plural = re.search(r"(?i)(caption|reference|ref|sentence|description)s$", self.name)
+        for separator in (r"\s\|\s|\|\|+|<sep>", r"\|", r"\n", ";")[: None if plural else 1]:
+            cells = (re.split(separator, text) for text in self.sample if text[0] != "[")
+            joined = [p for p in cells if p[1:] and all(_count_words(s) > 2 for s in p if s)]
+            if 2 * len(joined) > len(self.sample):
+                return separator
+        return None
 
 
 def columns_of(records: Sequence[Record]) -> list[Column]:
@@ -88,6 +99,10 @@ def columns_of(records: Sequence[Record]) -> list[Column]:
     parents = {path[:length] for path in paths for length in range(1, len(path))}
     columns = (Column(".".join(path), path, records) for path in paths)
     return [column for column in columns if column.keys not in parents or column.sample]
+
+
+def _count_words(text: str) -> int:
+    return len(re.findall(_WORD, text))
 
 
 def _spread(records: Sequence[Record]) -> Sequence[Record]:

@@ -4,13 +4,11 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
-from captioner.data.caption_files.cells import split_called
 from captioner.data.caption_files.collector import Collector
-from captioner.data.caption_files.contents import Split
 from captioner.data.caption_files.shapes import parquet, read_file, sidecars
+from captioner.data.caption_files.splits import WORD_BREAK, by_folders
 from extract.archives import shards_among
 from extract.archives.members import is_parquet
 from extract.base.errors import CaptionerError, examples
@@ -26,15 +24,19 @@ def read_folder(root: Path, into: Collector) -> str:
     layout, files = _layout(root, names)
     if layout == "sidecars":
         with into.images_in(root):
-            sidecars.read_samples(names, lambda name: read_text(root / name), into)
+            sidecars.read_samples(names, lambda name: read_text(root / name, newlines=False), into)
     else:
-        splits = _splits([[*n.split("/")[:-1], *_words(n.split("/")[-1])] for n in files])
+        paths = (name.split("/") for name in files)
+        splits = by_folders([[*folders, *WORD_BREAK.split(file)] for *folders, file in paths])
         formats = []
         for name, split in zip(counted(files, "Reading"), splits, strict=True):
             into.path, into.split = root / name, split
             formats.append(_read_part(name, layout, into))
         layout = f"{layout} ({', '.join(dict.fromkeys(formats))})"
-    into.assign_splits(lambda names: _splits([name.split("/")[:-1] for name in names]))
+    images = into.images.values()
+    splits = by_folders([image.name.split("/")[:-1] for image in images])
+    for image, split in zip(images, splits, strict=True):
+        image.split = image.split or split
     return layout
 
 
@@ -49,7 +51,7 @@ def _layout(root: Path, names: list[str]) -> tuple[str, list[str]]:
         if rivals := [name for name in files if folders[PurePosixPath(name).parent] > 1]:
             raise CaptionerError(f"{root}: has both {rivals[0]} and {rivals[1]}; name one of them")
         return "metadata", files
-    if files := list(sidecars.pair(names)):
+    if files := list(sidecars.pair(names) or sidecars.pair_apart(names)):
         return "sidecars", files
     if files := shards_among(names):
         return "shards", files
@@ -69,26 +71,6 @@ def _read_part(name: str, layout: str, into: Collector) -> str:
     holds_images = not is_parquet(name) or parquet.holds_images(into.path)
     into.folder = f"{name}/" if holds_images else ""
     return read_file(into.path, into)
-
-
-def _splits(paths: list[list[str]]) -> list[Split | None]:
-    """A word of a longer name counts only if most paths have one: a test_tube is no test."""
-    named = [next(filter(None, map(split_called, path)), None) for path in paths]
-    hinted = [
-        split or next(filter(None, map(_split_within, path)), None)
-        for split, path in zip(named, paths, strict=True)
-    ]
-    return hinted if 2 * hinted.count(None) < len(paths) else named
-
-
-@lru_cache(maxsize=64)
-def _split_within(name: str) -> Split | None:
-    splits = set(filter(None, map(split_called, _words(name))))
-    return splits.pop() if len(splits) == 1 else None
-
-
-def _words(name: str) -> list[str]:
-    return re.split(r"[-_. \d]+", name)
 
 
 def _walk(root: Path) -> Iterator[str]:

@@ -9,8 +9,8 @@ from captioner.data.caption_files.collector import Collector
 from captioner.data.caption_files.contents import CaptionFile, Columns
 from captioner.data.caption_files.folders import caption_files_in, read_folder
 from captioner.data.caption_files.shapes import read_file, webdataset
-from captioner.data.caption_files.shapes.flickr import with_listed_splits
 from captioner.data.caption_files.source import Source
+from captioner.data.caption_files.splits import by_lists
 from extract.base.bulk import collector_paused
 from extract.base.errors import CaptionerError
 from extract.base.paths import PathLike, sha256_of
@@ -38,10 +38,12 @@ def read_source(into: Collector) -> CaptionFile:
             file_format = read_folder(path, into) if path.is_dir() else read_file(path, into)
         except RecursionError as error:
             raise CaptionerError(f"{into.path}: the JSON is nested too deeply") from error
-        images = into.finish()
+    images = into.images.values()
     if not into.results and not any(image.split for image in images):
-        images = with_listed_splits(images, path if path.is_dir() else path.parent)
-    file = CaptionFile(path, file_format, images, into.columns)
+        listed = by_lists(path if path.is_dir() else path.parent)
+        for image in images if listed else ():
+            image.split = listed.get(image.name.rpartition("/")[2])
+    file = CaptionFile(path, file_format, into.finish(), into.columns)
     logger.info("%s", _summary(file))
     return file
 

@@ -166,7 +166,7 @@ def test_flickr8k_lists_beside_the_file_give_the_splits(read, tmp_path):
     (tmp_path / "Flickr_8k.devImages.txt").write_text("é.jpg\r\n\r\n", encoding="utf-16")
     assert [image.split for image in read(CSV).images] == ["val", None]
     (tmp_path / "Flickr_8k.testImages.txt").write_text("é.jpg", encoding="utf-8")
-    with pytest.raises(CaptionerError, match=r"é.jpg is also in Flickr_8k\.devImages"):
+    with pytest.raises(CaptionerError, match=r"line 1: é.jpg is also in the list of val"):
         read(CSV)
     (tmp_path / "Flickr_8k.testImages.txt").write_text("a.jpg\nnan\n")
     with pytest.raises(CaptionerError, match=r"testImages\.txt, line 2: the image's name is 'nan'"):

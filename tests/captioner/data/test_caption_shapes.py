@@ -264,10 +264,11 @@ def test_placeholders_are_no_captions(read, caplog):
     assert "3 placeholder(s) for a caption, the first '#N/A'" in caplog.text
 
 
-@pytest.mark.parametrize("header", ["image,caption,note", "image,caption,,"])
-def test_a_caption_that_may_be_cut_is_reported(read, caplog, header):
-    read(f"{header}\na.jpg,A cat, asleep,\n")
-    assert "1 row(s) have a cell that no heading names, the first on line 2" in caplog.text
+def test_an_unquoted_comma_never_cuts_a_caption(read):
+    assert contents(read("image,caption,,\na.jpg,A cat, asleep,\n")) == [("a.jpg", (CAT,))]
+    assert contents(read("image,caption,,\na.jpg,A big dog,checked,\n")) == [("a.jpg", (DOG,))]
+    with pytest.raises(CaptionerError, match="line 2: 4 cells where 3"):
+        read("image,caption,note\na.jpg,A cat, asleep,\n")
 
 
 def test_it_says_what_it_took(read, caplog):

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from captioner.data.caption_files.collector import Collector
 from captioner.data.caption_files.shapes import (
-    flickr,
     json_records,
     keyed_lines,
     parquet,
@@ -16,7 +15,7 @@ from captioner.data.caption_files.source import Reader, Source
 
 READERS: tuple[Reader, ...] = (
     *(parquet, workbook, webdataset),  # told by their first bytes
-    *(json_records, flickr, keyed_lines, tables),  # text
+    *(json_records, keyed_lines, tables),  # text
 )
 
 

@@ -1,19 +1,15 @@
 """COCO's and Karpathy's JSON."""
 
+from functools import partial
 from typing import Any
 
 from captioner.data.caption_files.cells import EntryError, clean_id, clean_name
-from captioner.data.caption_files.choosing import choose_captions, names_a_caption, with_chosen
+from captioner.data.caption_files.choosing import choose_captions, choose_roles, names_a_caption
 from captioner.data.caption_files.collector import Collector
-from captioner.data.caption_files.columns import (
-    Column,
-    Record,
-    columns_of,
-    is_rejected,
-)
+from captioner.data.caption_files.columns import Column, Record, columns_of, is_rejected
 from captioner.data.caption_files.contents import Columns
-from captioner.data.caption_files.records import each_record
-from captioner.data.caption_files.roles import REJECTED, Roles, only_value
+from captioner.data.caption_files.records import each_record, read_records
+from captioner.data.caption_files.roles import REJECTED
 from extract.base.errors import CaptionerError
 
 
@@ -33,33 +29,25 @@ def is_coco(document: Record, chosen: Columns) -> bool:
 
 def read_karpathy(document: Record, into: Collector) -> str:
     images = document["images"]
+    if into.chosen != Columns():  # Its `imgid` only numbers the rows.
+        each_record(enumerate(images, 1), "image", into, lambda image: image.pop("imgid", None))
+        raw = Columns(caption="sentences.raw" if "raw" in _first(images[0], "sentences") else None)
+        read_records(list(enumerate(images, 1)), "image", into, partial(choose_roles, usual=raw))
+        return "karpathy"
     usual = {"folder": "filepath", "image": "filename", "id": "cocoid", "split": "split"}
     into.columns |= {role: key for role, key in usual.items() if key in images[0]}
+    into.columns["caption"] = "sentences"
 
     def add(image: Record) -> None:
         name = clean_name(image.get("filename") or image["file_name"])
         if folder := image.get("filepath"):
             name = f"{clean_name(folder).rstrip('/')}/{name}"
-        key = into.add_image(
-            only_value(roles.name, image) if roles.name else name,
-            image.get("cocoid"),
-            image.get("split"),
-        )
+        key = into.add_image(name, image.get("cocoid"), image.get("split"))
         if not isinstance(image["sentences"], list):
             raise EntryError("'sentences' is not a list")
-        texts = roles.captions[0].values(image) if roles.captions else None
-        for text in map(_karpathy_text, image["sentences"]) if texts is None else texts or [None]:
-            into.add_caption(key, text)
+        for sentence in image["sentences"]:
+            into.add_caption(key, _karpathy_text(sentence))
 
-    try:
-        is_chosen = into.chosen != Columns()
-        roles = with_chosen(Roles([]), _columns(images) if is_chosen else [], into)
-    except EntryError as error:
-        raise error.at(into.path, "images") from error
-    into.columns["caption"] = into.chosen.caption or "sentences"
-    if roles.name:
-        into.columns["image"] = roles.name.name
-        into.columns.pop("folder", None)
     each_record(enumerate(images, 1), "image", into, add)
     return "karpathy"
 
@@ -135,7 +123,7 @@ def _caption_columns(annotations: list[Any], into: Collector) -> list[Column]:
             return []
         if "category_id" in first:
             raise EntryError("it describes an object; COCO's captions are in captions_*.json")
-    return choose_captions(_columns(annotations), into)
+    return choose_captions(columns_of([a for a in annotations if isinstance(a, dict)]), into)
 
 
 def read_results(entries: list[tuple[int, Any]], kind: str, into: Collector) -> None:
@@ -150,10 +138,6 @@ def read_results(entries: list[tuple[int, Any]], kind: str, into: Collector) -> 
 
 def is_result(entry: object) -> bool:
     return isinstance(entry, dict) and "image_id" in entry and isinstance(entry.get("caption"), str)
-
-
-def _columns(records: list[Any]) -> list[Column]:
-    return columns_of([record for record in records if isinstance(record, dict)])
 
 
 def _first(document: Record, key: str) -> Record:

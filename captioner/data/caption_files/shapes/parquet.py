@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from captioner.data.caption_files.records import read_records
 from captioner.data.caption_files.roles import Roles, only_value
 from captioner.data.caption_files.source import Source
 from extract.archives import parquet
+from extract.base.paths import is_image_name
 from extract.base.progress import counted
 
 
@@ -31,18 +33,19 @@ def read(source: Source, into: Collector) -> str:
         task, total = f"Reading {source.path.name}", file.metadata.num_rows
         records = list(counted(parquet.rows(file, wanted), task, total, "rows"))
         pictures = parquet.picture_columns(file)
+        downloaded = any(parquet.is_binary(c) and is_image_name(f".{c.path}") for c in file.schema)
     members = [] if into.chosen.image or into.results else parquet.scan(source.path)
-    if not any(members):
+    if not any(members) and (into.chosen.image or into.results or not downloaded):
         read_records(list(enumerate(records, 1)), "row", into)
         return "parquet"
     numbered: list[tuple[int, Record]] = []
-    for number, (record, member) in enumerate(zip(records, members, strict=True), 1):
+    for number, (record, member) in enumerate(zip_longest(records, members), 1):
         if member:
             numbered.append((number, record | {pictures[0]: member.name}))
         else:
             into.note("left out {} row(s) that hold no picture, the first is row {}", number)
     with into.images_in(source.path, filter(None, members)):
-        read_records(numbered, "row", into, partial(_choose, pictures[0]))
+        read_records(numbered, "row", into, partial(_choose, *pictures))
     return "parquet"
 
 

@@ -19,6 +19,9 @@ from extract.base.text_files import parse_json
 SIDECAR = re.compile(r".*\.(?i:txt|text|caption|json)")
 
 _IMAGE = re.compile(rf"(.*){IMAGE_SUFFIX}")
+_FIELD = re.compile(r"\.(?=[A-Za-z_.]+\d?$)")  # not the dot of scan.12.jpg
+_PARAGRAPHS = re.compile(r"\n\s*\n")
+_SEVERAL = "took {} for a caption in {{}} file(s), such as {{}}"
 _NAME = "(file)"
 
 
@@ -36,12 +39,35 @@ def pair(names: Sequence[str]) -> dict[str, tuple[list[str], str]]:
     return pairs
 
 
+def pair_apart(names: Sequence[str]) -> dict[str, tuple[list[str], str]]:
+    """The same for `text/a.txt` and `images/a.jpg`, or WebDataset's `a.txt` and `a.image.jpg`."""
+    images = defaultdict(list)
+    for image in filter(_IMAGE.fullmatch, names):
+        images[_FIELD.split(image.rpartition("/")[2])[0]].append(image)
+    pairs = {}
+    for name in filter(SIDECAR.fullmatch, names):
+        *folders, file = name.split("/")
+        key, field = _FIELD.split(file, maxsplit=1)
+        if apart := {i: [f for f in folders if f not in i.split("/")] for i in images[key]}:
+            nearest = min(apart.values(), key=len)
+            closest = [image for image, others in apart.items() if len(others) == len(nearest)]
+            pairs[name] = closest, ".".join([*nearest[:1], field.lower()])
+    return pairs
+
+
 def read_samples(names: Sequence[str], text_of: Callable[[str], str], into: Collector) -> None:
-    pairs = pair(names)
+    """`--image-column` may give the ending of the images' names, such as `image.jpg`."""
+    if _IMAGE.fullmatch(ending := f".{into.chosen.image}"):
+        names = [name for name in names if name.endswith(ending) or not _IMAGE.fullmatch(name)]
+    heading = ending[1:] if _IMAGE.fullmatch(ending) else _NAME
+    pairs = pair(names) or pair_apart(names)
     samples: dict[str, dict[str, str]] = {name: {} for name in filter(_IMAGE.fullmatch, names)}
     for name, (images, field) in pairs.items():
         if len(images) > 1:
-            raise CaptionerError(f"{into.path}: {name} could be for {' or '.join(images)}")
+            raise CaptionerError(
+                f"{into.path}: {name} could be for {' or '.join(images[:3])}; "
+                "--image-column takes the ending of the right names, such as png"
+            )
         if (other := samples[images[0]].setdefault(field, name)) != name:
             raise CaptionerError(f"{into.path}: {images[0]} has both {other} and {name}")
     for name in names:
@@ -50,7 +76,7 @@ def read_samples(names: Sequence[str], text_of: Callable[[str], str], into: Coll
         elif name.endswith((".txt", ".caption")) and name not in pairs:
             into.note("left out {} text file(s) with no image beside them, such as {}", name)
     records = [
-        (image, {_NAME: image, **_fields(files, text_of, into)})
+        (image, {heading: image, **_fields(files, text_of, into)})
         for image, files in counted(samples.items(), "Reading captions", unit="images")
         if files
     ]
@@ -65,9 +91,14 @@ def _fields(files: dict[str, str], text_of: Callable[[str], str], into: Collecto
         if field not in plain:
             fields[field] = parse_json(text_of(name), Path(into.path, name))
             continue
-        fields[field] = [line for line in text_of(name).split("\n") if line.strip()] or ""
-        if len(fields[field]) > 1:
-            into.note("took each line for a caption in {} file(s) of several, such as {}", name)
+        text, chosen = text_of(name).strip(), into.chosen.caption
+        lines = [line for line in re.split("[\r\n]", text) if line.strip()]
+        if chosen in (f"{field}.whole", f"{field}.lines"):
+            field, is_whole = chosen, chosen.endswith("whole")
+        elif (is_whole := _PARAGRAPHS.search(text) is not None) or lines[1:]:
+            how, other = ("all paragraphs", "lines") if is_whole else ("each line", "whole")
+            into.note(_SEVERAL.format(how), f"{name}; or give --caption-column {field}.{other}")
+        fields[field] = text if is_whole else lines
     return fields
 
 

@@ -1,25 +1,23 @@
 """CSV, TSV and their relatives, as spreadsheets, scripts and people write them."""
 
 import re
-from collections.abc import Iterator
 
 from captioner.data.caption_files.cells import CAPTION_NUMBER, IMAGE_SUFFIX, EntryError, kind_of
-from captioner.data.caption_files.choosing import choose_roles, with_chosen
+from captioner.data.caption_files.choosing import choose_roles
 from captioner.data.caption_files.collector import Collector
 from captioner.data.caption_files.columns import Column
 from captioner.data.caption_files.contents import Columns
-from captioner.data.caption_files.roles import Roles
 from captioner.data.caption_files.shapes.headers import Layout, find_layout
-from captioner.data.caption_files.shapes.rows import cells_of_line, row_at
+from captioner.data.caption_files.shapes.rows import row_at
 from captioner.data.caption_files.source import Source
 from extract.base.errors import CaptionerError
+from extract.base.safe_text import from_spreadsheet
 
 _DELIMITERS = "\t,;|"
 _SEP_LINE = re.compile(r'"?sep=(.)', re.IGNORECASE)
 _NUMBER_THEN_CAPTION = re.compile(r"(\d+)\s+(\S.*)")
 _NAMES_A_FILE = re.compile(rf"\S{IMAGE_SUFFIX}\b")
 _NUMBERED_STEM = re.compile(rf"([^\s#]+){CAPTION_NUMBER}")
-_GUARDED_FORMULA = re.compile(r"^'(?= *[-=+@])")
 
 
 def recognises(source: Source) -> bool:
@@ -37,14 +35,6 @@ def read(source: Source, into: Collector) -> str:
     return "tsv" if layout.delimiter == "\t" else "csv"
 
 
-def read_pairs(text: str, into: Collector) -> None:
-    """Lines of an image, a tab and a caption."""
-    lines = text.split("\n")
-    first = cells_of_line(next(line for line in lines if line.strip()), "\t")
-    caption = 2 if len(first) > 2 and first[1].isdigit() else 1
-    read_table(lines, Layout("\t", 0, None, (0, caption)), into)
-
-
 def no_header(lines: list[str], into: Collector) -> CaptionerError:
     first = next((line for line in lines if line.strip()), "")
     advice = "" if into.results else ", or choose with --image-column and --caption-column"
@@ -55,46 +45,34 @@ def no_header(lines: list[str], into: Collector) -> CaptionerError:
 
 
 def read_table(lines: list[str], layout: Layout, into: Collector, place: str = "line") -> None:
-    number = max(layout.first_row, 1)
+    rows: dict[int, list[str]] = {}  # by line number: those neither blank nor the header again
+    number = layout.first_row + 1
     try:
-        rows = list(_rows(lines, layout, into, place))
+        while number <= len(lines):
+            cells, line_count = row_at(lines, number - 1, layout.delimiter)
+            if any(stripped := [cell.strip() for cell in cells]) and stripped != layout.headings:
+                rows[number] = cells
+            number += line_count
         if not rows:
             return
-        table = _Table(layout, [cells for _, cells in rows], into)
-        for number, cells in rows:
-            table.roles.collect(dict(enumerate(table.fitted(cells, number))), into)
+        number = max(layout.first_row, 1)
+        table = _Table(layout, list(rows.values()), into)
+        for number in rows:
+            table.roles.collect(dict(enumerate(table.fitted(rows[number]))), into)
+        for number, line in enumerate([] if layout.headings else lines[: layout.first_row], 1):  # noqa: B007
+            if _NAMES_A_FILE.search(line) or line.count('"') % 2:  # A title does neither.
+                raise EntryError(f"unlike the rows below: {line[:60]!r}")
+            if line.strip(f' "{layout.delimiter}'):
+                into.note("took {} line(s) for a title or header, beginning {}", repr(line[:60]))
     except EntryError as error:
         raise error.at(into.path, f"{place} {number}") from error
-    for number, line in enumerate([] if layout.headings else lines[: layout.first_row], 1):
-        if _NAMES_A_FILE.search(line) or line.count('"') % 2:  # A title does neither.
-            raise EntryError(f"unlike the rows below: {line[:60]!r}").at(
-                into.path, f"{place} {number}"
-            )
-        if line.strip(f' "{layout.delimiter}'):
-            into.note("took {} line(s) for a title or header, beginning {}", repr(line[:60]))
-
-
-def _rows(
-    lines: list[str], layout: Layout, into: Collector, place: str
-) -> Iterator[tuple[int, list[str]]]:
-    """The line number and cells of each row that is neither blank nor the header again."""
-    index = layout.first_row
-    while index < len(lines):
-        try:
-            cells, line_count = row_at(lines, index, layout.delimiter)
-        except EntryError as error:
-            raise error.at(into.path, f"{place} {index + 1}") from error
-        stripped = [cell.strip() for cell in cells]
-        if any(stripped) and stripped != layout.headings:
-            yield index + 1, cells
-        index += line_count
 
 
 class _Table:
     """The roles of a table's columns, and what may be mended in a row of another width."""
 
     def __init__(self, layout: Layout, rows: list[list[str]], into: Collector) -> None:
-        self._layout, self._into = layout, into
+        self._layout = layout
         if layout.headings:
             self._width = len(layout.headings)
         else:
@@ -106,45 +84,40 @@ class _Table:
             Column(heading or f"column {at + 1}", (at,), records)
             for at, heading in enumerate(headings)
         ]
-        if layout.headings:
-            self.roles = choose_roles(columns, into)
-        else:
-            image, caption = (columns[at] for at in layout.places)
-            self.roles = with_chosen(Roles([caption], image), columns, into)
+        usual = None if layout.headings else Columns(*(str(at + 1) for at in layout.places))
+        self.roles = choose_roles(columns, into, usual)
         self.roles.announce(into)
         self._captions = [int(column.keys[0]) for column in self.roles.captions]
         self._images = [int(c.keys[0]) for c in (self.roles.name, self.roles.image_id) if c]
         self._ends_with_caption = self._captions == [self._width - 1]
-        after = self._captions[-1] + 1  # where the rest of a cut caption would be
-        self._unnamed = after if headings[after:][:1] == [""] else None
-        self._all_as_wide = len(set(map(len, rows))) == 1
+        self._unnamed = headings[self._captions[-1] + 1 :][:1] == [""]
+        self._ragged = len(set(map(len, rows))) > 1
 
-    def fitted(self, cells: list[str], number: int) -> list[str]:
+    def fitted(self, cells: list[str]) -> list[str]:
         """One value for each column."""
+        at = self._captions[-1]
+        while self._unnamed and self._spills(cells):
+            cells = [*cells[:at], self._layout.delimiter.join(cells[at : at + 2]), *cells[at + 2 :]]
         if len(cells) != self._width:
-            cells = self._narrowed(cells, number)
+            cells = self._narrowed(cells)
             cells = self._widened(cells) if len(cells) < self._width else cells
-        cells = [cell.strip() for cell in cells]
-        if self._layout.headings is None:
-            if numbered := _NUMBERED_STEM.fullmatch(cells[self._images[0]]):
-                cells[self._images[0]] = numbered[1]
-        elif self._unnamed and cells[self._unnamed]:
-            self._warn_of_cut(number)
-        # Our CSV output guards a cell that a spreadsheet would run.
-        for at in range(len(cells)) if self._into.results else self._images:
-            cells[at] = _GUARDED_FORMULA.sub("", cells[at])
+        cells = [from_spreadsheet(cell.strip()) for cell in cells]
+        if not self._layout.headings and (stem := _NUMBERED_STEM.fullmatch(cells[self._images[0]])):
+            cells[self._images[0]] = stem[1]
         return cells
 
-    def _narrowed(self, cells: list[str], number: int) -> list[str]:
+    def _spills(self, cells: list[str]) -> bool:
+        """Whether the caption runs on into the next cell. In prose, a space follows each comma."""
+        caption, following, *_ = *cells[self._captions[-1] :], "", ""
+        return following.startswith(" ") and not caption.startswith(" ")
+
+    def _narrowed(self, cells: list[str]) -> list[str]:
         width, delimiter, count = self._width, self._layout.delimiter, len(cells)
         while len(cells) > width and not cells[-1].strip():
             cells = cells[:-1]
         # An empty cell too many may have been pushed out by a delimiter within the caption.
         may_be_cut = count > width and any(c.strip() for c in cells[self._captions[0] + 1 :])
-        if len(cells) <= width and not may_be_cut:
-            return cells
-        if len(cells) <= width and self._all_as_wide:
-            self._warn_of_cut(number)
+        if len(cells) <= width and not (may_be_cut and (self._spills(cells) or self._ragged)):
             return cells
         may_join = self._ends_with_caption and self._layout.headings and delimiter != "\t"
         if not may_join or any(kind_of(cell) == "file" for cell in cells[width - 1 :]):
@@ -165,10 +138,3 @@ class _Table:
                 f"{self._layout.delimiter.join(cells)[:60]!r}"
             )
         return cells + [""] * (self._width - len(cells))
-
-    def _warn_of_cut(self, number: int) -> None:
-        self._into.note(
-            "{} row(s) have a cell that no heading names, the first on line {}; a caption that "
-            "holds the delimiter is cut there unless it is quoted",
-            number,
-        )

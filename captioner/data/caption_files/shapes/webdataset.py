@@ -5,7 +5,7 @@ import tarfile
 from pathlib import Path
 
 from captioner.data.caption_files.collector import Collector
-from captioner.data.caption_files.shapes.sidecars import SIDECAR, pair, read_samples
+from captioner.data.caption_files.shapes.sidecars import SIDECAR, pair, pair_apart, read_samples
 from captioner.data.caption_files.source import Source
 from extract.archives import Member, tars
 from extract.base.errors import CaptionerError
@@ -19,12 +19,16 @@ def recognises(source: Source) -> bool:
             return tarfile.is_tarfile(source.path)
         except EOFError:
             return True  # to be called damaged
-    return source.head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in source.head[:257]
+    is_tar = source.head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in source.head[:257]
+    return is_tar or source.head == bytes(tarfile.BLOCKSIZE)  # one that is empty
 
 
 def read(source: Source, into: Collector) -> str:
     members, sidecars = _scan(source.path)
-    if not pair(list(members)):
+    if not members:
+        into.note("found nothing in {} shard(s), such as {}", source.path.name)
+        return "webdataset"
+    if not (pair(list(members)) or pair_apart(list(members))):
         raise CaptionerError(f"{source.path}: holds no image with a .txt or .json of the same stem")
 
     def text_of(name: str) -> str:
