@@ -15,16 +15,15 @@ _MARKERS = re.compile(
 _INLINE = r"(?:a|b|i|u|em|strong|span|font|su[bp])\b"
 _IS_HTML = re.compile(rf"</(?:{_INLINE}|p|div|li|td|h\d)>|<(?:p|br)\b[^<>]*>", re.IGNORECASE)
 _TAG = re.compile(rf"(</?{_INLINE}[^<>]*>)|<style.*?</style>|<[/!a-z][^<>]*>", re.IGNORECASE)
-_ENTITY = re.compile(r"&#?\w{2,8};")
 
 
 def may_have_markup(text: str) -> bool:
-    return "<" in text or "&" in text or text[0] in "[s" or text[-1] in "]q"
+    return "<" in text or text[0] in "[s" or text[-1] in "]q"
 
 
 def without_markup(text: str) -> str:
     """`<unk>` stays, since it stands for a word."""
     text = _MARKERS.sub(" ", text)
     if _IS_HTML.search(text):
-        text = _TAG.sub(lambda tag: "" if tag[1] else " ", text)
-    return " ".join(_ENTITY.sub(lambda entity: html.unescape(entity[0]), text).split())
+        text = html.unescape(_TAG.sub(lambda tag: "" if tag[1] else " ", text))
+    return " ".join(text.split())

@@ -93,7 +93,6 @@ def test_captions_that_stay_as_they_are(table, caption):
         "<|im_start|>user\nWhat is it?<|im_end|>\n<|im_start|>assistant\nTom's dog runs<|im_end|>",
         '<style>p {}</style><p class="a"><b>Tom</b>&#39;s&nbsp;dog</p><ul><li>runs</li></ul>',
         "Tom's dog<br/>runs",
-        "Tom&#x27;s dog runs",
     ],
 )
 def test_special_tokens_and_html_are_no_words(table, tmp_path, caption):
