@@ -72,7 +72,7 @@ def server():
 
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(HERE / "fixtures", tmp_path / "work"))
+    monkeypatch.chdir(shutil.copytree(HERE / "c25822f" / "fixtures", tmp_path / "work"))
     monkeypatch.setattr("pipelines.demo.flow.draw_scene", lambda _: pytest.fail("the demo began"))
 
 

@@ -1,138 +1,148 @@
-"""What the pins measure, through the public API alone.
+"""What the pins measure, through the manual's Python API and the command line alone.
 
-Each function works in a copy of `fixtures/`, which is the current folder. `write_fixtures.py`
-calls them on the release, and the tests call them on today's code.
+Each function works in a copy of a release's `fixtures`, which is the current folder, and returns
+plain data. `write_release.py` calls them on the release, and the tests call them on today's code.
 """
 
 import json
-import os
+import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from click.testing import CliRunner
 from safetensors import safe_open
 
-import pipelines
-from pipelines.commands import main
-from tests.released.surface import PACKAGES, key_paths
+import captioner
+from cli import main
 
 HERE = Path(__file__).parent
-
-COMMANDS = [
-    "extract images --out new --views grid --workers 0 --device cpu"
-    " --set grid.backbone=test_resnet --set grid.weights=random --set grid.size=64",
-    "import published.h5 --out new-import",
-    "export imported --format npz --out exported",
-    "verify imported",
-    "inspect extracted",
-    "inspect runs/photos",
-    "inspect captions.jsonl",
-    "inspect imported --list",
-    "inspect captions.jsonl --list",
-    "train --features imported --captions captions.jsonl --out new-run --model updown --size small"
-    " --device cpu --set xe.epochs=1 --set model.width=8",
-    "evaluate --run runs/lbpf --device cpu --out results.json --per-image per-image.json",
-    "frequencies captions.jsonl --out new-frequencies.json",
-    "score results.json --captions captions.jsonl --split val --frequencies frequencies.json",
-    "compare runs/updown runs/lbpf --samples 100 --device cpu",
-    "sweep --run runs/lbpf decode.lookahead=0,0.5 --device cpu",
-    "caption images/000.png --run runs/photos --device cpu --n-best 2",
-    "caption images/000.png --run runs/photos --device cpu --format jsonl",
-    "caption images/000.png --run runs/photos --device cpu --format coco",
-    "report --run runs/photos --device cpu",
-]
-WRITTEN = ["results.json", "results.scores.json", "per-image.json", "new-frequencies.json"]
+ARRAYS = ("features", "pooled", "boxes", "scores", "class_ids")
 
 
-def run_json(command):
-    """What a command prints: one JSON value, or the first of its JSON lines."""
-    own_format = "--list" in command or (command.startswith("caption") and "--format" in command)
-    arguments = command.split() + ([] if own_format else ["--json"])
-    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+def enter_copy(release, folder, change_directory):
+    """Work in a new copy of a release's fixtures, with the manual's programs beside them."""
+    change_directory(shutil.copytree(HERE / release / "fixtures", folder))
+    copy_programs()
+
+
+def copy_programs():
+    for path in (HERE / "manual").iterdir():
+        shutil.copy(path, path.name.removesuffix(".txt"))
+
+
+def close_to(expected, tolerance):
+    """Equal to the JSON value, bar the rounding of its floats."""
+    if isinstance(expected, dict):
+        return {key: close_to(value, tolerance) for key, value in expected.items()}
+    if isinstance(expected, list):
+        return [close_to(value, tolerance) for value in expected]
+    if isinstance(expected, float):
+        return pytest.approx(expected, rel=tolerance, abs=tolerance / 10)
+    return expected
+
+
+def printed(command):
+    """The JSON values that a command prints."""
+    result = CliRunner().invoke(main, shlex.split(command), catch_exceptions=False)
     assert result.exit_code == 0, result.output
-    return json.JSONDecoder().raw_decode(result.stdout)[0]
+    values, left = [], result.stdout.strip()
+    while left:
+        value, end = json.JSONDecoder().raw_decode(left)
+        values.append(value)
+        left = left[end:].strip()
+    return values
 
 
-def json_keys():
-    printed = {command: run_json(command) for command in COMMANDS}
-    written = {name: json.loads(Path(name).read_text()) for name in WRITTEN}
-    return {name: sorted(key_paths(value)) for name, value in (printed | written).items()}
+def result_of(command):
+    [result] = printed(f"{command} --json")
+    return result
 
 
-def routes():
-    from pipelines.server import create_app
-
-    app = create_app(pipelines.Captioner.load("runs/photos", device="cpu"))
-    api = app.openapi()
-    found = {f"{method} {route.path}" for route in app.routes for method in route.methods}
-    for path, methods in api["paths"].items():
-        for operation in methods.values():
-            found |= {f"{path}?{given['name']}" for given in operation.get("parameters", [])}
-            found |= {f"{path} answers {status}" for status in operation["responses"]}
-    for name, schema in api["components"]["schemas"].items():
-        found |= {f"{name}.{field}" for field in schema.get("properties", [])}
-    return sorted(found)
+def summary(array):
+    """Its shape, and a mean weighted by position."""
+    mean = np.average(array.astype(float).ravel(), weights=1 + np.arange(array.size))
+    return [*array.shape, float(mean)]
 
 
-def records(store):
-    """Each record's size, and for each array its shape and a mean weighted by position."""
+def stores(store):
     found = {}
-    for key, record in pipelines.FeatureStore(store).items():
-        found[key] = {"width": record.width, "height": record.height}
-        for name in ("grid", "regions", "boxes", "scores", "class_ids"):
-            if (array := getattr(record, name)) is not None:
-                mean = np.average(array.astype(float).ravel(), weights=1 + np.arange(array.size))
-                found[key][name] = [*array.shape, float(mean)]
-    return found
+    for key, record in captioner.FeatureStore(store).items():
+        for name, view in record.views.items():
+            arrays = {a: summary(x) for a in ARRAYS if (x := getattr(view, a)) is not None}
+            found[f"{key} {name}"] = {"size": [view.width, view.height], **arrays}
+    return {"records": found, "damage": len(captioner.verify_store(store).damage)}
 
 
-def extend(store, images, views, settings):
-    """Add the new image to those that the store was made from."""
+def extractions(store, images, views, settings):
+    """Add a new image to those that the store was made from."""
     shutil.copy("new.png", images)
     options = {"views": views, "settings": settings, "workers": 0, "device": "cpu"}
-    result = pipelines.extract_features(images, store, **options)
-    return {"extracted": result.extracted, "unchanged": result.unchanged, "records": records(store)}
+    result = captioner.extract_features(images, store, **options)
+    return {"extracted": result.extracted, "unchanged": result.unchanged, **stores(store)}
 
 
-def evaluation(run):
-    result = pipelines.evaluate(run, "test", device="cpu")
+def captions(arguments):
+    return [*map(_caption, printed(f"caption {arguments} --device cpu --format jsonl"))]
+
+
+def _caption(line):
+    found = {key: line[key] for key in ("image", "caption", "direction", "logprob", "confidence")}
+    return found | {
+        "candidates": [[c["caption"], c["logprob"]] for c in line.get("candidates", [])]
+    }
+
+
+def attention(run, settings):
+    model = captioner.Captioner.load(run, device="cpu", settings=settings)
+    caption = model.caption("new.png", attention=True)
+    return {
+        "text": caption.text,
+        "score": caption.score,
+        "words": [*caption.words],
+        "probabilities": [*caption.probabilities],
+        "view": caption.attention.view,
+        "shape": [*caption.attention.shape],
+        "boxes": summary(caption.attention.boxes),
+        "weights": caption.attention.weights.tolist(),
+    }
+
+
+def evaluations(run, **options):
+    result = captioner.evaluate(run, "test", device="cpu", **options)
     return {"captions": dict(result.captions), "scores": dict(result.scores.overall)}
 
 
-def captions(run):
-    captioner = pipelines.Captioner.load(run, device="cpu")
-    found = {}
-    for name in ("images/000.png", "new.png"):
-        caption = captioner.caption(name, attention=True)
-        found[name] = {
-            "text": caption.text,
-            "candidates": [[c.direction, c.text, c.logprob] for c in caption.candidates],
-            "first_word_attention": caption.attention.weights[0, :7].tolist(),
-        }
-    return found
+def seen_images(run, captions):
+    """How many of a test split's images the run has met."""
+    result = captioner.evaluate(run, "test", captions=captions, allow_seen=True, device="cpu")
+    return result.record["seen"]
 
 
-def stored_frequency_scores():
-    printed = run_json(
-        "score released-results.json --captions captions.jsonl --split test"
-        " --frequencies frequencies.json"
-    )
-    return {key: printed[key] for key in ("Bleu_4", "ROUGE_L", "CIDEr")}
+def scores(arguments):
+    found = result_of(f"score {arguments}")
+    return {key: found[key] for key in ("Bleu_4", "ROUGE_L", "CIDEr")}
 
 
-def losses(run):
-    entries = map(json.loads, Path(run, "log.jsonl").read_text().splitlines())
-    return [entry["loss"] for entry in entries if entry["kind"] == "train"]
+def training(out, features="features", captions="captions.jsonl", **options):
+    """Start or resume a run. For each stage, the figures of the steps that this call made."""
+    figures = {}
+
+    def note(event):
+        for name in {"loss", "reward", "CIDEr"} & {*event.values}:
+            figures.setdefault(f"{event.stage} {event.kind} {name}", []).append(event.values[name])
+
+    captioner.train(features, captions, out, device="cpu", callbacks=[note], **options)
+    return dict(sorted(figures.items()))
 
 
-def train(run, options):
-    """Start or resume a run; give the losses of the steps that this call made."""
-    before = len(losses(run)) if Path(run).exists() else 0
-    pipelines.train("imported", "captions.jsonl", run, device="cpu", **options)
-    return losses(run)[before:]
+def curves(**options):
+    return {"figures": training("run", **options), "weights": weight_shapes("run")}
+
+
+def resumptions(run, **options):
+    return {"figures": training(run, **options), **evaluations(run)}
 
 
 def weight_shapes(run):
@@ -140,18 +150,65 @@ def weight_shapes(run):
         return {key: weights.get_slice(key).get_shape() for key in weights.keys()}  # noqa: SIM118
 
 
-def with_the_manuals_model(options):
-    """Drop the manual's two files into a copy of the packages, and train and decode there."""
-    source, tree = Path(pipelines.__file__).parents[1], Path("tree").absolute()
-    for package in PACKAGES:
-        shutil.copytree(source / package, tree / package)
-    shutil.copy(HERE / "manual" / "mine.py.txt", tree / "captioner" / "models" / "mine.py")
-    shutil.copy(HERE / "manual" / "mine.toml", tree / "captioner" / "recipes")
-    program = (
-        "import json; from tests.released.observations import *;"
-        f"print(json.dumps([train('mine', {options!r}), evaluation('mine')]))"
-    )
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tree), str(HERE.parents[1])])}
-    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
-    return json.loads(done.stdout)
+def journals(paths, out, **options):
+    """Repeat a job, and then repeat it with one more image."""
+    found = []
+    for _ in range(2):
+        job = captioner.caption_images(paths, out, device="cpu", **options)
+        written = [[image.name, *image.captions] for image in captioner.read_captions(out).images]
+        sidecars = [[path.name, path.read_text()] for path in sorted(Path(paths).glob("*.txt"))]
+        counts = {"captioned": job.captioned, "unchanged": job.unchanged}
+        found.append({**counts, "written": written, "sidecars": sidecars})
+        shutil.copy("new.png", paths)
+    return found
+
+
+def studies(plan, out, test):
+    def weights():
+        return {p: (p.stat().st_mtime_ns, p.read_bytes()) for p in Path(out).rglob("*.safetensors")}
+
+    before = weights()
+    result = captioner.run_study(plan, out, test=test, jobs=1, device="cpu")
+    return {"trained": weights() != before, "failures": len(result.failures), "rows": result.rows}
+
+
+def json_keys(command, writes=()):
+    """The keys of what a command prints, and of the files that it `writes`."""
+    values = {"printed": printed(command)} | {n: json.loads(Path(n).read_text()) for n in writes}
+    return {name: dict.fromkeys(sorted(_key_paths(value)), 1) for name, value in values.items()}
+
+
+def _key_paths(value, prefix=""):
+    """Every key of a JSON value, as `outer.inner` or `list[].key`."""
+    if isinstance(value, list):
+        return {path for item in value for path in _key_paths(item, f"{prefix}[]")}
+    if not isinstance(value, dict):
+        return set()
+    paths = {f"{prefix}.{key}".lstrip("."): item for key, item in value.items()}
+    return {*paths, *(inner for path, item in paths.items() for inner in _key_paths(item, path))}
+
+
+def routes(run):
+    """The server's routes, with their parameters, statuses and fields."""
+    pytest.importorskip("fastapi")
+    from pipelines.server import Limits, create_app
+
+    app = create_app(captioner.Captioner.load(run, device="cpu"), Limits(queue=8))
+    api = app.openapi()
+
+    def fields(schema, prefix):
+        if reference := schema.get("$ref"):
+            schema = api["components"]["schemas"][reference.rpartition("/")[2]]
+        for inner in [*schema.get("anyOf", []), *filter(None, [schema.get("items")])]:
+            yield from fields(inner, prefix)
+        for name, inner in schema.get("properties", {}).items():
+            yield from [f"{prefix}.{name}", *fields(inner, f"{prefix}.{name}")]
+
+    found = {f"{method} {route.path}" for route in app.routes for method in route.methods}
+    for path, methods in api["paths"].items():
+        for operation in methods.values():
+            found |= {f"{path}?{given['name']}" for given in operation.get("parameters", [])}
+            for status, reply in operation["responses"].items():
+                schema = reply.get("content", {}).get("application/json", {}).get("schema", {})
+                found |= {f"{path} {status}", *fields(schema, f"{path} {status}")}
+    return dict.fromkeys(sorted(found), 1)

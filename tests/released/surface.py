@@ -1,44 +1,49 @@
 """The names, signatures and options that programs rely on, described as plain data."""
 
-import dataclasses
 import importlib
 import inspect
+import typing
 
 import click
 
-from pipelines.commands import main
+from cli import main
 
-PACKAGES = ("captioner", "extract", "pipelines")
 _POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
 def find(name):
-    module, _, attribute = name.partition(":")
-    return getattr(importlib.import_module(module), attribute)
-
-
-def describe(thing):
-    if not callable(thing):
-        return {}
-    if not inspect.isclass(thing):
-        return {"parameters": parameters(thing)} if inspect.isroutine(thing) else {}
-    ours = [base for base in thing.__mro__ if base.__module__.startswith(PACKAGES)]
-    members = {name for base in ours for name in vars(base) if not name.startswith(("_", "model_"))}
-    fields = [f.name for f in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
-    constructed = hasattr(thing, "_fields") or any("__init__" in vars(base) for base in ours)
-    return {
-        "parameters": parameters(thing) if constructed else [],
-        "fields": fields,
-        "members": {name: describe(getattr(thing, name)) for name in sorted(members - {*fields})},
-    }
+    """What `module:Name` or `module:Class.member` names. A field without a value gives None."""
+    module, _, path = name.partition(":")
+    outer, _, member = path.partition(".")
+    found = getattr(importlib.import_module(module), outer)
+    if not member:
+        return found
+    if any(member in inspect.get_annotations(base) for base in found.__mro__):
+        return getattr(found, member, None)
+    return getattr(found, member)
 
 
 def parameters(function):
     """[name, kind, default]. The default is "required", its repr, or "optional" if not plain."""
+    found = []
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            found += _unpacked(parameter.annotation, function)
+        elif parameter.kind is not parameter.VAR_POSITIONAL:
+            found.append([parameter.name, parameter.kind.name, _default(parameter.default)])
+    return found
+
+
+def _unpacked(annotation, function):
+    """The keys of `**options: Unpack[Options]`. Their defaults are in the function's body."""
+    if isinstance(annotation, str):
+        annotation = eval(annotation, inspect.unwrap(function).__globals__)
+    if typing.get_origin(annotation) is not typing.Unpack:
+        return []
+    [options] = typing.get_args(annotation)
     return [
-        [parameter.name, parameter.kind.name, _default(parameter.default)]
-        for parameter in inspect.signature(function).parameters.values()
-        if not parameter.kind.name.startswith("VAR_")
+        [key, "KEYWORD_ONLY", "required" if key in options.__required_keys__ else "None"]
+        for key in options.__annotations__
     ]
 
 
@@ -48,18 +53,13 @@ def _default(value):
     return repr(value) if isinstance(value, str | int | float | tuple | None) else "optional"
 
 
-def breaks(name, was, thing):
-    """Each way in which a use that fitted the description `was` no longer fits `thing`."""
-    if was.get("parameters"):
-        yield from _parameter_breaks(name, was["parameters"], parameters(thing))
-    if was.get("fields"):
-        fields = {field.name for field in dataclasses.fields(thing)}
-        yield from (f"{name}.{field} is gone" for field in was["fields"] if field not in fields)
-    for member, description in was.get("members", {}).items():
-        if hasattr(thing, member):
-            yield from breaks(f"{name}.{member}", description, getattr(thing, member))
-        else:
-            yield f"{name}.{member} is gone"
+def breaks(name, was):
+    """Each way in which a use of `name`, with the parameters that it had, no longer works."""
+    try:
+        thing = find(name)
+    except (ImportError, AttributeError):
+        return [f"{name} is gone"]
+    return [*_parameter_breaks(name, was, parameters(thing))] if was else []
 
 
 def _parameter_breaks(name, was, now):
@@ -71,8 +71,9 @@ def _parameter_breaks(name, was, now):
         new_position, new_kind, new_default = left.pop(parameter)
         if kind in _POSITIONAL and (new_position != position or new_kind not in _POSITIONAL):
             yield f"{name}: {parameter} has moved"
-        # A default may become None, which leaves the choice to the function's body.
-        fits = new_default != "required" if default == "optional" else new_default == default
+        # A default of None leaves the choice to the function's body.
+        is_open = default in ("optional", "None")
+        fits = new_default != "required" if is_open else new_default == default
         if not (fits or default == "required" or new_default == "None"):
             yield f"{name}: {parameter} defaults to {new_default}, not {default}"
     yield from (f"{name}: {p} is new and required" for p in left if left[p][2] == "required")
@@ -84,6 +85,7 @@ def commands():
     found = {}
     for name in main.list_commands(context):
         given = [parameter.to_info_dict() for parameter in main.get_command(context, name).params]
+        given = [info for info in given if not info.get("hidden")]
         arguments = [info for info in given if info["param_type_name"] == "argument"]
         found[name] = {f"argument {n}": _option(info) for n, info in enumerate(arguments)} | {
             spelling: _option(info)
@@ -124,13 +126,3 @@ def command_breaks(was, now):
             ):
                 yield f"{command} {spelling} was {old}, and is {new}"
         yield from (f"{command} {s} is new and required" for s in left if left[s]["required"])
-
-
-def key_paths(value, prefix=""):
-    """Every key of a JSON value, as `outer.inner` or `list[].key`."""
-    if isinstance(value, list):
-        return {path for item in value for path in key_paths(item, f"{prefix}[]")}
-    if not isinstance(value, dict):
-        return set()
-    paths = {f"{prefix}.{key}".lstrip("."): item for key, item in value.items()}
-    return {*paths, *(inner for path, item in paths.items() for inner in key_paths(item, path))}
