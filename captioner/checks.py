@@ -19,7 +19,7 @@ from captioner.models import CaptionModel, Sizes
 from captioner.recipes import Recipe, load_recipe
 from captioner.recipes.settings import CAPTIONS, PretrainingSettings
 from captioner.text.directions import Direction, TokenIds, oriented
-from captioner.text.vocabulary import Vocabulary
+from captioner.text.vocabulary import SpecialIds
 from captioner.training.loss import BatchLoss, MicroBatch, count_terms
 from captioner.training.parameters import check_layer_names, freeze
 from extract.base.paths import PathLike
@@ -28,7 +28,8 @@ from extract.store import ViewInfo, ViewRecord
 
 __all__ = ["ModelCheckError", "check_model"]
 
-_VOCABULARY = 11
+_VOCABULARY = 12
+_SPECIAL = SpecialIds(start=11, end=1, unknown=0)  # Not our codecs', which no model may assume.
 _CAPTIONS: list[list[TokenIds]] = [
     [(2, 3, 4), (5,)],
     [(6, 7, 8, 9, 10, 2)],
@@ -94,7 +95,9 @@ class _Trial:
     def model(self, seed: int = 0) -> CaptionModel:
         """Shaken, so that it has opinions and no branch is shut by starting at zero."""
         torch.manual_seed(seed)
-        model = self._recipe.new_model(Sizes.of(_VOCABULARY, self.views, labels=1))
+        model = self._recipe.new_model(
+            Sizes.of(_VOCABULARY, self.views, labels=1, special=_SPECIAL)
+        )
         saved = model.saved_weights()
         for name, weights in model.named_parameters():
             if name in saved:
@@ -159,7 +162,7 @@ def _forced(
 ) -> Tensor:
     """Log-probabilities [tokens, vocabulary] under teacher forcing."""
     decoder = model.directions[direction]
-    sentences = Sentences.of(captions, Vocabulary.special, direction)
+    sentences = Sentences.of(captions, _SPECIAL, direction)
     return decoder(decoder.prepare(model(features)), sentences).logits.log_softmax(-1)
 
 
@@ -167,9 +170,7 @@ def _batch(
     model: CaptionModel, features: Features, loss: str, images: Sequence[int] = _IMAGES
 ) -> MicroBatch:
     captions = [_CAPTIONS[image] for image in images]
-    sentences = {
-        name: Sentences.of(captions, Vocabulary.special, name) for name in model.directions
-    }
+    sentences = {name: Sentences.of(captions, _SPECIAL, name) for name in model.directions}
     if loss == CAPTIONS:
         return MicroBatch(features, sentences)
     graphs = SceneGraphs.of([_GRAPHS[image] for image in images], _LABELS)
@@ -204,9 +205,9 @@ def _steps_equal_teacher_forcing(trial: _Trial) -> None:
         candidates = generate([model], trial.features(), settings)
         for direction in model.directions:
             found = [[h for h in image if h.direction == direction] for image in candidates]
-            words = [[h.ids for h in image] for image in found]
-            sentences = Sentences.of(words, Vocabulary.special, direction)
-            forced = _forced(model, trial.features(), words, direction)
+            tokens = [[h.ids for h in image] for image in found]
+            sentences = Sentences.of(tokens, _SPECIAL, direction)
+            forced = _forced(model, trial.features(), tokens, direction)
             totals = sentences.sum_by_sentence(forced.gather(1, sentences.targets[:, None])[:, 0])
             _expect(
                 _alike(totals, torch.tensor([h.logprob for image in found for h in image])),
@@ -219,8 +220,8 @@ def _no_later_word_is_seen(trial: _Trial) -> None:
     model, features = trial.model(), trial.features([1])
     for direction in model.directions:
         before, after = (
-            _forced(model, features, [[oriented(words, direction)]], direction)
-            for words in [(2, 3, 4, 5, 6), (2, 3, 4, 9, 9)]
+            _forced(model, features, [[oriented(tokens, direction)]], direction)
+            for tokens in [(2, 3, 4, 5, 6), (2, 3, 4, 9, 9)]
         )
         _expect(_alike(before[:4], after[:4]), "a prediction depends on a later word")
         _expect(not _alike(before[4], after[4]), "a prediction ignores the word before it")
@@ -285,6 +286,8 @@ def _the_state_dict_is_the_model(trial: _Trial) -> None:
 
 def _attention_covers_the_first_view(trial: _Trial) -> None:
     model, features = trial.model(), trial.features()
+    if not model.has_attention:
+        return
     best = [found[0] for found in generate([model], features, DecodeSettings(max_words=3))]
     counts = features[model.views[0]].packing.mask.sum(1).tolist()
     maps = attention_weights(encode([model], features), features, best)

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from captioner.decoding.generation import generate
 from captioner.decoding.search import Search
 from captioner.devices import keep_freed_memory
 from captioner.metrics.cider import CiderD
-from captioner.models import CaptionModel, Sizes, architecture
+from captioner.models import CaptionModel, Sizes
 from captioner.recipes import TrainSettings, load_recipe
 from captioner.text.vocabulary import END, Vocabulary
 from captioner.training.cross_entropy import CrossEntropy
@@ -156,7 +157,7 @@ def _model(setup: Setup, name: str) -> tuple[CaptionModel, TrainSettings]:
     changes |= {"xe.clip_value": 0.1, "scst.clip_value": 0.1}
     settings = with_changes(recipe.settings, changes | ({"model.width": 32} if setup.tiny else {}))
     sizes = Sizes(workload.TOKENS, dict.fromkeys(("grid", "regions"), workload.FEATURE_WIDTH))
-    model = architecture(recipe.architecture).Model(settings.model, sizes)
+    model = replace(recipe, settings=settings).new_model(sizes)
     return model.to(setup.device), settings
 
 

@@ -31,6 +31,11 @@ class Packing:
         dense = len(index) == len(counts) * slots
         return cls(torch.from_numpy(index).to(device, non_blocking=True), len(counts), slots, dense)
 
+    @classmethod
+    def full(cls, groups: int, slots: int, device: torch.device) -> "Packing":
+        """With a row in every slot. It takes no copy from the host."""
+        return cls(torch.arange(groups * slots, device=device), groups, slots, dense=True)
+
     def __len__(self) -> int:
         return len(self.index)
 

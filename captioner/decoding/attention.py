@@ -39,7 +39,8 @@ def attention_weights(
         steps = []
         for tokens in inputs[:, :-1].split(1, dim=1):
             search.advance(tokens, torch.ones_like(tokens, dtype=torch.bool))
-            assert search.attention is not None
+            if search.attention is None:
+                raise CaptionerError("this model gave no attention; set its has_attention to False")
             steps.append(search.attention)
         weights[direction] = torch.stack(steps, 1).float().cpu().numpy()
     found = []

@@ -21,7 +21,7 @@ from captioner.decoding.contexts import map_tensors
 from captioner.decoding.ensemble import Ensemble
 from captioner.decoding.search import Search, checks
 from captioner.decoding.settings import DecodeSettings
-from captioner.models.layers.linear import repeated_calls
+from captioner.models.fast.linear import repeated_calls
 from extract.base.errors import SettingsError
 
 Begin = Callable[[Sequence[Ensemble], DecodeSettings], Search]

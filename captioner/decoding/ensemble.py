@@ -12,9 +12,9 @@ from torch.nn import functional
 from captioner.data.features import Features, View
 from captioner.data.packing import Packing
 from captioner.data.sentences import Sentences
+from captioner.models.fast.launches import aligned, launch_bound
+from captioner.models.fast.linear import one_cast
 from captioner.models.interface import CaptionModel, Decoder, State, StepOptions
-from captioner.models.layers.launches import aligned, full, launch_bound
-from captioner.models.layers.linear import one_cast
 from captioner.text.directions import Direction, TokenIds
 from captioner.text.vocabulary import SpecialIds
 
@@ -110,7 +110,7 @@ class SearchState:
     ) -> None:
         self._members, self._weights, self._options = ensemble.members, ensemble.weights, options
         self.skips_dead = not launch_bound(ensemble.device)
-        self.rows = full(ensemble.images, k, ensemble.device)
+        self.rows = Packing.full(ensemble.images, k, ensemble.device)
         self.states: list[State] = []  # each member's
         self.attention: Tensor | None = None  # [rows, vectors], the first member's
         if not self.skips_dead:

@@ -16,7 +16,7 @@ from captioner.decoding.search import Search
 from captioner.decoding.settings import DecodeSettings
 from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel
-from captioner.models.layers.linear import repeated_calls
+from captioner.models.fast.linear import repeated_calls
 from captioner.text.directions import Direction
 
 

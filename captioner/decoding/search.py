@@ -10,8 +10,8 @@ from torch import Tensor
 from captioner.decoding.ensemble import Ensemble, SearchState
 from captioner.decoding.rules import Rules
 from captioner.decoding.settings import DecodeSettings
+from captioner.models.fast.launches import launch_bound
 from captioner.models.interface import StepOptions
-from captioner.models.layers.launches import launch_bound
 
 _CHECK_INTERVAL = 4  # steps between asking an accelerator whether all is finished
 

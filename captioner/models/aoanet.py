@@ -8,43 +8,31 @@ from torch import Tensor, nn
 
 from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
+from captioner.models import CaptionModel, ModelSettings, Sizes, layers
 from captioner.models.interface import (
-    CaptionModel,
     Count,
-    ModelSettings,
+    Heads,
     Rate,
-    Sizes,
     State,
     StepOptions,
 )
-from captioner.models.layers.attention import AttentionOnAttention, MultiHeadAttention
-from captioner.models.layers.compiling import RowWiseBlock
-from captioner.models.layers.dropout import Dropout
-from captioner.models.layers.embedding import WordEmbedding, WordScores, rectified
-from captioner.models.layers.features import projection
-from captioner.models.layers.lstm_decoder import Context, LstmDecoder
-from captioner.models.layers.recurrent_decoder import Recurrence
-from extract.base.settings import require
+from captioner.models.layers import Context, Recurrence
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(ModelSettings):
     width: Count = 1024
-    heads: Count = 8  # of attention; they must divide the width
+    heads: Heads = 8  # of attention; they must divide the width
     encoder_layers: Count = 6  # over the image
     attention_dropout: Rate = 0.1  # on its weights, and the refiner's residual branches
     gate_dropout: Rate = 0.3  # on the input of the refiner's AoA gate
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.width % self.heads == 0, "heads must divide the width")
 
 
 class Model(CaptionModel):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
         shape = sizes.features[self.views[0]], settings.width
-        self.projection = projection(*shape, settings.dropout, settings.feature_norm)
+        self.projection = layers.projection(*shape, settings.dropout, settings.feature_norm)
         layer = _RefinerLayer(settings)  # As in the authors' code, all start alike.
         self.refiner = nn.Sequential(
             *(copy.deepcopy(layer) for _ in range(settings.encoder_layers))
@@ -58,7 +46,7 @@ class Model(CaptionModel):
         return refined.with_rows(self.norm(refined.rows))
 
 
-class _UnbiasedLayerNorm(nn.LayerNorm, RowWiseBlock):
+class _UnbiasedLayerNorm(nn.LayerNorm, layers.RowWiseBlock):
     """The authors' own: it divides by the unbiased deviation plus 1e-6."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -66,8 +54,8 @@ class _UnbiasedLayerNorm(nn.LayerNorm, RowWiseBlock):
         return (input - mean) / (deviation + 1e-6) * self.weight + self.bias
 
 
-def _attention(settings: Settings) -> MultiHeadAttention:
-    return MultiHeadAttention(
+def _attention(settings: Settings) -> layers.MultiHeadAttention:
+    return layers.MultiHeadAttention(
         settings.width, settings.heads, settings.attention_dropout, project_output=False
     )
 
@@ -77,8 +65,8 @@ class _RefinerLayer(nn.Module):
         super().__init__()
         self.norm = _UnbiasedLayerNorm(settings.width)
         self.attention = _attention(settings)
-        self.gate = AttentionOnAttention(settings.width, settings.gate_dropout)
-        self.dropout = Dropout(settings.attention_dropout)
+        self.gate = layers.AttentionOnAttention(settings.width, settings.gate_dropout)
+        self.dropout = layers.Dropout(settings.attention_dropout)
 
     def forward(self, vectors: Vectors) -> Vectors:
         normed = vectors.with_rows(self.norm(vectors.rows))
@@ -86,28 +74,33 @@ class _RefinerLayer(nn.Module):
         return vectors.with_rows(vectors.rows + self.dropout(self.gate(attended, normed.rows)))
 
 
-class _Decoder(LstmDecoder):
+class _Decoder(layers.LstmDecoder):
+    states = ("hidden", "cell", "gated")
+
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
-        width = settings.width
-        super().__init__(rectified(WordEmbedding(sizes, width), settings.dropout), width)
+        super().__init__(width := settings.width)
+        self.embedding = layers.rectified(layers.WordEmbedding(sizes, width), settings.dropout)
+        self.word_gates = layers.Linear(width, 4 * width)
+        self.recurrent_gates = layers.Linear(2 * width, 4 * width)
+        nn.init.uniform_(self.recurrent_gates.weight, -(width**-0.5), width**-0.5)  # as LSTMCell
         self.norm = _UnbiasedLayerNorm(width)
         self.attention = _attention(settings)
-        self.gate = AttentionOnAttention(width)
-        self.dropout = Dropout(settings.dropout)
-        self.output = WordScores(width, sizes.vocabulary)
+        self.gate = layers.AttentionOnAttention(width)
+        self.dropout = layers.Dropout(settings.dropout)
+        self.output = layers.WordScores(width, sizes.vocabulary)
 
     def prepare(self, memory: Vectors) -> Context:
-        return self.context(self.attention.keys_values(memory), memory.mean())
+        return Context(self.attention.keys_values(memory), memory.mean())
 
-    def start(self, context: Context, rows: Packing) -> State:
-        zeros = context.mean.new_zeros(len(rows), self.width)
-        return dict.fromkeys(["hidden", "cell", "gated"], zeros)
+    def inputs(self, context: Context, tokens: Tensor, images: Tensor) -> Tensor:
+        return self.word_gates(self.embedding(tokens))
 
     def recur(
         self, context: Context, state: State, inputs: Tensor, rows: Packing, options: StepOptions
     ) -> Recurrence:
-        seen = context.mean.index_select(0, rows.group) + self.dropout(state["gated"])
-        hidden, cell = self.lstm(inputs, seen, (state["hidden"], state["cell"]))
+        seen = context.summary.index_select(0, rows.group) + self.dropout(state["gated"])
+        gates = self.recurrent_gates(torch.cat([seen, state["hidden"]], -1))
+        hidden, cell = self.update(inputs, state["cell"], gates)
         query = Vectors(self.norm(hidden), rows)
         gated = self.gate(self.attention(query, context.source), hidden)
         weights = self.attention.weights(query, context.source) if options.attention else None

@@ -13,24 +13,17 @@ from torch.nn import functional
 from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
 from captioner.data.sentences import Sentences
+from captioner.models import CaptionModel, ModelSettings, Sizes, layers
 from captioner.models.interface import (
-    CaptionModel,
     Count,
-    ModelSettings,
     Prediction,
     Rate,
-    Sizes,
     State,
     StepOptions,
     Views,
+    Weight,
 )
-from captioner.models.layers.attentive_lstm import AttentiveLstm, Start
-from captioner.models.layers.dropout import Dropout
-from captioner.models.layers.features import projection
-from captioner.models.layers.linear import Linear
-from captioner.models.layers.lstm import LstmCell
-from captioner.models.layers.recurrent_decoder import Recurrence
-from extract.base.settings import require
+from captioner.models.layers import Context, Recurrence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,12 +31,8 @@ class Settings(ModelSettings):
     views: Views = "grid"
     dropout: Rate = 0.1
     attention_width: Count = 512  # of additive attention's hidden layer
-    reconstruction_weight: float = 0.005  # λ, of the loss for recovering the last state
+    reconstruction_weight: Weight = 0.005  # λ, of the loss for recovering the last state
     project: bool = False  # the features to the width, before anything else
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.reconstruction_weight >= 0, "reconstruction_weight must not be negative")
 
 
 class Model(CaptionModel):
@@ -52,7 +41,9 @@ class Model(CaptionModel):
         width, features = settings.width, sizes.features[self.views[0]]
         self.projection: nn.Module = nn.Identity()
         if settings.project:
-            self.projection = projection(features, width, settings.dropout, settings.feature_norm)
+            self.projection = layers.projection(
+                features, width, settings.dropout, settings.feature_norm
+            )
         self.decoders.append(_Decoder(settings, sizes, width if settings.project else features))
 
     def encode(self, features: Features) -> Vectors:
@@ -63,8 +54,8 @@ class Model(CaptionModel):
 class _Reconstructor(nn.Module):
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
-        self.lstm, self.dropout = LstmCell(width, width), Dropout(dropout)
-        self.output = Linear(width, width)
+        self.lstm, self.dropout = layers.LstmCell(width, width), layers.Dropout(dropout)
+        self.output = layers.Linear(width, width)
 
     def forward(self, present: Tensor, state: State) -> tuple[Tensor, State]:
         """The squared error [rows, 1] of its guess at the past. A first word has no past."""
@@ -79,43 +70,59 @@ class _Reconstructor(nn.Module):
         }
 
 
-class _Decoder(AttentiveLstm):
-    """A context with anything in `more` runs the reconstructor too, which a search never does."""
+class _Decoder(layers.LstmDecoder):
+    """With `more`, a context runs the reconstructor too, which a search never does."""
 
     def __init__(self, settings: Settings, sizes: Sizes, features: int) -> None:
-        width = settings.width
-        super().__init__(sizes, width, features, settings.attention_width, settings.dropout)
+        super().__init__(width := settings.width)
+        self.embedding = layers.WordEmbedding(sizes, width)
+        self.attention = layers.AdditiveAttention(width, settings.attention_width, features)
+        self.from_word = layers.Linear(width, 4 * width)
+        self.from_hidden = layers.Linear(width, 4 * width)
+        self.from_image = layers.Linear(features, 4 * width)
+        self.dropout = layers.Dropout(settings.dropout)
+        self.output = layers.WordScores(width, sizes.vocabulary)
         self._weight = settings.reconstruction_weight
-        self.first_state = Linear(features, width)
+        self.first_state = layers.Linear(features, width)
         self.reconstructor = _Reconstructor(width, settings.dropout)
 
-    def prepare(self, memory: Vectors) -> Start:
+    def prepare(self, memory: Vectors) -> Context:
         first = self.first_state(memory.mean())
-        return Start(self.attention.source(memory), first, first)
+        return Context(self.attention.source(memory), first=(first, first))
 
-    def forward(self, context: Start, sentences: Sentences) -> Prediction:
+    def forward(self, context: Context, sentences: Sentences) -> Prediction:
         """A stage that freezes the reconstructor leaves its loss out."""
         if not (torch.is_grad_enabled() and self.reconstructor.output.weight.requires_grad):
             return super().forward(context, sentences)
-        outputs = self.unroll(context._replace(more=(context.hidden,)), sentences, StepOptions())
+        outputs = self.unroll(context._replace(more=True), sentences, StepOptions())
         return Prediction(self.logits(outputs[:, :-1]), self._weight * outputs[:, -1].sum())
 
     def auxiliary_terms(self, sentences: Sentences) -> int:
         """Tokens, since the paper adds it to a caption's summed cross-entropy."""
         return len(sentences.targets)
 
-    def start(self, context: Start, rows: Packing) -> State:
+    def start(self, context: Context, rows: Packing) -> State:
         state = super().start(context, rows)
         if context.more:
             begun = torch.zeros_like(rows.index, dtype=torch.bool)[:, None]
             state |= {"own_hidden": state["hidden"], "own_cell": state["cell"], "begun": begun}
         return state
 
+    def inputs(self, context: Context, tokens: Tensor, images: Tensor) -> Tensor:
+        return self.from_word(self.embedding(tokens))
+
     def recur(
-        self, context: Start, state: State, inputs: Tensor, rows: Packing, options: StepOptions
+        self, context: Context, state: State, inputs: Tensor, rows: Packing, options: StepOptions
     ) -> Recurrence:
-        new, hidden, weights = super().recur(context, state, inputs, rows, options)
+        attended, weights = self.attention(state["hidden"], context.source, rows)
+        gates = self.from_hidden(state["hidden"]) + self.from_image(attended)
+        hidden, cell = self.update(inputs, state["cell"], gates)
+        hidden = self.dropout(hidden)  # which is both carried on and read out
+        new = {"hidden": hidden, "cell": cell}
         if not context.more:
             return Recurrence(new, hidden, weights)
         error, own = self.reconstructor(hidden, state)
         return Recurrence(new | own, torch.cat([hidden, error], 1), weights)
+
+    def logits(self, output: Tensor) -> Tensor:
+        return self.output(output)

@@ -7,14 +7,13 @@ from torch import Tensor, nn
 
 from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
-from captioner.models.interface import CaptionModel, Count, ModelSettings, Sizes, State, StepOptions
-from captioner.models.layers.attention import AdditiveAttention, AdditiveSource
-from captioner.models.layers.compiling import RowWiseBlock
-from captioner.models.layers.dropout import Dropout
-from captioner.models.layers.embedding import WordEmbedding, WordScores
-from captioner.models.layers.features import projection
-from captioner.models.layers.linear import Linear
-from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder
+from captioner.models import CaptionModel, ModelSettings, Sizes, layers
+from captioner.models.interface import (
+    Count,
+    State,
+    StepOptions,
+)
+from captioner.models.layers import Context, Recurrence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +26,7 @@ class Model(CaptionModel):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
         shape = sizes.features[self.views[0]], settings.width
-        self.projection = projection(*shape, 0, settings.feature_norm, relu=False)
+        self.projection = layers.projection(*shape, 0, settings.feature_norm, relu=False)
         self.decoders.append(_Decoder(settings, sizes))
 
     def encode(self, features: Features) -> Vectors:
@@ -35,7 +34,7 @@ class Model(CaptionModel):
         return vectors.with_rows(self.projection(vectors.rows))
 
 
-class _MaxoutUpdate(RowWiseBlock):
+class _MaxoutUpdate(layers.RowWiseBlock):
     def forward(self, gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
         """`gates` is [rows, 5 x width]: three gates, then the two pieces of the candidate."""
         admit, forget, emit, first, second = gates.chunk(5, -1)
@@ -43,38 +42,30 @@ class _MaxoutUpdate(RowWiseBlock):
         return emit.sigmoid() * cell.tanh(), cell
 
 
-class _Decoder(RecurrentDecoder):
+class _Decoder(layers.LstmDecoder):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
-        super().__init__()
-        width = self.width = settings.width
+        super().__init__(width := settings.width)
         self.everywhere = settings.attend_everywhere
-        self.embedding = WordEmbedding(sizes, width)
-        self.attention = AdditiveAttention(width, settings.attention_width)
-        self.from_word = Linear(width, 5 * width)
-        self.from_hidden = Linear(width, 5 * width, bias=False)
-        self.from_image = Linear(width, (5 if self.everywhere else 2) * width, bias=False)
+        self.embedding = layers.WordEmbedding(sizes, width)
+        self.attention = layers.AdditiveAttention(width, settings.attention_width)
+        self.from_word = layers.Linear(width, 5 * width)
+        self.from_hidden = layers.Linear(width, 5 * width, bias=False)
+        self.from_image = layers.Linear(width, (5 if self.everywhere else 2) * width, bias=False)
         self.update = _MaxoutUpdate()
-        self.dropout = Dropout(settings.dropout)
-        self.output = WordScores((2 if self.everywhere else 1) * width, sizes.vocabulary)
+        self.dropout = layers.Dropout(settings.dropout)
+        self.output = layers.WordScores((2 if self.everywhere else 1) * width, sizes.vocabulary)
 
-    def prepare(self, memory: Vectors) -> AdditiveSource:
-        return self.attention.source(memory)
+    def prepare(self, memory: Vectors) -> Context:
+        zeros = memory.rows.new_zeros(memory.packing.groups, self.width)
+        return Context(self.attention.source(memory), first=(zeros, zeros))
 
-    def start(self, context: AdditiveSource, rows: Packing) -> State:
-        return dict.fromkeys(["hidden", "cell"], context.values.new_zeros(len(rows), self.width))
-
-    def inputs(self, context: AdditiveSource, tokens: Tensor, images: Tensor) -> Tensor:
+    def inputs(self, context: Context, tokens: Tensor, images: Tensor) -> Tensor:
         return self.from_word(self.embedding(tokens))
 
     def recur(
-        self,
-        context: AdditiveSource,
-        state: State,
-        inputs: Tensor,
-        rows: Packing,
-        options: StepOptions,
+        self, context: Context, state: State, inputs: Tensor, rows: Packing, options: StepOptions
     ) -> Recurrence:
-        attended, weights = self.attention(state["hidden"], context, rows)
+        attended, weights = self.attention(state["hidden"], context.source, rows)
         total, image = inputs + self.from_hidden(state["hidden"]), self.from_image(attended)
         total = total + nn.functional.pad(image, (total.shape[1] - image.shape[1], 0))
         hidden, cell = self.update(total, state["cell"])

@@ -11,20 +11,18 @@ from torch import Tensor, nn
 
 from captioner.data.features import Features
 from captioner.data.packing import Vectors
-from captioner.models.interface import CaptionModel, Count, ModelSettings, Rate, Sizes, Views
-from captioner.models.layers.attention import AttentionOnAttention, MultiHeadAttention
-from captioner.models.layers.compiling import RowWiseBlock
-from captioner.models.layers.embedding import WordEmbedding, WordScores
-from captioner.models.layers.features import projection
-from captioner.models.layers.forward_predicting import ForwardPredictingDecoder, SecondHead
-from captioner.models.layers.residual import AddAndNorm
-from captioner.models.layers.transformer_decoder import (
-    Attend,
-    DecoderLayer,
-    FeedForward,
-    TransformerDecoder,
+from captioner.models import CaptionModel, ModelSettings, Sizes, layers
+from captioner.models.interface import (
+    Count,
+    Heads,
+    Rate,
+    Views,
 )
-from captioner.models.layers.transformer_encoder import EncoderLayer, TransformerEncoder
+from captioner.models.layers import Attend
+from captioner.models.layers.lookahead import (
+    ForwardPredictingDecoder,
+    SecondHead,
+)
 from extract.base.settings import require
 
 
@@ -34,7 +32,7 @@ class Settings(ModelSettings):
 
     views: Views = "both"
     directions: int = 2  # 2 adds the backward decoder
-    heads: Count = 8  # of attention; they must divide the width
+    heads: Heads = 8  # of attention; they must divide the width
     encoder_layers: Count = 6  # over the image
     decoder_layers: Count = 6  # in each decoder
     dropout: Rate = 0.1
@@ -48,7 +46,6 @@ class Settings(ModelSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.directions in (1, 2), "directions must be 1 or 2")
-        require(self.width % self.heads == 0, "heads must divide the width")
         require(self.feed_forward >= 0, "feed_forward must be at least 0")
 
 
@@ -57,29 +54,31 @@ class Model(CaptionModel):
         super().__init__(settings, sizes)
         width, dropout, norm = settings.width, settings.feature_dropout, settings.feature_norm
         self.projections = nn.ModuleDict(
-            {v: projection(sizes.features[v], width, dropout, norm, relu=False) for v in self.views}
+            {
+                v: layers.projection(sizes.features[v], width, dropout, norm, relu=False)
+                for v in self.views
+            }
         )
-        self.encoder = TransformerEncoder(
+        self.encoder = layers.TransformerEncoder(
             _EncoderLayer(settings) for _ in range(settings.encoder_layers)
         )
-        self.embedding = WordEmbedding(sizes, width, std=width**-0.5)  # of both decoders
+        self.embedding = layers.WordEmbedding(sizes, width, std=width**-0.5)  # of both decoders
         self.decoders.extend(self._decoder(settings, sizes) for _ in range(settings.directions))
 
     def encode(self, features: Features) -> Vectors:
         views = [features[v].with_rows(self.projections[v](features[v].rows)) for v in self.views]
         return self.encoder(*views)  # (9); a lone view attends to itself
 
-    def _decoder(self, settings: Settings, sizes: Sizes) -> TransformerDecoder:
-        layers = [_DecoderLayer(settings) for _ in range(settings.decoder_layers)]
-        output = WordScores(settings.width, sizes.vocabulary)
-        parts = self.embedding.forward, layers, output, settings.dropout
-        if not settings.predict_forward:
-            return TransformerDecoder(*parts)
-        ahead = WordScores(settings.width, sizes.vocabulary)
-        return ForwardPredictingDecoder(*parts, ahead=ahead, second_head=settings.second_head)
+    def _decoder(self, settings: Settings, sizes: Sizes) -> layers.TransformerDecoder:
+        stack = [_DecoderLayer(settings) for _ in range(settings.decoder_layers)]
+        output = layers.WordScores(settings.width, sizes.vocabulary)
+        parts = self.embedding.forward, stack, output, settings.dropout
+        if settings.predict_forward:
+            return ForwardPredictingDecoder(sizes, settings.second_head, *parts)
+        return layers.TransformerDecoder(*parts)
 
 
-class _EncoderLayer(EncoderLayer):
+class _EncoderLayer(layers.EncoderLayer):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings.width, settings.heads, settings.attention_dropout)
         self.fusion = _Fusion(settings)
@@ -91,39 +90,41 @@ class _EncoderLayer(EncoderLayer):
         return self.fusion(attended, regions)  # (7), (8)
 
 
-class _DecoderLayer(DecoderLayer):
+class _DecoderLayer(layers.DecoderLayer):
     stackable = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings.width, settings.heads, settings.attention_dropout)
-        self.add = AddAndNorm(settings.width, settings.dropout)
+        self.add = layers.AddAndNorm(settings.width, settings.dropout)
         self.fusion = _Fusion(settings)
         if settings.orthogonal_start:
             _start_orthogonal(self.image_attention, self.fusion, gain=2)
 
-    def forward(self, words: Tensor, attend_to_words: Attend, attend_to_image: Attend) -> Tensor:
-        words = self.add(words, attend_to_words(words))  # (10) to (12)
-        return self.fusion(attend_to_image(words), words)  # (13), (14)
+    def forward(self, rows: Tensor, attend_to_tokens: Attend, attend_to_image: Attend) -> Tensor:
+        rows = self.add(rows, attend_to_tokens(rows))  # (10) to (12)
+        return self.fusion(attend_to_image(rows), rows)  # (13), (14)
 
 
-class _Fusion(RowWiseBlock):
+class _Fusion(layers.RowWiseBlock):
     """LayerNorm(Q + AoA(F, Q)), with which encoder and decoder layers both end."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.gate = AttentionOnAttention(settings.width)  # (1) to (3)
-        self.add = AddAndNorm(settings.width, settings.dropout)
+        self.gate = layers.AttentionOnAttention(settings.width)  # (1) to (3)
+        self.add = layers.AddAndNorm(settings.width, settings.dropout)
         self.feed_forward = None
         if settings.feed_forward:
-            self.feed_forward = FeedForward(settings.width, settings.feed_forward, settings.dropout)
-            self.add_feed_forward = AddAndNorm(settings.width, settings.dropout)
+            self.feed_forward = layers.FeedForward(
+                settings.width, settings.feed_forward, settings.dropout
+            )
+            self.add_feed_forward = layers.AddAndNorm(settings.width, settings.dropout)
 
     def forward(self, attended: Tensor, query: Tensor) -> Tensor:
         rows = self.add(query, self.gate(attended, query))
         return self.add_feed_forward(rows, self.feed_forward(rows)) if self.feed_forward else rows
 
 
-def _start_orthogonal(attention: MultiHeadAttention, fusion: _Fusion, gain: float) -> None:
+def _start_orthogonal(attention: layers.MultiHeadAttention, fusion: _Fusion, gain: float) -> None:
     """Let what is attended to pass whole from the first step, about as large as the residual.
 
     It crosses three matrices and a half-open gate, which by default leave a few percent of it. A

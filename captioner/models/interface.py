@@ -5,9 +5,9 @@ is built as `Model(settings, sizes)`. `captioner.checks.check_model` tests what 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, cast, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, cast, get_type_hints
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +16,7 @@ from captioner.data.features import Features, View
 from captioner.data.graphs.scene_graphs import SceneGraphs
 from captioner.data.packing import Packing
 from captioner.data.sentences import Sentences
-from captioner.models.layers.common_words import CommonWords
-from captioner.models.layers.compiling import compile_blocks
-from captioner.models.layers.embedding import WordEmbedding, WordScores
-from captioner.models.layers.features import Standardiser, without_some_cells
+from captioner.models.preprocessing import Standardiser, without_some_cells
 from captioner.text.directions import Direction
 from captioner.text.vocabulary import SpecialIds, Vocabulary
 from extract.base.settings import require
@@ -30,11 +27,11 @@ State = dict[str, Tensor]  # every tensor is [hypotheses, ...], so that beams ca
 # Types for settings. `ModelSettings` checks the range of any field that is declared as one.
 Count = Annotated[int, "at least 1"]
 Rate = Annotated[float, "at least 0 and under 1"]
+Weight = Annotated[float, "at least 0"]
+Heads = Annotated[int, "a divisor of the width"]
 Views = str | tuple[str, ...]  # a view's name, or several; "both" is regions and grid
 
 POOLED = ":pooled"  # After a view's name: its pooled vector, read as a grid of one cell.
-
-_Layer = TypeVar("_Layer", bound=nn.Module)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,10 +57,12 @@ class ModelSettings:
             require(not hasattr(nn.ModuleDict(), name), f"views: no layer can be called {name}")
         for owner in (ModelSettings, type(self)):
             for name, kind in get_type_hints(owner, include_extras=True).items():
-                if kind == Count:
-                    require(getattr(self, name) >= 1, f"{name} must be at least 1")
-                elif kind == Rate:
-                    require(0 <= getattr(self, name) < 1, f"{name} must be at least 0 and under 1")
+                value = getattr(self, name)
+                if kind in (Count, Heads):
+                    require(value >= 1, f"{name} must be at least 1")
+                require(kind != Rate or 0 <= value < 1, f"{name} must be at least 0 and under 1")
+                require(kind != Weight or value >= 0, f"{name} must not be negative")
+                require(kind != Heads or self.width % value == 0, f"{name} must divide the width")
 
     @property
     def view_names(self) -> tuple[str, ...]:
@@ -167,7 +166,7 @@ class Decoder(nn.Module, ABC):
 
     @abstractmethod
     def start(self, context: Any, rows: Packing) -> State:
-        """The state before the first word, for hypotheses grouped by image as in `rows`."""
+        """The state before the first token, for hypotheses grouped by image as in `rows`."""
 
     @abstractmethod
     def step(
@@ -271,8 +270,8 @@ class CaptionModel(nn.Module, ABC):
                 raise RuntimeError(f"Error in loading:\n{problem}: {', '.join(sorted(names))}")
         self.load_state_dict(weights, strict=False, assign=assign)
 
-    # Training calls the rest, on a new model and in this order. As they stand they serve the
-    # shared layers, wherever the model holds them; override one to serve a layer of your own.
+    # Training calls the rest, on a new model and in this order. The last four pass the call on to
+    # each layer that has a method of the same name; override one to serve a layer of your own.
 
     @torch.no_grad()
     def set_feature_means(self, batches: Iterable[Features]) -> None:
@@ -289,29 +288,28 @@ class CaptionModel(nn.Module, ABC):
     def set_word_counts(self, counts: Tensor, shares: Tensor) -> None:
         """Both are [vocabulary]: how often each token occurs in the training captions, and in what
         share of the images. They are 0 if the model is about to take another run's weights."""
-        for layer in _layers(self, CommonWords):
-            layer.choose(counts)
+        counts = counts.clone()
+        counts[[self.special.end, *self.special.never_written]] = 0
+        for method in _methods(self, "set_word_counts"):
+            method(counts)
 
     @torch.no_grad()
     def set_word_prior(self, log_frequencies: Tensor) -> bool:
         """With `xe.word_prior`: start each `WordScores` at [vocabulary]. Whether there was any."""
-        layers = [layer for layer in _layers(self, WordScores) if layer.bias is not None]
-        for layer in layers:
-            layer.bias.copy_(log_frequencies)
-        return bool(layers)
+        return True in [method(log_frequencies) for method in _methods(self, "set_word_prior")]
 
     @torch.no_grad()
     def set_word_vectors(self, ids: Tensor, vectors: Tensor) -> bool:
         """With GloVe: give each `WordEmbedding` these [ids, width] rows. Whether there was any."""
-        layers = _layers(self, WordEmbedding)
-        for layer in layers:
-            layer.table.weight[ids] = vectors
-        return bool(layers)
+        return bool([method(ids, vectors) for method in _methods(self, "set_word_vectors")])
 
     def compile_blocks(self) -> None:
         """With `runtime.compile`, before each stage: compile each `RowWiseBlock` in place."""
-        compile_blocks(self)
+        for method in _methods(self, "compile_blocks"):
+            method()
 
 
-def _layers(model: nn.Module, kind: type[_Layer]) -> list[_Layer]:
-    return [module for module in model.modules() if isinstance(module, kind)]
+def _methods(module: nn.Module, name: str) -> Iterator[Callable[..., Any]]:
+    """Of the outermost layers that have one."""
+    for layer in module.children():
+        yield from [getattr(layer, name)] if hasattr(layer, name) else _methods(layer, name)

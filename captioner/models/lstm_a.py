@@ -14,24 +14,16 @@ from torch.nn import functional
 
 from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
+from captioner.models import CaptionModel, ModelSettings, Sizes, layers
 from captioner.models.interface import (
-    CaptionModel,
     Count,
     Examples,
-    ModelSettings,
     OwnLoss,
-    Sizes,
     State,
     StepOptions,
     Views,
 )
-from captioner.models.layers.common_words import CommonWords
-from captioner.models.layers.dropout import Dropout
-from captioner.models.layers.embedding import WordEmbedding, WordScores, rectified
-from captioner.models.layers.features import projection
-from captioner.models.layers.linear import Linear
-from captioner.models.layers.lstm import LstmUpdate
-from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder
+from captioner.models.layers import Context, Recurrence
 
 _USUAL_REGIONS = 36
 _RAREST = 1e-6  # share of the images
@@ -48,34 +40,25 @@ class Settings(ModelSettings):
 class _Memory(NamedTuple):
     attributes: Tensor  # [images, common words]: probabilities
     image: Tensor  # [images, feature width]
-    evenly: Tensor  # [images, most rows]: it has no attention, so every row weighs the same
-
-
-class _Context(NamedTuple):
-    hidden: Tensor  # [images, width], once it has read the attributes and the image
-    cell: Tensor
-    evenly: Tensor
 
 
 class Model(CaptionModel):
     own_losses: ClassVar[dict[str, OwnLoss]] = {"attributes": OwnLoss(per="image")}
-    attention_note = "it has no attention, so every part of an image is shown alike"
+    has_attention = False
 
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
         features, view = sizes.features[self.views[0]], sizes.views.get(self.views[0])
         self._instances = math.prod(view.shape) if view and view.shape else _USUAL_REGIONS
-        self.words = CommonWords(sizes.vocabulary, settings.common_words)
-        self.detector = Linear(features, settings.common_words)
+        self.words = layers.CommonWords(sizes.vocabulary, settings.common_words)
+        self.detector = layers.Linear(features, settings.common_words)
         nn.init.normal_(self.detector.weight, std=0.001)
         nn.init.constant_(self.detector.bias, -6.58)
         self.decoders.append(_Decoder(settings, sizes, features))
 
     def encode(self, features: Features) -> _Memory:
         vectors = features[self.views[0]]
-        mask = vectors.packing.mask
-        attributes = -self._log_absence(vectors).expm1()
-        return _Memory(attributes, vectors.mean(), mask / mask.sum(1, keepdim=True))
+        return _Memory(-self._log_absence(vectors).expm1(), vectors.mean())
 
     def own_loss(self, name: str, examples: Examples) -> Tensor:
         """Binary cross-entropy. An image has a word if any of its captions does."""
@@ -96,41 +79,36 @@ class Model(CaptionModel):
         return -vectors.packing.pad(functional.softplus(self.detector(vectors.rows).float())).sum(1)
 
 
-class _Decoder(RecurrentDecoder):
+class _Decoder(layers.LstmDecoder):
     def __init__(self, settings: Settings, sizes: Sizes, features: int) -> None:
-        super().__init__()
-        width = settings.width
+        super().__init__(width := settings.width)
         self.from_attributes, self.from_image = (
-            projection(inputs, width, 0, settings.feature_norm, relu=False)
+            layers.projection(inputs, width, 0, settings.feature_norm, relu=False)
             for inputs in (settings.common_words, features)
         )
-        self.embedding = rectified(WordEmbedding(sizes, width), settings.dropout)
-        self.input_gates, self.hidden_gates = Linear(width, 4 * width), Linear(width, 4 * width)
+        self.embedding = layers.rectified(layers.WordEmbedding(sizes, width), settings.dropout)
+        self.input_gates = layers.Linear(width, 4 * width)
+        self.hidden_gates = layers.Linear(width, 4 * width)
         self.hidden_gates.bias.data[width : 2 * width] += settings.forget_bias
-        self.update, self.dropout = LstmUpdate(), Dropout(settings.dropout)
-        self.output = WordScores(width, sizes.vocabulary)
+        self.dropout = layers.Dropout(settings.dropout)
+        self.output = layers.WordScores(width, sizes.vocabulary)
 
-    def prepare(self, memory: _Memory) -> _Context:
+    def prepare(self, memory: _Memory) -> Context:
         """The first two steps, which predict nothing."""
         steps = self.from_attributes(memory.attributes), self.from_image(memory.image)
         hidden = cell = torch.zeros_like(steps[0])
         for read in steps:
             hidden, cell = self.update(self.input_gates(read), cell, self.hidden_gates(hidden))
-        return _Context(hidden, cell, memory.evenly)
+        return Context(None, first=(hidden, cell))
 
-    def start(self, context: _Context, rows: Packing) -> State:
-        hidden, cell = (value.index_select(0, rows.group) for value in context[:2])
-        return {"hidden": hidden, "cell": cell}
-
-    def inputs(self, context: _Context, tokens: Tensor, images: Tensor) -> Tensor:
+    def inputs(self, context: Context, tokens: Tensor, images: Tensor) -> Tensor:
         return self.input_gates(self.embedding(tokens))
 
     def recur(
-        self, context: _Context, state: State, inputs: Tensor, rows: Packing, options: StepOptions
+        self, context: Context, state: State, inputs: Tensor, rows: Packing, options: StepOptions
     ) -> Recurrence:
         hidden, cell = self.update(inputs, state["cell"], self.hidden_gates(state["hidden"]))
-        weights = context.evenly.index_select(0, rows.group) if options.attention else None
-        return Recurrence({"hidden": hidden, "cell": cell}, hidden, weights)
+        return Recurrence({"hidden": hidden, "cell": cell}, hidden, None)
 
     def logits(self, output: Tensor) -> Tensor:
         return self.output(self.dropout(output))

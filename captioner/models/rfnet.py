@@ -13,25 +13,17 @@ from torch import Tensor, nn
 from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
 from captioner.data.sentences import Sentences
+from captioner.models import CaptionModel, ModelSettings, Sizes, layers
 from captioner.models.interface import (
-    CaptionModel,
     Count,
-    ModelSettings,
     Prediction,
     Rate,
-    Sizes,
     State,
-    Step,
     StepOptions,
     Views,
+    Weight,
 )
-from captioner.models.layers.attention import AdditiveAttention
-from captioner.models.layers.attentive_lstm import AttentiveLstm, Start
-from captioner.models.layers.common_words import CommonWords
-from captioner.models.layers.features import projection
-from captioner.models.layers.launches import full
-from captioner.models.layers.linear import Linear
-from captioner.models.layers.lstm import LstmUpdate
+from captioner.models.layers import Context, Recurrence
 from extract.base.settings import require
 
 
@@ -44,7 +36,7 @@ class Settings(ModelSettings):
     attention_width: Count = 512  # of additive attention's hidden layer
     review_steps: Count = 8  # in each of the two stages of fusion
     common_words: Count = 1000  # those that the margin loss ranks
-    margin_weight: float = 1.0  # λ, of that loss
+    margin_weight: Weight = 1.0  # λ, of that loss
     project: bool = False  # the features to the width, before anything else
     thought_norm: bool = False  # normalise the first states and the thought vectors
     forget_bias: float = 0.0  # at the start; with more, the first state outlasts the reviews
@@ -53,7 +45,6 @@ class Settings(ModelSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(len(self.view_names) > 1, "views must name at least two, for there to be a fusion")
-        require(self.margin_weight >= 0, "margin_weight must not be negative")
 
 
 class _Reviewed(NamedTuple):
@@ -85,13 +76,13 @@ class Model(CaptionModel):
         )
         widths = [sizes.features[view] for view in self.views]
         self.projections = nn.ModuleList(
-            projection(n, width, settings.dropout, settings.feature_norm, relu=False)
+            layers.projection(n, width, settings.dropout, settings.feature_norm, relu=False)
             if settings.project
             else nn.Identity()
             for n in widths
         )
         widths = [width] * count if settings.project else widths
-        self.starts = nn.ModuleList(Linear(n, width) for n in widths)
+        self.starts = nn.ModuleList(layers.Linear(n, width) for n in widths)
         # No weights are shared between steps or views.
         self.first_stage = nn.ModuleList(
             nn.ModuleList(_Review(settings, count * width, [n]) for n in widths)
@@ -135,7 +126,7 @@ class Model(CaptionModel):
 
     def _thoughts(self, steps: Sequence[_Reviewed]) -> Vectors:
         rows = self._norm(torch.stack([step.hidden for step in steps], 1))
-        return Vectors(rows.flatten(0, 1), full(len(rows), len(steps), rows.device))
+        return Vectors(rows.flatten(0, 1), Packing.full(len(rows), len(steps), rows.device))
 
 
 class _Review(nn.Module):
@@ -144,20 +135,21 @@ class _Review(nn.Module):
     def __init__(self, settings: Settings, inputs: int, sources: Sequence[int]) -> None:
         super().__init__()
         width = settings.width
-        self.from_states = Linear(inputs, 4 * width)
+        self.from_states = layers.Linear(inputs, 4 * width)
         self.from_states.bias.data[width : 2 * width] += settings.forget_bias
         self.attentions = nn.ModuleList(
-            AdditiveAttention(width, settings.attention_width, n) for n in sources
+            layers.AdditiveAttention(width, settings.attention_width, n) for n in sources
         )
-        self.from_sources = nn.ModuleList(Linear(n, 4 * width) for n in sources)
-        self.update = LstmUpdate()
+        self.from_sources = nn.ModuleList(layers.Linear(n, 4 * width) for n in sources)
+        self.update = layers.LstmUpdate()
 
     def forward(self, states: Tensor, own: _Reviewed, sources: Sequence[Vectors]) -> _Reviewed:
-        gates, rows, weights = self.from_states(states), full(len(states), 1, states.device), []
+        gates, weights = self.from_states(states), []
+        rows = Packing.full(len(states), 1, states.device)
         for attention, read, source in zip(
             self.attentions, self.from_sources, sources, strict=True
         ):
-            assert isinstance(attention, AdditiveAttention)
+            assert isinstance(attention, layers.AdditiveAttention)
             attended, looked = attention(own.hidden, attention.source(source), rows)
             gates = gates + read(attended)
             weights.append(looked)
@@ -165,21 +157,28 @@ class _Review(nn.Module):
         return _Reviewed(hidden, cell, weights[0])
 
 
-class _Decoder(AttentiveLstm):
+class _Decoder(layers.LstmDecoder):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
-        width = settings.width
-        super().__init__(sizes, width, width, settings.attention_width, settings.dropout)
+        super().__init__(width := settings.width)
+        self.embedding = layers.WordEmbedding(sizes, width)
+        self.attention = layers.AdditiveAttention(width, settings.attention_width)
+        self.from_word = layers.Linear(width, 4 * width)
+        self.from_hidden = layers.Linear(width, 4 * width)
+        self.from_image = layers.Linear(width, 4 * width)
+        self.dropout = layers.Dropout(settings.dropout)
+        self.output = layers.WordScores(width, sizes.vocabulary)
         self._margin_weight = settings.margin_weight
-        self.words = CommonWords(sizes.vocabulary, settings.common_words)
+        self.words = layers.CommonWords(sizes.vocabulary, settings.common_words)
         self.heads = nn.ModuleList(
-            Linear(width, settings.common_words) for _ in range(len(settings.view_names) + 1)
+            layers.Linear(width, settings.common_words) for _ in range(len(settings.view_names) + 1)
         )
 
-    def prepare(self, memory: _Memory) -> Start:
+    def prepare(self, memory: _Memory) -> Context:
         more = memory.origins, *(thoughts.padded() for thoughts in memory.thoughts)
-        return Start(self.attention.source(memory.thoughts[-1]), memory.hidden, memory.cell, more)
+        source = self.attention.source(memory.thoughts[-1])
+        return Context(source, first=(memory.hidden, memory.cell), more=more)
 
-    def forward(self, context: Start, sentences: Sentences) -> Prediction:
+    def forward(self, context: Context, sentences: Sentences) -> Prediction:
         """With the margin loss: every set of thoughts must rank a caption's words above others."""
         logits, _ = super().forward(context, sentences)
         present = self.words(sentences.targets, sentences.tokens_by_sentence)  # [sentences, words]
@@ -198,10 +197,18 @@ class _Decoder(AttentiveLstm):
         """Tokens, since the paper adds it to a caption's summed cross-entropy."""
         return len(sentences.targets)
 
-    def step(
-        self, context: Start, state: State, tokens: Tensor, rows: Packing, options: StepOptions
-    ) -> Step:
-        log_probs, state, weights = super().step(context, state, tokens, rows, options)
-        if not options.attention or weights is None:
-            return Step(log_probs, state, None)
-        return Step(log_probs, state, rows.pack(rows.pad(weights) @ context.more[0]))
+    def inputs(self, context: Context, tokens: Tensor, images: Tensor) -> Tensor:
+        return self.from_word(self.embedding(tokens))
+
+    def recur(
+        self, context: Context, state: State, inputs: Tensor, rows: Packing, options: StepOptions
+    ) -> Recurrence:
+        attended, weights = self.attention(state["hidden"], context.source, rows)
+        gates = self.from_hidden(state["hidden"]) + self.from_image(attended)
+        hidden, cell = self.update(inputs, state["cell"], gates)
+        hidden = self.dropout(hidden)  # which is both carried on and read out
+        looked = rows.pack(rows.pad(weights) @ context.more[0]) if options.attention else None
+        return Recurrence({"hidden": hidden, "cell": cell}, hidden, looked)
+
+    def logits(self, output: Tensor) -> Tensor:
+        return self.output(output)

@@ -14,13 +14,12 @@ from torch.nn import functional
 from captioner.data.features import Features
 from captioner.data.graphs.scene_graphs import SceneGraphs
 from captioner.data.packing import Packing, Vectors
-from captioner.models.interface import CaptionModel, Count, Examples, ModelSettings, OwnLoss, Sizes
-from captioner.models.layers.attention import AdditiveAttention, AdditiveSource
-from captioner.models.layers.dropout import Dropout
-from captioner.models.layers.embedding import WordEmbedding, WordScores
-from captioner.models.layers.features import projection
-from captioner.models.layers.linear import Linear
-from captioner.models.layers.top_down import TopDownDecoder, TopDownMemory
+from captioner.models import CaptionModel, ModelSettings, Sizes, layers
+from captioner.models.interface import (
+    Count,
+    Examples,
+    OwnLoss,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,28 +40,30 @@ class Model(CaptionModel):
         width, dropout = settings.width, settings.dropout
         features, norm = sizes.features[self.views[0]], settings.feature_norm
         self._vocabulary = sizes.vocabulary
-        self.embedding, self.dropout = WordEmbedding(sizes, width), Dropout(dropout)
-        self.output = nn.Sequential(Dropout(dropout), WordScores(width, sizes.vocabulary))
-        self.summary = projection(features, width, dropout, norm)
+        self.embedding, self.dropout = layers.WordEmbedding(sizes, width), layers.Dropout(dropout)
+        self.output = nn.Sequential(
+            layers.Dropout(dropout), layers.WordScores(width, sizes.vocabulary)
+        )
+        self.summary = layers.projection(features, width, dropout, norm)
         self.dictionary = nn.Parameter(torch.rand(settings.dictionary_size, width) / 100)
-        self.regions = projection(features, width, dropout, norm)
+        self.regions = layers.projection(features, width, dropout, norm)
         self.transfer = nn.Sequential(
-            *(Linear(width, width), nn.LeakyReLU(0.1), Dropout(dropout)),
-            *(Linear(width, width), nn.LeakyReLU(0.1), Dropout(dropout)),
-            Linear(width, width),
+            *(layers.Linear(width, width), nn.LeakyReLU(0.1), layers.Dropout(dropout)),
+            *(layers.Linear(width, width), nn.LeakyReLU(0.1), layers.Dropout(dropout)),
+            layers.Linear(width, width),
         )
         self.decoders.append(self._decoder(_TwoAttentions(settings), width, 2 * width))
         # Only the first two stages use these.
         self.graph_encoder = _GraphEncoder(width, sizes.labels, dropout)
-        attention = AdditiveAttention(width, settings.attention_width)
+        attention = layers.AdditiveAttention(width, settings.attention_width)
         self.graph_decoder = self._decoder(attention, width, width)
 
-    def encode(self, features: Features) -> TopDownMemory:
+    def encode(self, features: Features) -> layers.TopDownMemory:
         view = features[self.views[0]]
         regions = self.regions(view.rows)
         recalled = self._recall(self.transfer(regions))
         both = view.with_rows(recalled), view.with_rows(regions)
-        return TopDownMemory(both, self.summary(view.mean()))
+        return layers.TopDownMemory(both, self.summary(view.mean()))
 
     def own_loss(self, name: str, examples: Examples) -> Tensor:
         """The captions' cross-entropy, from their own graph: as it is, or as it is recalled."""
@@ -70,7 +71,7 @@ class Model(CaptionModel):
         assert graphs is not None
         nodes = self.graph_encoder(graphs, *map(self._embed_labels, _labels_of(graphs)))
         vectors = Vectors(self._recall(nodes) if name == "dictionary" else nodes, graphs.packing)
-        memory = TopDownMemory(vectors, self.summary(features[self.views[0]].mean()))
+        memory = layers.TopDownMemory(vectors, self.summary(features[self.views[0]].mean()))
         logits, _ = self.graph_decoder(self.graph_decoder.prepare(memory), sentences)
         return functional.cross_entropy(logits.float(), sentences.targets, reduction="sum")
 
@@ -88,8 +89,10 @@ class Model(CaptionModel):
             rows = torch.where(past[:, None] < 0, rows, further(past.clamp_min(0)))
         return self.dropout(rows.relu())
 
-    def _decoder(self, attention: nn.Module, width: int, attended_width: int) -> TopDownDecoder:
-        return TopDownDecoder(
+    def _decoder(
+        self, attention: nn.Module, width: int, attended_width: int
+    ) -> layers.TopDownDecoder:
+        return layers.TopDownDecoder(
             self._embed_words,
             self.output.forward,
             attention,
@@ -107,9 +110,11 @@ class _GraphEncoder(nn.Module):
     def __init__(self, width: int, labels: int, dropout: float) -> None:
         super().__init__()
         self.labels = nn.Embedding(labels, width) if labels else None
-        self.alone, self.attribute = (projection(n * width, width, dropout, False) for n in (1, 2))
+        self.alone, self.attribute = (
+            layers.projection(n * width, width, dropout, False) for n in (1, 2)
+        )
         self.as_subject, self.as_object, self.relation = (
-            projection(3 * width, width, dropout, False) for _ in range(3)
+            layers.projection(3 * width, width, dropout, False) for _ in range(3)
         )
 
     def forward(
@@ -143,15 +148,15 @@ class _TwoAttentions(nn.Module):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.recalled = AdditiveAttention(settings.width, settings.attention_width)
-        self.plain = AdditiveAttention(settings.width, settings.attention_width)
+        self.recalled = layers.AdditiveAttention(settings.width, settings.attention_width)
+        self.plain = layers.AdditiveAttention(settings.width, settings.attention_width)
         del self.plain.key
 
-    def source(self, both: tuple[Vectors, Vectors]) -> list[AdditiveSource]:
+    def source(self, both: tuple[Vectors, Vectors]) -> list[layers.AdditiveSource]:
         return [self.recalled.source(vectors) for vectors in both]
 
     def forward(
-        self, hidden: Tensor, sources: list[AdditiveSource], rows: Packing
+        self, hidden: Tensor, sources: list[layers.AdditiveSource], rows: Packing
     ) -> tuple[Tensor, Tensor]:
         recalled, _ = self.recalled(hidden, sources[0], rows)
         plain, weights = self.plain(hidden, sources[1], rows)

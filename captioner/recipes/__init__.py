@@ -13,6 +13,7 @@ from captioner.models import (
     installed_architectures,
     load_architecture,
 )
+from captioner.models.fast import speed_up
 from captioner.recipes.settings import TrainSettings
 from captioner.stages import STAGES, Stage
 from extract.base.errors import SettingsError
@@ -52,7 +53,7 @@ class Recipe:
         return any(s.epochs and s.loss in losses and losses[s.loss].reads_graphs for s in stages)
 
     def new_model(self, sizes: Sizes) -> CaptionModel:
-        return self.model_type(self.settings.model, sizes)
+        return speed_up(self.model_type(self.settings.model, sizes))
 
 
 def model_names() -> list[str]:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from captioner.decoding import DecodeSettings
 from captioner.models import CaptionModel, ModelSettings, Sizes
+from captioner.models.fast import speed_up
 from captioner.recipes import Stage, TrainSettings
 from captioner.runs.folder import (
     FREQUENCIES_NAME,
@@ -97,14 +98,14 @@ class Run(RunFolder):
         )
 
     def new_model(self) -> CaptionModel:
-        return self._code.module.Model(self.settings.model, self.sizes)
+        return speed_up(self._code.module.Model(self.settings.model, self.sizes))
 
     def outline(self, settings: ModelSettings, sizes: Sizes) -> CaptionModel:
         """A model of this run's architecture, whose weights may have nothing but their shapes."""
         # Building on no device skips drawing weights, but leaves a tensor that is not saved empty.
         device = torch.device("cpu" if self.record.origin else "meta")
         with device, _NoDrawsOnMeta(), torch.random.fork_rng([]):
-            return self._code.module.Model(settings, sizes)
+            return speed_up(self._code.module.Model(settings, sizes))
 
     def load_model(self, stage: str, device: torch.device | None = None) -> CaptionModel:
         model = self.outline(self.settings.model, self.sizes)

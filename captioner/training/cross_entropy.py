@@ -10,8 +10,8 @@ from captioner.data.sentences import Sentences
 from captioner.decoding.ensemble import Ensemble, SearchState, encode
 from captioner.decoding.sampling import draw
 from captioner.models import CaptionModel
+from captioner.models.fast.linear import repeated_calls
 from captioner.models.interface import StepOptions
-from captioner.models.layers.linear import repeated_calls
 from captioner.recipes.settings import TeacherForcingSettings
 from captioner.text.directions import TokenIds
 from captioner.training.loss import MicroBatch

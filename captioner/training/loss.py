@@ -17,8 +17,8 @@ from captioner.data.features import Features
 from captioner.data.graphs.scene_graphs import SceneGraphs
 from captioner.data.sentences import Sentences
 from captioner.models import CaptionModel
+from captioner.models.fast.linear import one_cast
 from captioner.models.interface import Examples
-from captioner.models.layers.linear import one_cast
 from captioner.text.directions import Direction
 from captioner.text.vocabulary import END, UNKNOWN
 

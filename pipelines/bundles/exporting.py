@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from captioner.data.features import View
+from captioner.data.packing import Packing
 from captioner.decoding.contexts import map_tensors
 from captioner.evaluation.predictor import Predictor
 from captioner.models.interface import CaptionModel, Decoder, StepOptions
-from captioner.models.layers.launches import full
 from captioner.text.vocabulary import END
 from extract import grid
 from extract.base.errors import CaptionerError
@@ -78,7 +78,7 @@ class _Begun:
 
     def __init__(self, direction: str, decoder: Decoder, memory: Any, rows: int) -> None:
         self.direction, self.decoder, self.context = direction, decoder, decoder.prepare(memory)
-        self.state = decoder.start(self.context, full(1, rows, _CPU))
+        self.state = decoder.start(self.context, Packing.full(1, rows, _CPU))
 
     def context_tensors(self) -> dict[str, Tensor]:
         found: list[Tensor] = []
@@ -101,7 +101,7 @@ class _Encoder(nn.Module):
         given, features = dict(zip(self._names, inputs, strict=True)), {}
         for view in self._views:
             cells, pooled = given[f"{view}.cells"][0], given.get(f"{view}.pooled")
-            packing = full(1, len(cells), _CPU)
+            packing = Packing.full(1, len(cells), _CPU)
             features[view] = View(cells, packing, "grid", pooled=pooled, image_sizes=given["size"])
         memory, decoders = self.model(features), self.model.directions.items()
         return {name: _Begun(name, decoder, memory, self._rows) for name, decoder in decoders}
@@ -145,7 +145,7 @@ class _Step(nn.Module):
         begun, given = self._begun, iter(inputs)
         context = map_tensors(lambda _: next(given), begun.context)
         state = {name: next(given) for name in begun.state}
-        rows = full(1, self._rows, _CPU)
+        rows = Packing.full(1, self._rows, _CPU)
         step = begun.decoder.step(context, state, next(given), rows, self._options)
         attention = (
             [step.attention] if self._options.attention and step.attention is not None else []

@@ -7,10 +7,11 @@ from captioner.data.features import RelatedRecord, stack_records, to_device
 from captioner.data.sentences import Sentences
 from captioner.decoding.ensemble import SearchState, encode
 from captioner.models import Sizes, architecture
+from captioner.models.fast import speed_up
 from captioner.models.interface import StepOptions
 from captioner.recipes import load_recipe, model_names
 from captioner.text.directions import oriented
-from captioner.text.vocabulary import END, Vocabulary
+from captioner.text.vocabulary import Vocabulary
 from extract.base.settings import with_changes
 from extract.store import ViewInfo, ViewRecord
 
@@ -42,18 +43,20 @@ VARIANTS["transformer-pf"] = ("transformer", {"views": "regions", "predict_forwa
 VARIANTS["bitmulv-pf-plain"] = ("bitmulv", {"predict_forward": True, "second_head": "plain"})
 
 
-def build(name, vocabulary=11, seed=0, sharpen=1.0, **changes):
+def build(
+    name, vocabulary=11, seed=0, sharpen=1.0, special=Vocabulary.special, plain=False, **changes
+):
     """`sharpen` scales the matrices, so that an untrained model has opinions."""
     recipe = load_recipe(name, "small")
     changes = {"views": "both"} | changes if name == "rfnet" else changes
     settings = with_changes(recipe.settings.model, {"width": 16, **AS_PUBLISHED, **changes})
     torch.manual_seed(seed)
-    sizes = Sizes.of(vocabulary, VIEWS)
+    sizes = Sizes.of(vocabulary, VIEWS, special=special)
     model = architecture(recipe.architecture).Model(settings, sizes).eval()
     for parameter in model.parameters():
         if parameter.ndim > 1:
             parameter.data *= sharpen
-    return model
+    return model if plain else speed_up(model)
 
 
 def random_features(region_counts=(3, 7, 1), keep=None, device=CPU):
@@ -82,9 +85,7 @@ def teacher_forced(model, features, captions, direction="forward"):
     """Log-probabilities [tokens, vocabulary]."""
     decoder = model.directions[direction]
     context = decoder.prepare(model(features))
-    return decoder(
-        context, Sentences.of(captions, Vocabulary.special, direction)
-    ).logits.log_softmax(-1)
+    return decoder(context, Sentences.of(captions, model.special, direction)).logits.log_softmax(-1)
 
 
 @torch.no_grad()
@@ -92,5 +93,5 @@ def stepwise(models, features, words, direction="forward", **options):
     """Log-probabilities [len(words) + 1, vocabulary] for one image, one step at a time."""
     search = SearchState(encode(models, features)[direction], 1, StepOptions(**options))
     alive = torch.ones(1, 1, dtype=torch.bool)
-    tokens = (END, *oriented(words, direction))
+    tokens = (models[0].special.start, *oriented(words, direction))
     return torch.cat([search.advance(torch.tensor([[token]]), alive) for token in tokens])

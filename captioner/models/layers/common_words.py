@@ -4,9 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from captioner.data.packing import Packing
-from captioner.text.vocabulary import UNKNOWN
-
-_FIRST_WORD = UNKNOWN + 1
 
 
 class CommonWords(nn.Module):
@@ -15,14 +12,12 @@ class CommonWords(nn.Module):
     def __init__(self, vocabulary: int, count: int) -> None:
         super().__init__()
         self.count = count
-        places = torch.arange(vocabulary) - _FIRST_WORD
-        self.register_buffer("columns", places.clamp_max(count).masked_fill(places < 0, count))
+        self.register_buffer("columns", torch.arange(vocabulary).clamp_max(count))
 
-    def choose(self, counts: Tensor) -> None:
+    def set_word_counts(self, counts: Tensor) -> None:
         """`counts` is [vocabulary]. A token that never occurs is not chosen."""
-        counts = counts[_FIRST_WORD:]
         commonest = counts.argsort(descending=True, stable=True)[: self.count]
-        commonest = commonest[counts[commonest] > 0] + _FIRST_WORD
+        commonest = commonest[counts[commonest] > 0]
         self.columns.fill_(self.count)[commonest] = torch.arange(len(commonest))
 
     def take(self, values: Tensor) -> Tensor:

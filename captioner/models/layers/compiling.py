@@ -10,11 +10,6 @@ from torch import nn
 class RowWiseBlock(nn.Module):
     """A module whose arguments are all [rows, ...] tensors, and which treats each row alone."""
 
-
-def compile_blocks(model: nn.Module) -> None:
-    """In place; the weights keep their names."""
-    if isinstance(model, RowWiseBlock):
-        model.compile(dynamic=True)
-    else:
-        for child in model.children():
-            compile_blocks(child)
+    def compile_blocks(self) -> None:
+        """In place; the weights keep their names."""
+        self.compile(dynamic=True)

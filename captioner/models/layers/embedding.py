@@ -1,22 +1,18 @@
 """Words and positions in, and word scores out."""
 
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from captioner.models.layers.dropout import Dropout
-from captioner.models.layers.linear import Linear, repeated_calls
-
-if TYPE_CHECKING:
-    from captioner.models.interface import Sizes
+from captioner.models.interface import Sizes
+from captioner.models.layers.basic import Linear
 
 
 class WordEmbedding(nn.Module):
     """A learned table, or one of GloVe's width followed by a projection."""
 
-    def __init__(self, sizes: "Sizes", width: int, std: float = 1.0) -> None:
+    def __init__(self, sizes: Sizes, width: int, std: float = 1.0) -> None:
         super().__init__()
         self.table = nn.Embedding(sizes.vocabulary, sizes.word_vectors or width)
         self.projection: nn.Module = nn.Identity()
@@ -30,13 +26,17 @@ class WordEmbedding(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         return self.projection(self.table(tokens))
 
+    def set_word_vectors(self, ids: Tensor, vectors: Tensor) -> None:
+        self.table.weight[ids] = vectors
+
 
 class WordScores(Linear):
     """A decoder's last layer: [rows, width] to [rows, vocabulary]."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        with repeated_calls():  # The packed kernel writes such wide rows faster, even once.
-            return super().forward(input)
+    def set_word_prior(self, log_frequencies: Tensor) -> bool:
+        if self.bias is not None:
+            self.bias.copy_(log_frequencies)
+        return self.bias is not None
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:
@@ -44,7 +44,3 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
     rates = 10000 ** -(torch.arange(0, width, 2, device=positions.device) / width)
     angles = positions[:, None] * rates
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)[:, :width]
-
-
-def rectified(layer: nn.Module, dropout: float) -> nn.Sequential:
-    return nn.Sequential(layer, nn.ReLU(), Dropout(dropout))

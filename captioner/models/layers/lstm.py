@@ -1,17 +1,14 @@
-"""An LSTM's update: on CUDA, the one kernel that `nn.LSTMCell` uses, in place of ten."""
+"""The LSTM, and the base of every decoder that is made of LSTMs."""
 
-import functools
-import logging
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
+from captioner.data.packing import Packing
+from captioner.models.interface import State
+from captioner.models.layers.basic import Linear
 from captioner.models.layers.compiling import RowWiseBlock
-from captioner.models.layers.linear import Linear
-from extract.base.plain import PLAIN_VARIABLE, plain_requested
-from extract.kernels.torch_private import fused_lstm_cell
-
-logger = logging.getLogger(__name__)
+from captioner.models.layers.recurrent_decoder import RecurrentDecoder
 
 
 class LstmUpdate(RowWiseBlock):
@@ -20,47 +17,49 @@ class LstmUpdate(RowWiseBlock):
     ) -> tuple[Tensor, Tensor]:
         """The new hidden and cell states. The gates, [rows, 4 x width] in torch's order, may come
         in two parts that add up."""
-        fusable = gates.is_cuda and not torch.compiler.is_compiling() and not plain_requested()
-        if fusable and _passes_probe(gates.device, gates.dtype):
-            more_gates = torch.zeros_like(gates) if more_gates is None else more_gates
-            return fused_lstm_cell(gates, more_gates, cell)
-        return _plain(gates if more_gates is None else gates + more_gates, cell)
+        gates = gates if more_gates is None else gates + more_gates
+        admit, forget, candidate, emit = gates.chunk(4, -1)
+        cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+        return emit.sigmoid() * cell.tanh(), cell
 
 
 class LstmCell(nn.Module):
-    """torch's LSTMCell, made of layers that know about `repeated_calls`."""
+    """torch's LSTMCell, made of our layers."""
 
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
         self.from_input, self.from_hidden = Linear(inputs, 4 * width), Linear(width, 4 * width)
-        self.lstm_update = LstmUpdate()
+        self.update = LstmUpdate()
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -(width**-0.5), width**-0.5)
 
     def forward(self, inputs: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         hidden, cell = state
-        return self.lstm_update(self.from_input(inputs), cell, self.from_hidden(hidden))
+        return self.update(self.from_input(inputs), cell, self.from_hidden(hidden))
 
 
-def _plain(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-    admit, forget, candidate, emit = gates.chunk(4, -1)
-    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell
+class Context(NamedTuple):
+    """What an `LstmDecoder` keeps of its images."""
+
+    source: Any  # of its attention
+    summary: Any = None  # [images, ...]: the whole image, as every step reads it
+    first: tuple[Tensor, ...] = ()  # each state, [images, width], unless they start at zero
+    more: Any = None  # the subclass's own
 
 
-@functools.cache
-def _passes_probe(device: torch.device, dtype: torch.dtype) -> bool:
-    made_up = torch.arange(54, device=device).sin().to(dtype).view(2, 27)
-    gates, more_gates, cell = (part.contiguous() for part in made_up.split(12, 1))
-    try:
-        found = fused_lstm_cell(gates, more_gates, cell)
-        expected = _plain(gates + more_gates, cell)
-        torch.testing.assert_close(found, expected, atol=0.03, rtol=0, check_dtype=False)
-    except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
-        logger.warning(
-            "torch %s's fused LSTM cell fails its check (%s), so the slower plain one is used; "
-            "%s=1 chooses that without this warning",
-            *(torch.__version__, type(error).__name__, PLAIN_VARIABLE),
-        )
-        return False
-    return True
+class LstmDecoder(RecurrentDecoder):
+    """Its LSTM's matrix is cut by input. `inputs` gives the part of the gates that the token and
+    the image decide, and `recur` adds the recurrent part in `update`."""
+
+    states: tuple[str, ...] = ("hidden", "cell")
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+        self.update: nn.Module = LstmUpdate()
+
+    def start(self, context: Context, rows: Packing) -> State:
+        if not context.first:
+            return dict.fromkeys(self.states, context.summary.new_zeros(len(rows), self.width))
+        first = (value.index_select(0, rows.group) for value in context.first)
+        return dict(zip(self.states, first, strict=True))

@@ -8,11 +8,9 @@ from torch import Tensor, nn
 
 from captioner.data.packing import Packing
 from captioner.models.interface import State, StepOptions
-from captioner.models.layers.attention import AdditiveAttention
-from captioner.models.layers.dropout import Dropout
-from captioner.models.layers.linear import Linear
-from captioner.models.layers.lstm import LstmCell, LstmUpdate
-from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder
+from captioner.models.layers.basic import Dropout, Linear
+from captioner.models.layers.lstm import Context, LstmCell, LstmDecoder
+from captioner.models.layers.recurrent_decoder import Recurrence
 
 
 class TopDownMemory(NamedTuple):
@@ -20,12 +18,9 @@ class TopDownMemory(NamedTuple):
     summary: Tensor  # [images, summary width]
 
 
-class _Context(NamedTuple):
-    source: Any
-    summary_gates: Tensor  # [images, 4 x width]
+class TopDownDecoder(LstmDecoder):
+    states = ("h1", "c1", "h2", "c2")
 
-
-class TopDownDecoder(RecurrentDecoder):
     def __init__(
         self,
         embed: Callable[[Tensor], Tensor],
@@ -41,28 +36,23 @@ class TopDownDecoder(RecurrentDecoder):
 
         `attention` is an `AdditiveAttention`, or has its two methods.
         """
-        super().__init__()
-        self._embed, self._score_words, self._width = embed, score_words, width
+        super().__init__(width)
+        self._embed, self._score_words = embed, score_words
         self.word_gates = Linear(width, 4 * width, bias=False)
         self.summary_gates = Linear(summary_width, 4 * width)
         self.recurrent_gates = Linear(2 * width, 4 * width)
-        self.update = LstmUpdate()
-        self.attention: AdditiveAttention = attention  # type: ignore[assignment]
+        self.attention: Any = attention
         self.dropout = Dropout(input_dropout)
         self.language_lstm = LstmCell(attended_width + width, width)
 
-    def prepare(self, memory: TopDownMemory) -> _Context:
-        return _Context(self.attention.source(memory.vectors), self.summary_gates(memory.summary))
+    def prepare(self, memory: TopDownMemory) -> Context:
+        return Context(self.attention.source(memory.vectors), self.summary_gates(memory.summary))
 
-    def start(self, context: _Context, rows: Packing) -> State:
-        zeros = context.summary_gates.new_zeros(len(rows), self._width)
-        return dict.fromkeys(["h1", "c1", "h2", "c2"], zeros)
-
-    def inputs(self, context: _Context, tokens: Tensor, images: Tensor) -> Tensor:
-        return self.word_gates(self._embed(tokens)) + context.summary_gates.index_select(0, images)
+    def inputs(self, context: Context, tokens: Tensor, images: Tensor) -> Tensor:
+        return self.word_gates(self._embed(tokens)) + context.summary.index_select(0, images)
 
     def recur(
-        self, context: _Context, state: State, inputs: Tensor, rows: Packing, options: StepOptions
+        self, context: Context, state: State, inputs: Tensor, rows: Packing, options: StepOptions
     ) -> Recurrence:
         gates = self.recurrent_gates(torch.cat([state["h2"], state["h1"]], -1))
         h1, c1 = self.update(inputs, state["c1"], gates)

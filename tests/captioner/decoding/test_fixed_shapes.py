@@ -10,7 +10,7 @@ from captioner.decoding import DecodeSettings, cuda_graphs
 from captioner.decoding.attention import attention_weights
 from captioner.decoding.ensemble import encode
 from captioner.decoding.generation import begin, generate
-from captioner.models.layers import launches
+from captioner.models.fast import launches
 from captioner.models.layers.attention import MultiHeadAttention
 from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder
 from captioner.recipes import model_names
@@ -58,10 +58,11 @@ def test_captions_and_attention_are_the_same(name, method, as_on_an_accelerator)
     )
     expected = generate([model], features, settings)
     best = [image[0] for image in expected]
-    weights = attention_weights(encode([model], features), features, best)
+    weights = model.has_attention and attention_weights(encode([model], features), features, best)
     as_on_an_accelerator()
     assert_same(generate([model], features, settings), expected)
-    assert_close(attention_weights(encode([model], features), features, best), weights)
+    if model.has_attention:
+        assert_close(attention_weights(encode([model], features), features, best), weights)
 
 
 @pytest.mark.parametrize("partner", ["bitmulv", "lbpf"])

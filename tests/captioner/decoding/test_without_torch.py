@@ -11,8 +11,8 @@ from captioner.decoding import DecodeSettings, sampling, without_torch
 from captioner.decoding.ensemble import Ensemble
 from captioner.decoding.generation import search_all
 from captioner.decoding.rules import Rules
+from captioner.models.fast import launches
 from captioner.models.interface import Step
-from captioner.models.layers import launches
 from captioner.text.vocabulary import SpecialIds, Vocabulary
 
 

@@ -141,6 +141,7 @@ def test_sgae_s_sentence_nodes():
 
 def test_rfnet_s_margin_loss():
     model, features = shaken("rfnet", common_words=5, margin_weight=3.0), random_features(keep=[1])
+    model.set_word_counts(torch.arange(11, 0, -1), torch.zeros(11))
     positive, costs = [2, 0, 1], []  # the words 4, 2 and 3; 7 is not among the commonest five
     for head, thoughts in zip(model.decoders[0].heads, model(features).thoughts, strict=True):
         s = head(thoughts.rows).amax(0)
@@ -153,7 +154,7 @@ def test_arnet_reconstructs_each_earlier_state_without_detaching_it():
     decoder, sentences = model.decoders[0], Sentences.of([[WORDS]], Vocabulary.special)
     context, reconstructor = decoder.prepare(model(features)), decoder.reconstructor
     hidden = decoder.unroll(context, sentences, StepOptions())
-    state, expected = (context.hidden, context.hidden), 0
+    state, expected = context.first, 0
     for t in range(1, len(hidden)):
         state = reconstructor.lstm(hidden[t : t + 1], state)
         guess = torch.nn.functional.leaky_relu(reconstructor.output(state[0]), 0.01)

@@ -7,10 +7,10 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from captioner.data.packing import Packing, Vectors
-from captioner.models.layers import lstm
+from captioner.models.fast import recurrent, speed_up
+from captioner.models.fast.elementwise import FastDropout
+from captioner.models.fast.linear import FastLinear, one_cast, repeated_calls
 from captioner.models.layers.attention import MultiHeadAttention
-from captioner.models.layers.dropout import Dropout
-from captioner.models.layers.linear import Linear, one_cast, repeated_calls
 from captioner.runs import Run
 from extract.kernels import torch_private
 from tests.support.models import build, random_features, stepwise, teacher_forced
@@ -34,7 +34,7 @@ def unrolled(layer, start):
 @pytest.mark.parametrize("width", [7, 520])  # the second is wide enough to be packed
 def test_repeated_calls_change_no_value_and_no_gradient(width, bias, device):
     torch.manual_seed(0)
-    layer = Linear(width, width, bias=bias, device=device)
+    layer = FastLinear(width, width, bias=bias, device=device)
     start = torch.randn(5, width, device=device, requires_grad=True)
     inputs = [start, *layer.parameters()]
     plain = unrolled(layer, start)
@@ -49,7 +49,7 @@ def test_repeated_calls_change_no_value_and_no_gradient(width, bias, device):
 @pytest.mark.skipif(not torch_private.has_onednn(), reason="no oneDNN")
 def test_equal_rows_are_multiplied_once_and_rows_of_equal_sums_are_not_confused(monkeypatch):
     torch.manual_seed(0)
-    layer, distinct = Linear(1024, 2048), torch.randint(-9, 9, (3, 1024)).float()
+    layer, distinct = FastLinear(1024, 2048), torch.randint(-9, 9, (3, 1024)).float()
     counts, real = [], torch_private.linear
     monkeypatch.setattr(torch_private, "linear", lambda x, *a: counts.append(len(x)) or real(x, *a))
     for rows in (distinct[[2, 0, 2, 1, 0]], torch.cat([distinct, distinct[:1].flip(1)])):
@@ -64,7 +64,7 @@ def test_equal_rows_are_multiplied_once_and_rows_of_equal_sums_are_not_confused(
 
 
 def test_weights_are_held_no_longer_than_the_block():
-    layer, rows = Linear(520, 520, bias=False), torch.ones(2, 520)
+    layer, rows = FastLinear(520, 520, bias=False), torch.ones(2, 520)
     with torch.no_grad():
         with repeated_calls():
             before = layer(rows)
@@ -74,7 +74,7 @@ def test_weights_are_held_no_longer_than_the_block():
 
 
 def test_a_call_without_gradients_does_not_rob_a_later_one():
-    layer, rows = Linear(4, 3), torch.ones(2, 4)
+    layer, rows = FastLinear(4, 3), torch.ones(2, 4)
     with repeated_calls():
         with torch.no_grad():
             layer(rows)
@@ -83,7 +83,7 @@ def test_a_call_without_gradients_does_not_rob_a_later_one():
 
 
 def test_held_weights_follow_a_change_of_precision():
-    layer, rows = Linear(4, 3), torch.ones(2, 4)
+    layer, rows = FastLinear(4, 3), torch.ones(2, 4)
     with repeated_calls():
         with torch.autocast("cpu", torch.bfloat16):
             assert layer(rows).dtype == torch.bfloat16
@@ -92,7 +92,9 @@ def test_held_weights_follow_a_change_of_precision():
 
 def test_one_cast_gives_what_autocast_does(cuda):
     torch.manual_seed(0)
-    layers = nn.Sequential(Linear(7, 5), Linear(5, 16, bias=False), Linear(16, 3)).to(cuda)
+    layers = nn.Sequential(FastLinear(7, 5), FastLinear(5, 16, bias=False), FastLinear(16, 3)).to(
+        cuda
+    )
     rows, weights = torch.randn(4, 7).to(cuda), list(layers.parameters())
     with torch.autocast("cuda", torch.bfloat16):
         plain = layers(rows).float().square().sum()
@@ -107,7 +109,7 @@ def test_one_cast_gives_what_autocast_does(cuda):
 
 
 def test_one_cast_gives_an_unused_layer_no_gradient(cuda):
-    layers = nn.ModuleList([Linear(4, 4), Linear(4, 4)]).to(cuda)
+    layers = nn.ModuleList([FastLinear(4, 4), FastLinear(4, 4)]).to(cuda)
     with torch.autocast("cuda", torch.bfloat16), one_cast(layers):
         total = layers[0](torch.ones(2, 4).to(cuda)).sum()
     total.backward()
@@ -116,7 +118,7 @@ def test_one_cast_gives_an_unused_layer_no_gradient(cuda):
 
 
 def test_rows_changed_in_place_are_cast_again(cuda):
-    layer = Linear(4, 4, bias=False).to(cuda)
+    layer = FastLinear(4, 4, bias=False).to(cuda)
     rows = torch.ones(2, 4).to(cuda).requires_grad_().clone()
     with torch.autocast("cuda", torch.bfloat16), one_cast(layer):
         before, after = layer(rows), layer(rows.mul_(2))
@@ -128,21 +130,23 @@ def test_the_fused_lstm_cell_is_the_plain_one(dtype, cuda):
     def computed(device, dtype):
         torch.manual_seed(0)
         whole = torch.randn(3, 45).to(device, dtype).requires_grad_()
-        hidden, cell = lstm.LstmUpdate()(*whole.split([20, 5, 20], 1))  # none is contiguous
+        hidden, cell = recurrent.FastLstmUpdate()(
+            *whole.split([20, 5, 20], 1)
+        )  # none is contiguous
         gradients = torch.autograd.grad((hidden + 2 * cell).sum(), whole)
         return [tensor.float().cpu() for tensor in (hidden, cell, *gradients)]
 
-    assert lstm._passes_probe(cuda, dtype)
+    assert recurrent._passes_probe(cuda, dtype)
     tolerance = 1e-5 if dtype == torch.float32 else 0.05
     assert_close(computed(cuda, dtype), computed("cpu", torch.float32), atol=tolerance, rtol=0)
 
 
 def test_a_changed_fused_lstm_cell_is_left_unused(standin, monkeypatch, caplog):
-    monkeypatch.setattr(lstm, "fused_lstm_cell", lambda gates, more_gates, cell: (cell, cell))
-    monkeypatch.setattr(lstm, "_passes_probe", lstm._passes_probe.__wrapped__)
+    monkeypatch.setattr(recurrent, "fused_lstm_cell", lambda gates, more_gates, cell: (cell, cell))
+    monkeypatch.setattr(recurrent, "_passes_probe", recurrent._passes_probe.__wrapped__)
     gates, cell = torch.randn(3, 20), torch.randn(3, 5)
-    hidden, _ = lstm.LstmUpdate()(gates.to(standin.device), cell.to(standin.device))
-    assert_close(hidden.cpu(), lstm.LstmUpdate()(gates, cell)[0])
+    hidden, _ = recurrent.FastLstmUpdate()(gates.to(standin.device), cell.to(standin.device))
+    assert_close(hidden.cpu(), recurrent.FastLstmUpdate()(gates, cell)[0])
     assert "fails its check" in caplog.text
 
 
@@ -155,7 +159,7 @@ def test_cudnn_attention_is_off_in_our_calls_alone(cuda, monkeypatch):
 
     monkeypatch.setattr(functional, "scaled_dot_product_attention", watched)
     rows = Vectors(torch.randn(3, 16).to(cuda), Packing.of_counts([2, 1], cuda))
-    MultiHeadAttention(16, 2, 0.0).to(cuda).among(rows)
+    speed_up(MultiHeadAttention(16, 2, 0.0)).to(cuda).among(rows)
     assert seen == [False]
     assert torch.backends.cuda.cudnn_sdp_enabled()
 
@@ -163,14 +167,17 @@ def test_cudnn_attention_is_off_in_our_calls_alone(cuda, monkeypatch):
 def test_a_recurrent_state_may_start_from_the_image():
     model, captions = build("att2in", views="regions"), [[(2,)], [(3, 4, 5)]]
     model.decoders[0].start = lambda context, rows: dict.fromkeys(
-        ["hidden", "cell"], context.values[rows.group, 0]
+        ["hidden", "cell"], context.source.values[rows.group, 0]
     )
     alone = [stepwise([model], random_features(keep=[n]), captions[n][0]) for n in (0, 1)]
     assert_close(teacher_forced(model, random_features(keep=[0, 1]), captions), torch.cat(alone))
 
 
 def test_a_frozen_layer_still_passes_gradients_on():
-    layer, start = Linear(520, 520).requires_grad_(False), torch.randn(5, 520, requires_grad=True)
+    layer, start = (
+        FastLinear(520, 520).requires_grad_(False),
+        torch.randn(5, 520, requires_grad=True),
+    )
     with repeated_calls():
         held = unrolled(layer, start)
     assert_close(*(torch.autograd.grad(loss, start) for loss in (held, unrolled(layer, start))))
@@ -179,7 +186,7 @@ def test_a_frozen_layer_still_passes_gradients_on():
 @pytest.mark.parametrize("probability", [0.1, 0.5, 0.9])
 def test_dropout_drops_its_share_independently_and_keeps_the_mean(probability):
     torch.manual_seed(0)
-    layer, ones = Dropout(probability), torch.ones(50_001, 7)
+    layer, ones = FastDropout(probability), torch.ones(50_001, 7)
     dropped = (result := layer(ones)) == 0
     assert_close(dropped.float().mean(0), torch.full([7], probability), atol=0.01, rtol=0)
     assert_close(torch.corrcoef(dropped.float().T), torch.eye(7), atol=0.02, rtol=0)

@@ -1,6 +1,7 @@
 """What the papers' recipes cost in kernel launches, which do not depend on the width."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 from captioner.decoding.generation import generate
 from captioner.decoding.search import Search
 from captioner.metrics.cider import CiderD
-from captioner.models import Sizes, architecture
+from captioner.models import Sizes
 from captioner.recipes import load_recipe
 from captioner.text.vocabulary import END, Vocabulary
 from captioner.training.cross_entropy import CrossEntropy
@@ -36,7 +37,7 @@ def paper_model(name, device):
     settings = with_changes(recipe.settings, narrow)
     torch.manual_seed(0)
     sizes = Sizes(WORDS, dict.fromkeys(("grid", "regions"), FEATURE_WIDTH))
-    return architecture(recipe.architecture).Model(settings.model, sizes).to(device), settings
+    return replace(recipe, settings=settings).new_model(sizes).to(device), settings
 
 
 def batch_of(images, device):

@@ -74,7 +74,7 @@ def lbpf_by_hand(model, regions, words, *, detach=True, carry_h3=False):
         att1 = attend(h1, att1)
         h2, c2 = lstm2(torch.cat([h1, att1]), (h2, c2))
         p2.append(decoder.logit1(h2).softmax(0))
-        if decoder.logit2:
+        if decoder.predicts_ahead:
             att2 = attend(h2, att2)
             h3, c3 = lstm2(torch.cat([h2, att2]), (h2, c2))
             p3.append(decoder.logit2(h3).softmax(0))

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from captioner.data.features import load_batches, stack_features
 from captioner.models import CaptionModel, Sizes
 from captioner.models.bitmulv import Settings
-from captioner.models.layers.features import Standardiser, without_some_cells
+from captioner.models.preprocessing import Standardiser, without_some_cells
 from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord
 
 

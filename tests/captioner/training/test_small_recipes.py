@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from captioner.data.features import load_batches
 from captioner.models.layers.embedding import WordScores
-from captioner.models.layers.features import Standardiser, without_some_cells
+from captioner.models.preprocessing import Standardiser, without_some_cells
 from captioner.runs import Run
 from captioner.text.vocabulary import END
 from captioner.training.calibration import initial_model

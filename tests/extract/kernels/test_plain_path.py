@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from captioner.models.layers.linear import Linear, repeated_calls
+from captioner.models.fast.linear import FastLinear, repeated_calls
 from extract.extractor import Extractor
 from extract.kernels import torch_private
 from extract.spec import ExtractorSpec
@@ -30,7 +30,7 @@ def results():
     picture = Image.linear_gradient("L").convert("RGB")
     torch.manual_seed(0)
     with torch.no_grad(), repeated_calls():
-        rows = Linear(512, 512)(torch.randn(3, 512))
+        rows = FastLinear(512, 512)(torch.randn(3, 512))
     return network("grid", {"a": picture})[0].features, rows.numpy()
 
 

@@ -1,6 +1,6 @@
 """A linear layer that does not prepare its weights anew at every call.
 
-- Inside `repeated_calls`, a layer that is called once for every word is cast, or laid out for the
+- Inside `repeated_calls`, a layer that is called once for every token is cast, or laid out for the
   CPU's kernel, once, and its weight gradient is one product over all the calls. A CPU multiplies
   equal rows once.
 - Inside `one_cast`, all of a model's layers share a single cast to autocast's precision.
@@ -19,7 +19,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from captioner.models.layers.launches import launch_bound
+from captioner.models.fast.launches import launch_bound
+from captioner.models.layers import Linear, WordScores
 from extract.kernels import torch_private
 
 _SMALLEST_PACKED = 1 << 18  # weights; fewer stay in the cache, and gain nothing
@@ -32,10 +33,16 @@ _held: ContextVar[dict[Hashable, "_HeldWeights"] | None] = ContextVar("held", de
 _casts: ContextVar[dict[Hashable, Tensor] | None] = ContextVar("casts", default=None)
 
 
-class Linear(nn.Linear):
+class FastLinear(Linear):
     def forward(self, input: Tensor) -> Tensor:
         """[rows, in] to [rows, out]."""
         return fused((self,), input)
+
+
+class FastWordScores(WordScores, FastLinear):
+    def forward(self, input: Tensor) -> Tensor:
+        with repeated_calls():  # The packed kernel writes such wide rows faster, even once.
+            return super().forward(input)
 
 
 def fused(layers: tuple[nn.Linear, ...], rows: Tensor) -> Tensor:
@@ -62,9 +69,9 @@ def repeated_calls() -> Iterator[None]:
 
 @contextmanager
 def one_cast(model: nn.Module) -> Iterator[None]:
-    """Under autocast on an accelerator, cast the weights of every `Linear` together, and so their
+    """Under autocast on an accelerator, cast the weights of every layer together, and so their
     gradients too. No weight may change inside."""
-    layers = [module for module in model.modules() if isinstance(module, Linear)]
+    layers = [module for module in model.modules() if isinstance(module, FastLinear)]
     weights = [weight for layer in layers for weight in layer.parameters(recurse=False)]
     casts: dict[Hashable, Tensor] = {}
     if weights and launch_bound(weights[0].device):
@@ -207,7 +214,7 @@ class _HeldWeights:
 def _repeats(rows: Tensor) -> tuple[Tensor, Tensor] | None:
     """The distinct rows, and which of them each row is; None if there is nothing to save.
 
-    Hypotheses of one parent have the same state, and many have the same last word.
+    Hypotheses of one parent have the same state, and many have the same last token.
     """
     if rows.ndim != 2:
         return None

@@ -1,4 +1,4 @@
-"""The one distinction that the layers and the search draw between devices.
+"""The one distinction that the speed-ups and the search draw between devices.
 
 A CPU's time goes in arithmetic, so there nothing is computed for padding or for a finished
 sentence. An accelerator's goes in launching kernels, so there shapes are fixed, padding is computed
@@ -7,18 +7,11 @@ with the rest, and operations are merged. Both ways give the same results.
 
 import torch
 
-from captioner.data.packing import Packing
-
 ARITHMETIC_BOUND = {"cpu"}
 
 
 def launch_bound(device: torch.device) -> bool:
     return device.type not in ARITHMETIC_BOUND
-
-
-def full(groups: int, slots: int, device: torch.device) -> Packing:
-    """A packing with a row in every slot, made with no copy from the host."""
-    return Packing(torch.arange(groups * slots, device=device), groups, slots, dense=True)
 
 
 def aligned(keys: int) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from captioner.models.layers.linear import Linear, cat_each, working_dtype
+from captioner.models.fast.linear import FastLinear, cat_each, working_dtype
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -30,9 +30,9 @@ def stacked(modules: Sequence[_Module]) -> _Module:
             for name, _ in first.named_children()
         }
         for name, weight in [*first.named_parameters(recurse=False), *first._buffers.items()]:
-            if weight is None or not isinstance(merged, Linear | _StackedNorm):
+            if weight is None or not isinstance(merged, FastLinear | _StackedNorm):
                 raise TypeError(f"{type(first).__name__}.{name} cannot be stacked")
-            dtype = working_dtype(weight) if isinstance(merged, Linear) else weight.dtype
+            dtype = working_dtype(weight) if isinstance(merged, FastLinear) else weight.dtype
             places.setdefault(dtype, []).append((merged, name, [getattr(m, name) for m in alike]))
             del merged._parameters[name]
         return merged

@@ -1,0 +1,36 @@
+"""Speed-ups. Each is a subclass of a plain layer, with the same weights and the same results."""
+
+from typing import TypeVar
+
+from torch import nn
+
+from captioner.models.fast import attention, elementwise, linear, recurrent, transformer
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+# By the plain layer that each stands for, which is its first base.
+FASTER: dict[type, type[nn.Module]] = {
+    fast.__bases__[0]: fast
+    for fast in (
+        attention.FastAdditive,
+        attention.FastAttentionOnAttention,
+        attention.FastDotProduct,
+        attention.FastMultiHead,
+        elementwise.FastDropout,
+        elementwise.FastStandardiser,
+        linear.FastLinear,
+        linear.FastWordScores,
+        recurrent.FastLstmUpdate,
+        recurrent.FastTeacherForcing,
+        transformer.FastDecoder,
+        transformer.FastEncoder,
+        transformer.FastForwardPredicting,
+    )
+}
+
+
+def speed_up(model: _Module) -> _Module:
+    """In place. A subclass of a plain layer stays as it was written; its parts are sped up."""
+    for layer in model.modules():
+        layer.__class__ = FASTER.get(type(layer), type(layer))
+    return model
