@@ -8,28 +8,31 @@ from pathlib import Path
 from typing import Any
 
 from captioner.metrics import check_metrics
+from captioner.recipes import load_recipe
 from captioner.runs import RunFolder
 from extract.base.errors import Error, SettingsError
-from extract.base.files import atomic_write
+from extract.base.files import remove_partial_files
 from extract.base.outputs import claim_output
 from extract.base.paths import PathLike
 from extract.base.progress import counting
+from extract.base.results import free_stem, replacing
 from extract.base.settings import with_changes
 from pipelines.study import tables
 from pipelines.study.folder import StudyFolder
 from pipelines.study.plan import Plan, Row, read_plan
 from pipelines.study.summary import summarise
 from pipelines.study.tasks import Task
+from pipelines.study.workers import Worker, workers
 
 logger = logging.getLogger(__name__)
 
-_FORMS = {"table.md": tables.markdown, "table.tex": tables.latex, "table.csv": tables.csv}
+_FORMS = {".md": tables.markdown, ".tex": tables.latex, ".csv": tables.csv}
 
 
 @dataclass(frozen=True)
 class StudyResult:
     split: str  # that the tables are of
-    rows: list[dict[str, Any]]  # as in table.csv
+    rows: list[dict[str, Any]]  # as in the CSV
     markdown: str
     files: list[Path]
     failures: dict[str, str]  # why each task that failed did so
@@ -60,19 +63,21 @@ def run_study(
     wanted, folder = [read.rows[name] for name in rows or read.rows], StudyFolder(read, Path(out))
     split = "test" if test else "val"
     check_metrics(read.metrics_of(split))
+    _check_rows(read, wanted)
     with claim_output(out, kind="folder", inputs=[read.path, *read.inputs.values()]):
+        for place in (folder.path, *(folder.path / "scores" / name for name in read.rows)):
+            remove_partial_files(place)
+        folder.check()
         failures = {}
         if [task for row in wanted for task in folder.ready(row, test)]:
-            _check_rows(read, wanted)
             failures = _work_through(folder, wanted, test, jobs, device, address)
         summary = summarise(folder, split)
-        for name, form in _FORMS.items():
-            with atomic_write(folder.path / name) as file:
-                file.write(form(summary).encode())
-    files = [Path(out) / name for name in _FORMS]
-    return StudyResult(
-        summary.split, tables.records(summary), tables.markdown(summary), files, failures
-    )
+        stem = free_stem(Path(out, "table" if test else "table-val"), _FORMS)
+        files = [Path(f"{stem}{suffix}") for suffix in _FORMS]
+        for file, form in zip(files, _FORMS.values(), strict=True):
+            with replacing(file) as partial:
+                partial.write_bytes(form(summary).encode(errors="replace"))
+    return StudyResult(split, summary.rows, tables.markdown(summary), files, failures)
 
 
 def _check_rows(plan: Plan, rows: Sequence[Row]) -> None:
@@ -86,8 +91,6 @@ def _check_rows(plan: Plan, rows: Sequence[Row]) -> None:
 
 
 def _check_row(plan: Plan, row: Row) -> None:
-    from captioner.recipes import load_recipe
-
     if row.init and not (plan.base(row) or RunFolder.exists(row.init)):
         raise SettingsError(f"init is {row.init!r}, which is no earlier row, and no run")
     for trainer in plan.trainers(row):
@@ -108,9 +111,7 @@ def _work_through(
     device: str,
     address: str | None,
 ) -> dict[str, str]:
-    """A task that fails holds up only those that need it."""
-    from pipelines.study.workers import Worker, workers
-
+    """A task that fails holds up only those that need it. A failure of the system ends all."""
     failures: dict[str, str] = {}
     running: dict[Future[list[str]], tuple[Task, Worker]] = {}
     started: set[Path] = set()
@@ -144,6 +145,6 @@ def _work_through(
 
 def _cause(error: BaseException) -> str:
     error = getattr(error, "cause", error)  # Ray wraps it.
-    if isinstance(error, KeyboardInterrupt):
+    if isinstance(error, KeyboardInterrupt | OSError):
         raise error
-    return " ".join((str(error) if isinstance(error, Error | OSError) else repr(error)).split())
+    return " ".join((str(error) if isinstance(error, Error) else repr(error)).split())

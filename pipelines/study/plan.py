@@ -45,6 +45,12 @@ class Row:
     stage: str | None = None
     choices: tuple[dict[str, Any], ...] = ({},)  # decoding settings, of which validation picks one
 
+    @property
+    def files(self) -> list[Path]:
+        """The user's own that define its model. The last is the recipe, which a .py may lack."""
+        model = Path(self.model or "model")
+        return [model, model.with_suffix(".toml")] if model.suffix in (".py", ".toml") else []
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -57,6 +63,14 @@ class Plan:
 
     def metrics_of(self, split: str) -> list[str]:
         return [name for name in self.metrics if split == "test" or name not in _NEED_JAVA]
+
+    def inputs_of(self, row: Row) -> dict[str, Path]:
+        """Those that it trains with."""
+        for name in ("features", "captions", *row.reads):
+            if name not in self.inputs:
+                option = f"--{name} " if name in FOR_ALL else f"--input {name}="
+                raise SettingsError(f"{self.path}: needs its {name}; pass {option}PATH")
+        return {name: at for name, at in self.inputs.items() if name in (*FOR_ALL, *row.reads)}
 
     def trainers(self, row: Row) -> list[Row]:
         """The rows whose runs it scores."""
@@ -95,6 +109,7 @@ def _plan(path: Path, table: dict[str, Any], given: dict[str, Path]) -> Plan:
     _check(own | dict.fromkeys(given, ""), dict.fromkeys(FOR_ALL + ON_REQUEST, str), "inputs.")
     _check(common, _ALL, "all.")
     inputs = {name: path.parent / Path(at).expanduser() for name, at in own.items()} | given
+    inputs = {name: at.absolute() for name, at in inputs.items()}  # for other processes
     rows: dict[str, Row] = {}
     for name, entry in table.get("rows", {}).items():
         _check({name: entry}, {name: dict}, "rows.")

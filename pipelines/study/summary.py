@@ -1,24 +1,17 @@
 """The figures of a study's tables: means over seeds, their spread, and what is significant."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+from captioner.evaluation.leakage import joined_leakage
 from captioner.metrics import Scores
 from captioner.metrics.significance import Difference, seeded_test
+from extract.base.formats import Json
 from pipelines.study.folder import RowResult, StudyFolder
+from pipelines.study.plan import Row
 
 _SAMPLES = 10_000  # The seeds' t distribution has long tails.
-
-
-class Figure(NamedTuple):
-    mean: float
-    deviation: float | None  # the standard deviation between seeds, if there are several
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> "Figure":
-        return cls(fmean(values), stdev(values) if len(values) > 1 else None)
 
 
 class Gain(NamedTuple):
@@ -38,18 +31,11 @@ class Gain(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Line:
-    result: RowResult
-    scores: dict[str, Figure]
-    validation: float  # CIDEr-D
-    gain: Gain | None  # over the baseline
-
-
-@dataclass(frozen=True)
 class Summary:
     split: str
-    lines: list[Line]
+    rows: list[Json]  # every figure, unrounded, and not times 100
     baseline: str | None  # its title
+    gains: dict[str, Gain]  # over the baseline, by row
     claims: dict[str, list[Gain]]  # those whose rows are all complete
     missing: list[str]  # rows that are not
 
@@ -57,12 +43,11 @@ class Summary:
 def summarise(folder: StudyFolder, split: str) -> Summary:
     plan = folder.plan
     results = {name: found for name, row in plan.rows.items() if (found := folder.result(row))}
-    scores = {name: r.test if split == "test" else r.validation for name, r in results.items()}
-    scores = {name: seeds for name, seeds in scores.items() if seeds}
+    scores = {name: found.seeds[split] for name, found in results.items() if found.seeds[split]}
 
     def gain(name: str, other: str) -> Gain:
         ours, theirs = ([*map(_cider_alone, scores[row])] for row in (name, other))
-        paired = results[name].seeds == results[other].seeds and len(ours) > 1
+        paired = plan.rows[name].seeds == plan.rows[other].seeds and len(ours) == len(theirs) > 1
         pairs = zip(ours, theirs, strict=True) if paired else ()
         return Gain(
             (name, other),
@@ -72,28 +57,41 @@ def summarise(folder: StudyFolder, split: str) -> Summary:
         )
 
     base = plan.baseline if plan.baseline in scores else None
-    lines = [
-        Line(
-            results[name],
-            {key: Figure.of([one[key] for one in figures]) for key in figures[0]},
-            max(results[name].tried),
-            gain(name, base) if base and name != base else None,
-        )
-        for name, seeds in scores.items()
-        for figures in [[*map(_figures, seeds)]]
-    ]
+    gains = {name: gain(name, base) for name in scores if base and name != base}
+    rows = [_figures(plan.rows[name], results[name], split, gains.get(name)) for name in scores]
     claims = {
         claim: [gain(*pair) for pair in pairs]
         for claim, pairs in plan.claims.items()
         if all(name in scores for pair in pairs for name in pair)
     }
     missing = [name for name in plan.rows if name not in scores]
-    return Summary(split, lines, base and plan.rows[base].title, claims, missing)
+    return Summary(split, rows, base and plan.rows[base].title, gains, claims, missing)
 
 
-def _figures(scores: Scores) -> dict[str, float]:
-    """The scores, and what the evaluation counted, such as the share of broken endings."""
-    return scores.overall | {k: v for k, v in scores.summary.items() if type(v) in (int, float)}
+def _figures(row: Row, result: RowResult, split: str, gain: Gain | None) -> Json:
+    seeds, title = result.seeds[split], ", ".join(filter(None, [row.title, _said(result.chosen)]))
+    found: Json = {"row": row.name, "title": title, "split": split, "seeds": len(seeds)}
+    # With what the evaluation counted, such as the share of broken endings.
+    for key, first in (seeds[0].overall | seeds[0].summary).items():
+        if type(first) in (int, float):
+            values = [(one.overall | one.summary)[key] for one in seeds]
+            found |= {key: fmean(values), f"{key}_deviation": stdev(values) if seeds[1:] else None}
+    if gain:
+        change = gain.difference
+        found |= {"gain": change.value, "gain_low": change.low, "gain_high": change.high}
+        found |= {"p_value": change.p_value, "significant": bool(gain.sign)}
+    tried = zip(row.choices, result.tried, strict=True)
+    return found | {
+        "validation_CIDEr": max(result.tried),
+        "minutes": result.minutes,
+        "sweep": "; ".join(f"{_said(choice)}: {score:.4f}" for choice, score in tried if choice),
+        "leakage": joined_leakage(one.summary for one in (*seeds, *result.seeds["val"])),
+    }
+
+
+def _said(choice: Json) -> str:
+    said = (f"{key.removeprefix('decode.')} {value}" for key, value in choice.items())
+    return ", ".join(said).replace("lookahead", "λ =")
 
 
 def _cider_alone(scores: Scores) -> Scores:

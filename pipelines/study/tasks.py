@@ -6,17 +6,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from captioner.evaluation.evaluator import evaluate
 from captioner.metrics import Scores
 from captioner.metrics.results import write_results
+from captioner.runs import RunFolder
+from captioner.training import train
 from extract.base.errors import CaptionerError
-from extract.base.files import atomic_write
+from extract.base.files import naming_errors
+from extract.base.formats import Format, Json
+from pipelines.study.contents import checksums
 
-VERSION = 1
-
+# Version 1's recipe held only the plan's entry and its files of text.
+_PARTLY: Json = {"whole": False, "weights": {}}
+_TRAINING = Format("captioner-study-training", [lambda saved: saved | _PARTLY])
+_SCORES = Format("captioner-study-scores", remedy="remove it")
 _LOGGERS = ("captioner", "extract")
 
 
@@ -24,105 +30,101 @@ _LOGGERS = ("captioner", "extract")
 class Task:
     name: str
     result: Path
-    options: dict[str, Any]  # of `train` or of `evaluate`
+    options: Json  # of `train` or of `evaluate`
+    times: dict[Path, int]  # of the files that it reads, when the study began
 
     def __call__(self, device: str) -> list[str]:
         """Do it, and give its warnings. All that it says is kept beside its result."""
+        for path, time in self.times.items():
+            if path.stat().st_mtime_ns != time:
+                raise CaptionerError(f"{path}: has changed since the study began; run it again")
         self.result.parent.mkdir(parents=True, exist_ok=True)
         with _logged(self.result.with_suffix(".log")) as warnings:
-            self._write(self._work(device))
+            self._work(device)
         return warnings
 
-    def saved(self) -> dict[str, Any] | None:
-        if not self.result.exists():
-            return None
-        try:
-            saved = json.loads(self.result.read_bytes())
-            if saved["version"] > VERSION:
-                raise CaptionerError(f"{self.result}: is from a later release; upgrade")
-        except (ValueError, KeyError, TypeError) as error:
-            raise CaptionerError(f"{self.result}: damaged ({error!r}); remove it") from error
-        return saved
-
-    def _write(self, values: dict[str, Any]) -> None:
-        with atomic_write(self.result) as file:
-            file.write(json.dumps({"version": VERSION, **values}).encode())
-
-    def _work(self, device: str) -> dict[str, Any]:
+    def _work(self, device: str) -> None:
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Training(Task):
-    recipe: dict[str, Any]  # all that decides the run, with no path in it
+    recipe: Json  # all that decides the run
+
+    @property
+    def run(self) -> Path:
+        return self.options["out"]
 
     def finished(self) -> bool:
-        """Raises if its run was begun with another recipe."""
-        saved, run = self.saved(), self.options["out"]
-        if not (saved and any(run.glob("*.safetensors"))):
-            return False
-        was, now = saved["recipe"], json.loads(json.dumps(self.recipe))
-        if changed := [key for key in was | now if was.get(key) != now.get(key)]:
-            raise CaptionerError(
-                f"{run}: was started with another {changed[0]}; give the row a new name, "
-                "or remove that run"
-            )
-        return saved["finished"]
+        return any(self.run.glob("*.safetensors")) and self.saved()["finished"]
 
-    def _work(self, device: str) -> dict[str, Any]:
-        from captioner.training import train
+    def saved(self) -> Json:
+        if not self.result.exists():
+            return {"recipe": {}, "finished": False} | _PARTLY
+        try:
+            saved = json.loads(self.result.read_bytes())  # Version 1 does not name its format.
+            saved = _TRAINING.upgraded(saved, saved["version"], self.result)
+            return {key: saved[key] for key in ("recipe", "finished", *_PARTLY)}
+        except (ValueError, LookupError, TypeError) as error:
+            raise CaptionerError(f"{self.result}: damaged ({error!r}); remove it") from error
 
-        self._write({"recipe": self.recipe, "finished": False})
+    def save(self, *, finished: bool) -> None:
+        self.result.parent.mkdir(parents=True, exist_ok=True)
+        weights = checksums(RunFolder(self.run)) if finished else {}
+        fields = {"recipe": self.recipe, "whole": True, "finished": finished, "weights": weights}
+        _TRAINING.write(self.result, fields)
+
+    def _work(self, device: str) -> None:
+        self.save(finished=False)
         train(**self.options, device=device)
-        return {"recipe": self.recipe, "finished": True}
+        self.save(finished=True)
 
 
 @dataclass(frozen=True)
 class Scoring(Task):
-    """Its file is named after the weights, the captions and the settings, so it is never stale."""
+    """Its file is named after all that decides the scores, so it is never stale."""
 
-    def scores(self) -> Scores | None:
-        if not (saved := self.saved()):
-            return None
-        statistics = {name: np.array(rows) for name, rows in saved["statistics"].items()}
-        return Scores(saved["overall"], dict(saved["per_image"]), {}, statistics, saved["record"])
+    def scores(self) -> Scores:
+        with _SCORES.reading(self.result) as saved:
+            statistics = {name: np.array(rows) for name, rows in saved["statistics"].items()}
+            per_image = dict(saved["per_image"])
+            return Scores(saved["overall"], per_image, {}, statistics, saved["record"])
 
-    def _work(self, device: str) -> dict[str, Any]:
-        from captioner.evaluation.evaluator import evaluate
-
+    def _work(self, device: str) -> None:
         done = evaluate(**self.options, device=device)
         if failures := done.scores.failures:
             raise CaptionerError("; ".join(failures.values()))
         if "CIDEr" not in done.scores.overall:
             raise CaptionerError(f"the {self.options['split']} split has no references")
         write_results(self.result.with_suffix(".captions.json"), done.captions)
-        return {
+        fields = {
             "overall": done.scores.overall,
             "record": done.record,
             "per_image": [*done.scores.per_image.items()],
             "statistics": {name: rows.tolist() for name, rows in done.scores.statistics.items()},
         }
+        _SCORES.write(self.result, fields, indent=None)
 
 
 @contextmanager
 def _logged(path: Path) -> Iterator[list[str]]:
     warnings: list[str] = []
 
-    class Keeper(logging.FileHandler):
+    class Keeper(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            super().emit(record)
             if record.levelno >= logging.WARNING:
                 warnings.append(record.getMessage())
+            with naming_errors(path, path), path.open("ab") as file:
+                file.write(f"{record.getMessage()}\n".encode(errors="replace"))
 
-    keeper, loggers = Keeper(path, encoding="utf-8"), [*map(logging.getLogger, _LOGGERS)]
+    loggers = [*map(logging.getLogger, _LOGGERS)]
     before = [(logger.level, logger.handlers, logger.propagate) for logger in loggers]
     for logger in loggers:
         logger.setLevel(logging.INFO)
-        logger.handlers, logger.propagate = [keeper], False
+        logger.handlers, logger.propagate = [Keeper()], False
     try:
         yield warnings
     finally:
-        keeper.close()
         for logger, (level, handlers, propagate) in zip(loggers, before, strict=True):
             logger.setLevel(level)
             logger.handlers, logger.propagate = handlers, propagate

@@ -50,7 +50,7 @@ def _here(task: Task, device: str) -> Future[list[str]]:
     future: Future[list[str]] = Future()
     try:
         future.set_result(task(device))
-    except (Error, OSError) as error:
+    except Error as error:
         future.set_exception(error)
     return future
 

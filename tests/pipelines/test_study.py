@@ -125,7 +125,7 @@ def test_a_failing_row_does_not_stop_the_others(tmp_path):
     plan = make_plan(tmp_path, text.replace("[0, 1]", "[1]"))
     command = "study", plan, "--out", tmp_path / "out", "--jobs", 1
     assert "pf, seed 1: training" in error_of(*command)
-    table = (tmp_path / "out" / "table.md").read_text("utf-8")
+    table = (tmp_path / "out" / "table-val.md").read_text("utf-8")
     assert "| tuned | 1 |" in table and "‡ |" in table and "Not complete: pf, everything." in table
 
 
