@@ -15,7 +15,8 @@ from benchmarks.speed.comparison import table_lines
 from benchmarks.speed.contestant import ROOT, Done, Setup, Side
 from benchmarks.speed.rows import Row
 from captioner import evaluate, read_captions
-from captioner.data.dataset import read_splits
+from captioner.data.caption_files import Columns
+from captioner.data.splits import Listing, Overlaps
 from captioner.recipes import load_recipe
 from captioner.runs import Run
 from tests.support.tiny import make_run
@@ -109,7 +110,8 @@ def test_nothing_of_val2014_reaches_training(shared_data, tmp_path):
     held_out = {image["id"] for image in json.loads(coco_captions("val2014"))["images"]}
     text = read_captions(results.coco_text(tmp_path)).images
     assert sum(len(image.captions) for image in text) == 414_113
-    splits = read_splits({"captions": shared_data / "coco7k" / "dataset_coco7k.json"}, 0)
+    listing = Listing({"captions": shared_data / "coco7k" / "dataset_coco7k.json"}, Columns())
+    splits = listing.divide(0, Overlaps())
     assert not held_out & {image.image_id for image in (*text, *splits["train"])}
     assert held_out > {image.image_id for image in (*splits["val"], *splits["test"])}
 

@@ -23,8 +23,10 @@ from benchmarks.feeding.clock import DEVICE
 from benchmarks.speed import ours, workload
 from benchmarks.speed.contestant import Setup
 from captioner.devices import keep_freed_memory
-from captioner.training import loop, self_critical
-from captioner.training.self_critical import Reward, SelfCritical
+from captioner.training import loop
+from captioner.training.objectives import self_critical
+from captioner.training.objectives.self_critical import SelfCritical
+from captioner.training.rewards import CiderReward, Samples
 from captioner.training.updater import Updater
 from extract.store import FeatureStore
 
@@ -48,7 +50,7 @@ class Harness:
             (loop, "load_batches", self._load),
             (FeatureStore, "read_view", self._read),
             (self_critical, "_draw", self._draw),
-            (Reward, "__call__", self._reward),
+            (CiderReward, "__call__", self._reward),
         ):
             yield mock.patch.object(owner, name, _wrapped(getattr(owner, name), wrapper))
 
@@ -91,14 +93,14 @@ class Harness:
         DEVICE.wait()
         return {name: [[(2,) * 10] * workload.SENTENCES] * len(self._keys) for name in ensembles}
 
-    def _reward(self, real: Any, reward: Reward, keys: Sequence[str], drawn: Any) -> Any:
+    def _reward(self, real: Any, reward: CiderReward, drawn: Samples) -> Any:
         """As many sentences as were drawn, but such as a trained model's overlap the references."""
-        images = ([words[:-1] for words in reward._references[key]] for key in keys)
+        images = ([words[:-1] for words in reward._references[key]] for key in drawn.keys)
         both = [workload.candidates(image) + workload.candidates(image[::-1]) for image in images]
-        found = [sentences[: len(own)] for sentences, own in zip(both, drawn, strict=True)]
+        found = [sentences[: len(own)] for sentences, own in zip(both, drawn.ids, strict=True)]
         start = time.perf_counter()
         with DEVICE.waiting_for_host():
-            rewards = real(reward, keys, found)
+            rewards = real(reward, drawn._replace(ids=found))
         self._spent["computing rewards"] += time.perf_counter() - start
         return rewards
 

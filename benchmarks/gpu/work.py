@@ -23,10 +23,10 @@ from captioner.models.layers.embedding import WordScores
 from captioner.recipes import Stage, TrainSettings, load_recipe
 from captioner.runs.tensors import write_tensors
 from captioner.text.vocabulary import END, Vocabulary
-from captioner.training.cross_entropy import CrossEntropy
-from captioner.training.loss import Objective
+from captioner.training.objectives.cross_entropy import CrossEntropy
+from captioner.training.objectives.loss import Objective
+from captioner.training.objectives.self_critical import SelfCritical
 from captioner.training.process_group import ProcessGroup
-from captioner.training.self_critical import SelfCritical
 from captioner.training.updater import Updater
 from extract.base.settings import flatten, with_changes
 from extract.extractor import Extractor
@@ -73,9 +73,7 @@ def steps(
     objective: Objective = CrossEntropy(settings.xe, {str(n): c for n, c in enumerate(captions)})
     if stage == "scst":
         reward, decode = ours.reward_of(captions), settings.decode
-        objective = SelfCritical(
-            settings.scst, reward, _vocabulary(), decode.max_words, decode.capture
-        )
+        objective = SelfCritical(settings.scst, decode, reward, ours.LEXICON, {})
     chosen = getattr(settings, stage)
     updater = Updater(network, chosen, settings.runtime.precision, ProcessGroup(device))
     store, random = _store(setup), np.random.default_rng(0)

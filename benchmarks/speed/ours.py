@@ -24,15 +24,20 @@ from captioner.devices import keep_freed_memory
 from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel, Sizes
 from captioner.recipes import TrainSettings, load_recipe
-from captioner.text.vocabulary import END, Vocabulary
-from captioner.training.cross_entropy import CrossEntropy
-from captioner.training.loss import Objective
+from captioner.text.codec import WordCodec
+from captioner.text.lexicon import Lexicon
+from captioner.text.vocabulary import END
+from captioner.training.objectives.cross_entropy import CrossEntropy
+from captioner.training.objectives.loss import Objective
+from captioner.training.objectives.self_critical import SelfCritical
 from captioner.training.process_group import ProcessGroup
-from captioner.training.self_critical import Reward, SelfCritical
+from captioner.training.rewards import CiderReward, Samples
 from captioner.training.updater import Updater
 from extract.base.settings import with_changes
 from extract.kernels import torch_private
 from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord
+
+LEXICON = Lexicon(WordCodec().with_tokens([f"w{n}" for n in range(workload.TOKENS - 2)]))
 
 
 def training(setup: Setup, model: str, stage: str, precision: str = "") -> Work:
@@ -42,9 +47,9 @@ def training(setup: Setup, model: str, stage: str, precision: str = "") -> Work:
     spent: Counter[str] = Counter()
     objective: Objective = CrossEntropy(settings.xe, {str(n): c for n, c in enumerate(captions)})
     if stage == "scst":
-        vocabulary = Vocabulary([f"w{n}" for n in range(workload.TOKENS - 2)])
+        decode = DecodeSettings(max_words=workload.DECODED_WORDS)
         reward: Any = _clocked(spent, "reward share")(reward_of(captions))
-        objective = SelfCritical(settings.scst, reward, vocabulary, workload.DECODED_WORDS)
+        objective = SelfCritical(settings.scst, decode, reward, LEXICON, {})
     precision = precision or setup.precision
     updater = Updater(network, getattr(settings, stage), precision, ProcessGroup(device))
     keys = [[str(n) for n in workload.batch_of(number)] for number in range(20)]
@@ -130,7 +135,10 @@ def reward(setup: Setup) -> Work:
 
     def work(_: int) -> Done:
         batches = map(workload.batch_of, range(len(found) // workload.BATCH))
-        rewards = [score([*map(str, batch)], [found[n] for n in batch]) for batch in batches]
+        rewards = [
+            score(Samples([*map(str, batch)], (), {}, [found[n] for n in batch], LEXICON.codec))
+            for batch in batches
+        ]
         by_image = np.reshape(rewards, (len(found), -1))
         return Done(len(found), [float(np.abs(by_image - by_image[:, -1:]).sum())])
 
@@ -178,9 +186,9 @@ def store_of(setup: Setup, images: int) -> FeatureStore:
     return FeatureStore(path)
 
 
-def reward_of(captions: list[list[workload.Words]]) -> Reward:
+def reward_of(captions: list[list[workload.Words]]) -> CiderReward:
     ended = {str(n): [(*words, END) for words in image] for n, image in enumerate(captions)}
-    return Reward(ended, CiderD.from_corpus(ended.values()))
+    return CiderReward(LEXICON, ended, CiderD.from_corpus(ended.values()))
 
 
 @contextmanager

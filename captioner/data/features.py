@@ -120,6 +120,9 @@ def load_batches(
 ) -> Iterator[Features]:
     """The features of each batch of keys, read and copied ahead while the caller computes."""
     stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    card = (
+        torch.cuda.current_device() if stream is not None and device.index is None else device.index
+    )
     readers = ThreadPoolExecutor(_READERS * _BATCHES_AHEAD)
     turn = threading.Lock()  # One batch is read while another is stacked.
 
@@ -141,6 +144,8 @@ def load_batches(
         return [*images, *chain.from_iterable(readers.map(read_share, shares))]
 
     def read(keys: Sequence[Key]) -> Features:
+        if stream is not None:  # A new thread is on card 0, and would open a context there.
+            torch.cuda.set_device(card)
         by_image = read_images(keys)
         records = {view: [image[view] for image in by_image] for view in views}
         features = stack_records(records, store.views, pin=stream is not None)

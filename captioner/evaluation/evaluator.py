@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from captioner.data.caption_files import CaptionedImage, Columns, ImageId
-from captioner.data.dataset import find_features
 from captioner.data.features import RecordSource
+from captioner.data.matching import find_features
 from captioner.decoding import Hypothesis
 from captioner.evaluation.inputs import is_own_data, read_split, read_training_text
 from captioner.evaluation.leakage import check_leakage

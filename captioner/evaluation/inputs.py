@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from captioner.data.caption_files import CaptionedImage, Columns, read_captions, source_digest
-from captioner.data.dataset import read_splits
 from captioner.data.unpaired import read_unpaired
 from captioner.metrics.contract import TrainingText
 from captioner.runs import Run
+from captioner.runs.record import input_path
 from extract.base.errors import CaptionerError
 
 logger = logging.getLogger(__name__)
@@ -18,11 +18,8 @@ logger = logging.getLogger(__name__)
 def read_split(run: Run, split: Any, source: Path, columns: Columns) -> list[CaptionedImage]:
     """The run's own file is divided as in training; another without splits is taken whole."""
     inputs = run.record.inputs
-    if source.resolve() == inputs.get("captions") or _is_unchanged(run, source):
-        files = {**inputs, "captions": source}
-        images = read_splits(files, run.settings.data.split_seed, columns=_or_own(columns, run))[
-            split
-        ]
+    if input_path(source) == inputs.get("captions") or _is_unchanged(run, source):
+        images = run.splits(source, _or_own(columns, run))[split]
     else:
         file = read_captions(source, image_column=columns.image, caption_column=columns.caption)
         images = [image for image in file.images if image.split == split]

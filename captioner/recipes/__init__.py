@@ -37,6 +37,8 @@ _SUFFIX = ".toml"
 
 @dataclass(frozen=True)
 class Recipe:
+    name: str  # what a run calls the model
+    size: str
     architecture: str  # the name of the module that defines the model
     settings: TrainSettings
     origin: dict[str, str] = field(default_factory=dict)  # of that module; empty for ours
@@ -52,6 +54,13 @@ class Recipe:
         losses, stages = self.model_type.own_losses, self.settings.pretrain.values()
         return any(s.epochs and s.loss in losses and losses[s.loss].reads_graphs for s in stages)
 
+    def builds(self, record: Any) -> bool:
+        """Whether a run's record is of this architecture, and not of a namesake."""
+        return (self.architecture, bool(self.origin)) == (record.architecture, bool(record.origin))
+
+    def made(self, record: Any) -> bool:
+        return (self.name, self.size) == (record.model, record.size) and self.builds(record)
+
     def new_model(self, sizes: Sizes) -> CaptionModel:
         return speed_up(self.model_type(self.settings.model, sizes))
 
@@ -64,10 +73,6 @@ def model_names() -> list[str]:
 def model_name(model: PathLike) -> str:
     """What a run calls the model that `--model` names."""
     return Path(model).stem if _is_file(os.fspath(model)) else os.fspath(model)
-
-
-def default_settings(architecture_name: str) -> TrainSettings:
-    return TrainSettings(model=architecture(architecture_name).Settings())
 
 
 def load_recipe(model: PathLike, size: str) -> Recipe:
@@ -95,7 +100,8 @@ def load_recipe(model: PathLike, size: str) -> Recipe:
         changes = _read(path, size)[1] if path.exists() else _merged({}, size, common=True)
     settings = with_changes(TrainSettings(model=code.module.Settings()), changes, path)
     own = read_settings_file(path) if model not in ours and path.exists() else {}
-    return Recipe(name, settings, code.origin, frozenset(_table(own, "all") | _table(own, size)))
+    named = frozenset(_table(own, "all") | _table(own, size))
+    return Recipe(model_name(model), size, name, settings, code.origin, named)
 
 
 def _read(path: Path, size: str) -> tuple[str | None, dict[str, Any]]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from captioner.decoding import DecodeSettings
-from captioner.runs.folder import FREQUENCIES_NAME, SUBWORDS_NAME, VOCABULARY_NAME
+from captioner.runs.folder import FREQUENCIES_NAME, OVERLAPS_NAME, SUBWORDS_NAME, VOCABULARY_NAME
 from captioner.runs.images import RunImages
 from captioner.runs.run import Run
 from extract.base.settings import flatten, with_changes
@@ -14,7 +14,7 @@ from extract.base.settings import flatten, with_changes
 
 def copy_record(run: Run, folder: Path, stage: str, decoding: DecodeSettings) -> None:
     """All but the weights. That stage's will be decoded with `decoding`."""
-    for name in (VOCABULARY_NAME, FREQUENCIES_NAME, SUBWORDS_NAME, "MODEL_CARD.md"):
+    for name in (VOCABULARY_NAME, FREQUENCIES_NAME, SUBWORDS_NAME, OVERLAPS_NAME, "MODEL_CARD.md"):
         if (run.path / name).exists():
             shutil.copyfile(run.path / name, folder / name)
     RunImages.read(run.path).write(folder)

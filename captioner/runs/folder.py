@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from captioner.data.caption_files import Columns
+from captioner.data.splits import Listing, Overlaps, Splits
 from captioner.metrics.cider import CiderD
 from captioner.runs.bundled import bundled_name, locate_run
 from captioner.runs.notes import read_note
@@ -13,17 +15,21 @@ from captioner.runs.record import RECORD_NAME, read_record
 from captioner.stages import STAGES, Stage
 from captioner.text.codec import WORDS, Codec, WordCodec
 from captioner.text.directions import TokenIds
-from captioner.text.languages import tokenizer_for
+from captioner.text.lexicon import Lexicon
 from captioner.text.subwords import SubwordCodec
 from captioner.text.vocabulary import Vocabulary
 from extract.base.errors import CaptionerError, SettingsError
+from extract.base.formats import Format
 from extract.base.paths import PathLike, as_paths
 
 VOCABULARY_NAME = "vocabulary.json"
 FREQUENCIES_NAME = "frequencies.json"
 SUBWORDS_NAME = "subwords.json"
+OVERLAPS_NAME = "overlaps.json"
 LOG_NAME = "log.jsonl"
 GRAPHS_NAME = "graphs.jsonl"  # of the training captions, where a stage learns from those
+
+OVERLAPS = Format("captioner-run-overlaps")
 
 Built = TypeVar("Built")
 ModelFiles = PathLike | Iterable[PathLike] | None  # the Python files of outside models
@@ -41,7 +47,7 @@ class RunFolder:
         """`path` is a folder, or a bundled run: `everyday` or `starter`."""
         self.path = locate_run(path)
         self.stored = read_record(self.path)
-        self.vocabulary = self._read(VOCABULARY_NAME, _vocabulary)
+        self._tokens = self._read(VOCABULARY_NAME, _strings)
         self._data = self.stored.settings["data"]
 
     @staticmethod
@@ -56,10 +62,14 @@ class RunFolder:
     @cached_property
     def codec(self) -> Codec:
         if self._data["codec"] == WORDS:
-            codec: Codec = WordCodec(self._data["language"], self.stored.codec_version)
+            codec: Codec = WordCodec(self._data["language"], self.stored.keeps_currency)
         else:
             codec = SubwordCodec.read(self.path / SUBWORDS_NAME)
-        return codec.with_vocabulary(self.vocabulary)
+        return codec.with_tokens(self._tokens)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.codec.vocabulary
 
     @cached_property
     def cider(self) -> CiderD[int]:
@@ -67,18 +77,26 @@ class RunFolder:
         return self._read(FREQUENCIES_NAME, _cider)
 
     @cached_property
-    def lexicon(self) -> Vocabulary:
-        """The words that rewards count, whatever pieces the model writes them in."""
-        if self._data["codec"] == WORDS:
-            return self.vocabulary
-        return self._read(FREQUENCIES_NAME, lambda stored: _vocabulary(stored["words"]))
+    def lexicon(self) -> Lexicon:
+        if not self.codec.verbatim:
+            return Lexicon(self.codec)
+        words = self._read(FREQUENCIES_NAME, lambda stored: _strings(stored["words"]))
+        return Lexicon(self.codec, words, self._data["language"])
 
     def as_words(self, sentences: Sequence[TokenIds]) -> Sequence[TokenIds]:
-        """From the model's ids to the `lexicon`'s, by way of the text that a metric would get."""
-        if self._data["codec"] == WORDS:
-            return sentences
-        texts = map(self.codec.decode, sentences)
-        return self.lexicon.encode_apart(map(tokenizer_for(self._data["language"]), texts))
+        return self.lexicon.as_words(sentences)
+
+    @cached_property
+    def overlaps(self) -> Overlaps:
+        if not (path := self.path / OVERLAPS_NAME).exists():
+            return Overlaps()
+        with OVERLAPS.reading(path) as data:
+            return Overlaps(dict(data["copies"]), dict(data["used"]))
+
+    def splits(self, captions: Path, columns: Columns) -> Splits:
+        """The run's own caption file, wherever it is now, divided as in training."""
+        listing = Listing(self.stored.inputs | {"captions": captions}, columns)
+        return listing.divide(self._data["split_seed"], self.overlaps)
 
     def find_input(self, name: str, given: PathLike | None = None) -> Path:
         """One of the files that it was trained on, such as "captions", unless one is `given`."""
@@ -128,20 +146,16 @@ class RunFolder:
 
     def describe(self) -> dict[str, Any]:
         """What `inspect` shows."""
-        record, written = self.stored, self.stored.to_json(self.path)
+        written = self.stored.to_json(self.path)
+        shown = ("model", "size", "origin", "command", "package_version", "word_vectors", "views")
         return {
             "kind": "run",
-            "version": record.version,
-            **{key: written[key] for key in ("model", "size", "origin")},
-            **{key: written[key] for key in ("command", "package_version")},
-            "inputs": {name: str(path) for name, path in record.inputs.items()},
+            "version": self.stored.version,
+            **{key: written[key] for key in (*shown, "settings", "tuned", "sources")},
+            "inputs": {name: str(path) for name, path in self.stored.inputs.items()},
             "columns": {role: name for role, name in written["columns"].items() if name},
-            "words": len(self.vocabulary.words),
+            "words": len(self._tokens),
             "stages": self.stages(),
-            **{
-                key: written[key]
-                for key in ("word_vectors", "views", "settings", "tuned", "sources")
-            },
         }
 
     def _read(self, name: str, build: Callable[[Any], Built]) -> Built:
@@ -152,10 +166,10 @@ class RunFolder:
             raise CaptionerError(f"{self.path / name}: damaged ({error})") from error
 
 
-def _vocabulary(words: Any) -> Vocabulary:
+def _strings(words: Any) -> list[str]:
     if not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
         raise ValueError("not a list of words")
-    return Vocabulary(words)
+    return words
 
 
 def _cider(stored: Any) -> CiderD[int]:

@@ -9,14 +9,12 @@ import os
 from pathlib import Path
 
 from captioner.models import installed_architectures, load_architecture
-from captioner.recipes import TrainSettings
 from captioner.runs.folder import ModelFiles
 from captioner.runs.record import RECORD_NAME, RunRecord
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.formats import Json
 from extract.base.paths import sha256_of
 from extract.base.plugins import Plugin, names_a_file
-from extract.base.settings import with_changes
 
 logger = logging.getLogger(__name__)
 
@@ -42,13 +40,6 @@ def find_code(run: Path, record: RunRecord[Json], model_file: ModelFiles) -> Plu
     if code.origin["sha256"] != origin.get("sha256"):
         _warn_once(f"{code.module.__file__} has changed since {run} was trained with it")
     return code
-
-
-def with_typed_settings(
-    run: Path, record: RunRecord[Json], code: Plugin
-) -> RunRecord[TrainSettings]:
-    defaults = TrainSettings(model=code.module.Settings())
-    return record.with_settings(with_changes(defaults, record.settings, run / RECORD_NAME))
 
 
 def _python_files(model_file: ModelFiles) -> list[Path]:

@@ -3,19 +3,31 @@
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, get_args, get_origin
 
 from captioner.data.caption_files import Columns
 from captioner.runs.versions import RUN
-from captioner.text.codec import CODEC_VERSION
 from extract.base.errors import CaptionerError
 from extract.base.formats import Json
+from extract.base.paths import PathLike
 from extract.base.settings import flatten, nest
 from extract.store import ViewInfo
 
 RECORD_NAME = "run.json"
 
 Settings = TypeVar("Settings")
+
+# The fields that are stored as they are.
+_PLAIN: dict[str, Any] = {
+    **dict.fromkeys(("package_version", "model", "size", "architecture"), str),
+    **dict.fromkeys(("captions_digest", "data_digest"), str),
+    **dict.fromkeys(("tokenizer_version", "word_vectors"), int),
+    **dict.fromkeys(("origin", "sources"), dict[str, str]),
+    "command": list[str],
+    "keeps_currency": bool,
+    "tuned": dict[str, dict],
+    "labels": dict[str, list[str]],
+}
 
 
 @dataclass(frozen=True)
@@ -37,10 +49,10 @@ class RunRecord(Generic[Settings]):
     columns: Columns = field(default_factory=Columns)  # of the caption file, where they were named
     command: list[str] = field(default_factory=list)  # the one that last trained it
     package_version: str = ""  # of captioner, at that time
-    codec_version: int = CODEC_VERSION
+    keeps_currency: bool = True  # see `WordCodec`
     # The names of a model's "predicates", and of the labels of its "graphs" that are not tokens.
     labels: dict[str, list[str]] = field(default_factory=dict)
-    # Where the "relations" and the "graphs" came from: a file's digest, or a parser and version.
+    # By input, the digest of what it held; of "graphs" that were parsed, the parser and version.
     sources: dict[str, str] = field(default_factory=dict)
     version: int = RUN.version  # that it was read from; only shown
 
@@ -49,12 +61,7 @@ class RunRecord(Generic[Settings]):
 
     def to_json(self, run: Path) -> Json:
         return {
-            "package_version": self.package_version,
-            "command": self.command,
-            "model": self.model,
-            "size": self.size,
-            "architecture": self.architecture,
-            "origin": self.origin,
+            **{name: getattr(self, name) for name in _PLAIN},
             "settings": nest(flatten(self.settings)),
             "views": {name: info.to_json() for name, info in self.views.items()},
             "inputs": {
@@ -62,14 +69,6 @@ class RunRecord(Generic[Settings]):
                 for name, path in self.inputs.items()
             },
             "columns": {"image": self.columns.image, "caption": self.columns.caption},
-            "captions_digest": self.captions_digest,
-            "data_digest": self.data_digest,
-            "tokenizer_version": self.tokenizer_version,
-            "codec_version": self.codec_version,
-            "word_vectors": self.word_vectors,
-            "tuned": self.tuned,
-            "labels": self.labels,
-            "sources": self.sources,
         }
 
     def write(self, run: Path) -> None:
@@ -81,40 +80,32 @@ def read_record(run: Path) -> RunRecord[Json]:
         cause = f"it has no {RECORD_NAME}" if run.exists() else "no such folder"
         raise CaptionerError(f"{run}: not a run ({cause}); `train` makes one")
     with RUN.reading(run / RECORD_NAME) as data:
-        views, inputs = _take(data, "views", dict, dict), _take(data, "inputs", dict, dict)
-        columns = _take(data, "columns", dict, str | None)
+        kinds = _PLAIN | {"settings": dict, "views": dict[str, dict], "inputs": dict[str, dict]}
+        for name, kind in (kinds | {"columns": dict[str, str | None]}).items():
+            if not _is(data[name], kind):
+                raise TypeError(f"{name} is of the wrong type")
         return RunRecord(
-            model=_take(data, "model", str),
-            size=_take(data, "size", str),
-            architecture=_take(data, "architecture", str),
-            settings=_take(data, "settings", dict),
-            views={name: ViewInfo.from_json(name, info) for name, info in views.items()},
-            inputs={name: _locate(run, **places) for name, places in inputs.items()},
-            captions_digest=_take(data, "captions_digest", str),
-            data_digest=_take(data, "data_digest", str),
-            tokenizer_version=_take(data, "tokenizer_version", int),
-            word_vectors=_take(data, "word_vectors", int),
-            tuned=_take(data, "tuned", dict, dict),
-            origin=_take(data, "origin", dict, str),
-            columns=Columns(columns["image"], columns["caption"]),
-            command=_take(data, "command", list, str),
-            package_version=_take(data, "package_version", str),
-            codec_version=_take(data, "codec_version", int),
-            labels={k: _take(data["labels"], k, list, str) for k in _take(data, "labels", dict)},
-            sources=_take(data, "sources", dict, str),
-            version=data["version"],
+            **{name: data[name] for name in (*_PLAIN, "settings", "version")},
+            views={name: ViewInfo.from_json(name, info) for name, info in data["views"].items()},
+            inputs={name: _locate(run, **places) for name, places in data["inputs"].items()},
+            columns=Columns(data["columns"]["image"], data["columns"]["caption"]),
         )
 
 
-def _take(data: Json, key: str, kind: type, item_kind: Any = None) -> Any:
-    value = data[key]
-    items = () if item_kind is None else value.values() if type(value) is dict else value
-    if type(value) is not kind or not all(isinstance(item, item_kind) for item in items):
-        raise TypeError(f"{key} is of the wrong type")
-    return value
+def input_path(path: PathLike) -> Path:
+    """As a run records it. A link to a file stays one, since what lies beside it is read too."""
+    path = Path(path)
+    return path.parent.resolve() / path.name if path.is_file() else path.resolve()
+
+
+def _is(value: object, kind: Any) -> bool:
+    if get_origin(kind) not in (list, dict):
+        return isinstance(value, kind)
+    items: Any = value.values() if isinstance(value, dict) else value
+    return type(value) is get_origin(kind) and all(_is(i, get_args(kind)[-1]) for i in items)
 
 
 def _locate(run: Path, absolute: str, relative: str) -> Path:
     """Where an input was, unless it has moved along with the run."""
-    moved = (run.resolve() / relative).resolve()
+    moved = input_path(run.resolve() / relative)
     return moved if not Path(absolute).exists() and moved.exists() else Path(absolute)

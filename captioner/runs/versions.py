@@ -24,7 +24,7 @@ def _to_version_3(record: Json) -> Json:
 
 
 def _to_version_4(record: Json) -> Json:
-    """Version 3 could lack some fields, and any setting."""
+    """Version 3 could lack some fields, and any setting. It numbered its codec."""
     table = tomllib.loads((files(__package__) / "version_3_settings.toml").read_text("utf-8"))
     stage, architectures = table.pop("stage"), table.pop("architecture")
     table |= {name: stage | table[name] for name in STAGES}
@@ -33,6 +33,7 @@ def _to_version_4(record: Json) -> Json:
     table["model"] |= {} if record["origin"] else architectures.get(record["architecture"], {})
     settings = nest(flatten(table) | flatten(record["settings"]))
     views = {name: with_kind(name, view) for name, view in record["views"].items()}
+    record = record | {"keeps_currency": record["codec_version"] > 1}
     return {"labels": {}, "sources": {}} | record | {"settings": settings, "views": views}
 
 

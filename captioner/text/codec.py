@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import regex
 
@@ -15,9 +15,6 @@ from captioner.text.tokenizer.rules import BRACKETS
 from captioner.text.vocabulary import SpecialIds, Vocabulary
 
 WORDS, SUBWORDS = "words", "subwords"
-
-# Runs record this. In version 1, English words spelt currency as the scorer does: € as $.
-CODEC_VERSION = 2
 
 _BRACKET_OF = {name: bracket for bracket, name in BRACKETS.items()}
 _BRACKET_NAME = re.compile("|".join(_BRACKET_OF))
@@ -34,6 +31,9 @@ class Word(NamedTuple):
 class Codec(ABC):
     """Cuts text into tokens, and writes tokens as text. Each token is whole characters."""
 
+    unit: ClassVar[str]  # what its tokens are called
+    verbatim: ClassVar[bool]  # it keeps case and punctuation; if not, its tokens are the metrics'
+    special: SpecialIds = Vocabulary.special
     vocabulary = Vocabulary(())
 
     @abstractmethod
@@ -44,14 +44,19 @@ class Codec(ABC):
     def spell(self, token: str) -> str:
         """As it is written, with any space that goes before it."""
 
-    @property
-    def special(self) -> SpecialIds:
-        return self.vocabulary.special
-
-    def with_vocabulary(self, vocabulary: Vocabulary) -> Self:
+    def with_tokens(self, tokens: Sequence[str]) -> Self:
         codec = copy.copy(self)
-        codec.vocabulary = vocabulary
+        codec.vocabulary = Vocabulary(tokens, self.special)
         return codec
+
+    def spellings(self) -> dict[int, str]:
+        """By id, but for the special ones."""
+        tokens = self.vocabulary.words
+        return dict(zip(self.vocabulary.encode(tokens), map(self.spell, tokens), strict=True))
+
+    def to_json(self) -> str:
+        """How it cuts, where a run must keep that."""
+        return ""
 
     def encode(self, text: str) -> list[int]:
         return self.vocabulary.encode(self.split(text))
@@ -75,9 +80,12 @@ class Codec(ABC):
 class WordCodec(Codec):
     """The words that the metrics count: lower case, and without punctuation."""
 
-    def __init__(self, language: str = ENGLISH, version: int = CODEC_VERSION) -> None:
+    unit, verbatim = WORDS, False
+
+    def __init__(self, language: str = ENGLISH, keeps_currency: bool = True) -> None:
+        """Unless it `keeps_currency`, English spells that as the scorer does: € as $."""
         tokenizer = tokenizer_for(language)
-        keeps_currency = tokenizer.name == "ptb" and version > 1
+        keeps_currency = keeps_currency and tokenizer.name == "ptb"
         self._split = tokenize_keeping_currency if keeps_currency else tokenizer.split
         self._space = "" if tokenizer.name == "characters" else " "
 

@@ -8,7 +8,7 @@ from itertools import chain, count, pairwise
 
 import numpy as np
 
-from captioner.text.vocabulary import END, UNKNOWN, Vocabulary
+from captioner.text.vocabulary import Vocabulary
 from extract.base.bulk import changes, sorted_pairs
 
 ORDERS = 4  # the longest n-gram of BLEU and CIDEr-D
@@ -37,6 +37,11 @@ class EncodedCaptions:
     def images(self) -> int:
         return len(self.counts)
 
+    def first(self, images: int) -> "EncodedCaptions":
+        counts = self.counts[:images]
+        lengths = self.lengths[: counts.sum()]
+        return EncodedCaptions(self.tokens[: lengths.sum()], lengths, counts)
+
     def trimmed(self, words: Sequence[str], vocabulary: Vocabulary, most: int) -> "EncodedCaptions":
         """In the vocabulary's ids, with `most` words at most, and rare ones as `<unk>`."""
         tokens = np.array(vocabulary.encode(words), np.int32)[self.tokens]
@@ -46,9 +51,9 @@ class EncodedCaptions:
     def as_references(self, words: Sequence[str], vocabulary: Vocabulary) -> "EncodedCaptions":
         """Whole, with the end token. Each rare word has an id of its own, past the vocabulary's."""
         ids = np.array(vocabulary.encode(words), np.int32)
-        rare = sorted(np.flatnonzero(ids == UNKNOWN).tolist(), key=words.__getitem__)
+        rare = sorted(np.flatnonzero(ids == vocabulary.unknown).tolist(), key=words.__getitem__)
         ids[rare] = len(vocabulary) + np.arange(len(rare))
-        tokens = np.insert(ids[self.tokens], self.lengths.cumsum(), END)
+        tokens = np.insert(ids[self.tokens], self.lengths.cumsum(), vocabulary.special.end)
         return EncodedCaptions(tokens, self.lengths + 1, self.counts)
 
     def split(self, words: Sequence[str]) -> "EncodedCaptions":
@@ -84,7 +89,7 @@ class EncodedCaptions:
 
     def unknown(self, words: Sequence[str], vocabulary: Vocabulary) -> np.ndarray:
         """[tokens]: whether the vocabulary lacks each."""
-        return (np.array(vocabulary.encode(words)) == UNKNOWN)[self.tokens]
+        return (np.array(vocabulary.encode(words)) == vocabulary.unknown)[self.tokens]
 
     def positions(self) -> np.ndarray:
         """[tokens], from 0 in each sentence."""

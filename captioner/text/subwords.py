@@ -14,7 +14,7 @@ from pathlib import Path
 import regex
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
-from captioner.text.codec import Codec
+from captioner.text.codec import SUBWORDS, Codec
 from extract.base.errors import CaptionerError
 from extract.base.text_files import read_text
 
@@ -27,6 +27,8 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")  # half an emoji, as JSON can hold
 
 
 class SubwordCodec(Codec):
+    unit, verbatim = SUBWORDS, True
+
     def __init__(self, tokenizer: Tokenizer, source: object = "the subwords") -> None:
         self._tokenizer, self._source = tokenizer, source
         tokenizer.no_padding()

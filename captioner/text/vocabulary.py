@@ -1,13 +1,12 @@
-"""Words and their ids."""
+"""Tokens and their ids."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import NamedTuple
 
 END = 0  # also starts a sentence
 UNKNOWN = 1
-_SPECIAL_TOKENS = ("<end>", "<unk>")
 
 
 class SpecialIds(NamedTuple):
@@ -23,22 +22,17 @@ class SpecialIds(NamedTuple):
 
 
 class Vocabulary:
-    special = SpecialIds(start=END, end=END, unknown=UNKNOWN)
+    special = SpecialIds(start=0, end=0, unknown=1)
 
-    def __init__(self, words: Sequence[str]) -> None:
-        self.words = tuple(words)
-        self._tokens = (*_SPECIAL_TOKENS, *words)
-        self._ids = {word: index for index, word in enumerate(words, len(_SPECIAL_TOKENS))}
-
-    @classmethod
-    def from_sentences(cls, sentences: Iterable[Sequence[str]], min_count: int) -> "Vocabulary":
-        return cls.from_counts(Counter(word for words in sentences for word in words), min_count)
-
-    @classmethod
-    def from_counts(cls, counts: Mapping[str, int], min_count: int) -> "Vocabulary":
-        """The words seen at least `min_count` times, commonest first."""
-        kept = [w for w, n in counts.items() if n >= min_count and w not in _SPECIAL_TOKENS]
-        return cls(sorted(kept, key=lambda word: (-counts[word], word)))
+    def __init__(self, words: Sequence[str], special: SpecialIds = special) -> None:
+        """The `words`, or subwords, take in order the ids that `special` leaves free."""
+        assert special.unknown is not None
+        self.words, self.special, self.unknown = tuple(words), special, special.unknown
+        self._tokens = [*words]
+        names = {special.start: "<start>", special.end: "<end>", special.unknown: "<unk>"}
+        for index in sorted(names):
+            self._tokens.insert(index, names[index])
+        self._ids = {word: index for index, word in enumerate(self._tokens) if index not in names}
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -47,12 +41,13 @@ class Vocabulary:
         return word in self._ids
 
     def encode(self, words: Iterable[str]) -> list[int]:
-        return [self._ids.get(word, UNKNOWN) for word in words]
+        return [self._ids.get(word, self.unknown) for word in words]
 
     def encode_apart(self, sentences: Iterable[Iterable[str]]) -> list[tuple[int, ...]]:
         """Each unknown word gets an id of its own, past the vocabulary's, for this call alone."""
         rare: defaultdict[str, int] = defaultdict(count(len(self)).__next__)
-        return [tuple(self._ids.get(word) or rare[word] for word in words) for words in sentences]
+        ids = self._ids
+        return [tuple(ids[w] if w in ids else rare[w] for w in words) for words in sentences]
 
     def decode(self, ids: Iterable[int]) -> list[str]:
         return [self._tokens[index] for index in ids]

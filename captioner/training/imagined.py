@@ -10,11 +10,8 @@ import numpy as np
 import torch
 
 from captioner.data.features import RecordSource
-from captioner.recipes.settings import StageSettings
-from captioner.runs import Run
 from captioner.text.directions import TokenIds
-from captioner.text.vocabulary import UNKNOWN
-from captioner.training.dataset import TrainingSet
+from captioner.training.setup.plan import Plan
 from extract.base.progress import activity, counted
 from extract.store import ViewRecord
 
@@ -30,16 +27,18 @@ class Draw(NamedTuple):
     seed: tuple[int, ...]
 
 
-def training_features(run: Run, dataset: TrainingSet, stage: StageSettings) -> RecordSource[Draw]:
-    if dataset.epoch_length(stage.text_ratio) == len(dataset.keys):
-        return StoredFeatures(dataset.records(run))
+def training_features(plan: Plan, *, imagines: bool) -> RecordSource[Draw]:
+    if not imagines:
+        return StoredFeatures(plan.records)
+    run, corpus = plan.run, plan.dataset.corpus
     return ImaginedFeatures(
-        dataset.records(run),
+        plan.records,
         run.settings.model.stored_views,
-        dataset.sentences(run.codec),
-        dataset.keys,
-        dataset.text_keys,
+        corpus.by_key(corpus.targets(run.codec)),
+        corpus.image_keys,
+        corpus.text_keys,
         run.settings.data.text_neighbours,
+        run.codec.special.unknown,
     )
 
 
@@ -69,6 +68,7 @@ class ImaginedFeatures(StoredFeatures):
         images: Sequence[str],
         groups: Sequence[str],
         neighbours: int,
+        unknown: int | None = None,  # the id that says nothing of an image
     ) -> None:
         """`sentences` has those of each of `images` and `groups`, by key."""
         super().__init__(store)
@@ -80,7 +80,7 @@ class ImaginedFeatures(StoredFeatures):
         # Fitted to as many sentences as it will be given, it is as sure as it should be.
         usual = median_low(len(sentences[key]) for key in groups[:: len(groups) // 1000 + 1])
         tokens = [[*chain(*sentences[key][:usual])] for key in self._donors]
-        self._bags = _Bags(tokens)
+        self._bags = _Bags([{*ids} - {unknown} for ids in tokens])
         bags = np.zeros((len(tokens), self._bags.width), np.float32)
         for row, ids in zip(bags, tokens, strict=True):
             columns, weights = self._bags.of(ids)
@@ -123,9 +123,8 @@ class ImaginedFeatures(StoredFeatures):
 class _Bags:
     """Counts of the commonest tokens, weighted by the root of their IDF, at unit length."""
 
-    def __init__(self, documents: Sequence[Sequence[int]]) -> None:
-        found = np.bincount([token for tokens in documents for token in {*tokens, UNKNOWN}])
-        found[UNKNOWN] = 0
+    def __init__(self, documents: Sequence[set[int]]) -> None:
+        found = np.bincount(np.fromiter(chain(*documents), np.int64))
         self._tokens = np.sort(
             np.argsort(-found, kind="stable")[: min(_MOST_TOKENS, (found > 0).sum())]
         )

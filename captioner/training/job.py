@@ -1,8 +1,7 @@
-"""A training run from start to end: check, and then each stage in turn."""
+"""A training run from start to end: the request, its plan, and then each stage in turn."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,24 +18,19 @@ from captioner.recipes.settings import (
     SelfCriticalSettings,
     TeacherForcingSettings,
 )
-from captioner.runs import Run
-from captioner.text.codec import WORDS
-from captioner.training import preparation, validation
-from captioner.training.calibration import initial_model
-from captioner.training.cross_entropy import CrossEntropy
-from captioner.training.dataset import TrainingSet
+from captioner.training import validation
 from captioner.training.log import Callback
 from captioner.training.loop import StageLoop
-from captioner.training.loss import Objective
-from captioner.training.pretraining import OwnObjective
-from captioner.training.process_group import ProcessGroup, deferred_signals, join_process_group
-from captioner.training.request import resolve_request
-from captioner.training.scene_graphs import kept_graphs
-from captioner.training.self_critical import Reward, SelfCritical
-from captioner.training.validation import Judge
-from extract.base.errors import SettingsError
+from captioner.training.objectives.cross_entropy import CrossEntropy
+from captioner.training.objectives.loss import Objective
+from captioner.training.objectives.own_loss import OwnObjective
+from captioner.training.objectives.self_critical import SelfCritical
+from captioner.training.process_group import deferred_signals, join_process_group
+from captioner.training.rewards import CiderReward
+from captioner.training.setup.first_weights import first_model
+from captioner.training.setup.plan import Plan, open_plan
+from captioner.training.setup.request import Request, resolve_request
 from extract.base.memory import explaining_memory
-from extract.base.outputs import claim_output
 from extract.base.paths import PathLike
 from extract.base.progress import activity
 
@@ -79,100 +73,72 @@ def train(
     sentences without images, to learn from as well. `relations` and `graphs` are for models that
     read those. Each of `callbacks` is given every `TrainingEvent`, in the first process alone.
     """
-    if glove and init:
-        raise SettingsError("--init brings its own words and vectors; drop --glove")
-    if init_stage and not init:
-        raise SettingsError(
-            "--stage chooses among the weights of --init, which is not given; "
-            "to train by cross-entropy alone, pass --set scst.epochs=0"
-        )
-    out = Path(out)
     inputs = {"features": features, "captions": captions, "val": val_captions}
     inputs |= {"test": test_captions, "glove": glove, "init": init, "text": text}
     inputs |= {"relations": relations, "graphs": graphs}
     request = resolve_request(
-        out,
+        Path(out),
         inputs,
+        Columns(image_column, caption_column),
         model=model,
         size=size,
         config=config,
-        changes=settings or {},
-        columns=Columns(image_column, caption_column),
+        changes=settings,
+        base_stage=init_stage,
     )
-    preparation.check_folder(out)
-    claim = claim_output(out, kind="folder", inputs=[*request.inputs.values(), config])
-    with join_process_group(device) as group, ExitStack() as stack:
-        with explaining_memory(f"{captions} has too many captions for this machine"):
-            dataset = TrainingSet(
-                request.inputs, request.recipe.settings, request.columns, request.codec_version
-            )
-            group.by_leader(lambda: stack.enter_context(claim))
-            group.by_leader(lambda: preparation.open_or_create(request, dataset))
-        run = Run(out, model_file=request.model_file)
-        advice = "resume with a higher xe.accumulation or scst.accumulation, or lower model.width"
-        if crowding := dataset.crowding():
-            logger.warning("%s, which needs much memory", crowding)
-            advice = f"{crowding}; keep fewer of them"
-        with deferred_signals(group), torch.random.fork_rng(devices=[]), explaining_memory(advice):
-            _train_stages(run, dataset, group, request.base, init_stage, callbacks)
-    return TrainingResult(out, run.choose_stage(), {str(k): v for k, v in run.stages().items()})
+    advice = "resume with a higher xe.accumulation or scst.accumulation, or lower model.width"
+    with (
+        join_process_group(device) as group,
+        open_plan(request, group, config) as plan,
+        deferred_signals(group),
+        torch.random.fork_rng(devices=[]),
+        explaining_memory(advice),
+    ):
+        _train_stages(plan, request, callbacks)
+    stages = {str(name): best for name, best in plan.run.stages().items()}
+    return TrainingResult(request.out, plan.run.choose_stage(), stages)
 
 
-def _train_stages(
-    run: Run,
-    dataset: TrainingSet,
-    group: ProcessGroup,
-    base: Run | None,
-    base_stage: str | None,
-    callbacks: Sequence[Callback],
-) -> None:
-    settings = run.settings
-    too_large = f"the model does not fit; lower model.width, which is {settings.model.width}"
+def _train_stages(plan: Plan, request: Request, callbacks: Sequence[Callback]) -> None:
+    run, dataset, group = plan.run, plan.dataset, plan.group
+    too_large = f"the model does not fit; lower model.width, which is {run.settings.model.width}"
     with activity("Building the model"), explaining_memory(too_large):
-        model = initial_model(run, dataset, base, base_stage).to(group.device)
+        model = first_model(plan, request).to(group.device)
     logger.info(
         "%s, %s parameters, on %s: %d training and %d validation images, %d %s",
         run.record.model,
         f"{sum(parameter.numel() for parameter in model.parameters()):,}",
         group.device if group.size == 1 else f"{group.size} x {group.device.type}",
-        *(len(dataset.keys), len(dataset.validation), len(run.vocabulary.words)),
-        "words" if settings.data.codec == WORDS else "subwords",
+        *(len(dataset.keys), len(dataset.validation), len(run.vocabulary.words), run.codec.unit),
     )
     if len(dataset.validation) < FEW_IMAGES_FOR_CIDER:
         logger.warning("with so few validation images, CIDEr-D is a poor guide to the best weights")
-    if settings.decode.direction not in ("all", *model.directions):
-        raise SettingsError(
-            f"decode.direction: this model has no {settings.decode.direction} decoder"
-        )
     previous = None
-    for stage in settings.stages:
+    for stage in run.settings.stages:
         with activity(f"Preparing the stage {stage}"):
             if previous:
                 model = run.load_model(previous, group.device)
-            objective, judge = _objective(run, stage, model, dataset, group)
-            loop = StageLoop(run, stage, model, objective, judge, dataset, group, callbacks)
+            loop = StageLoop(plan, stage, model, *_objective(plan, stage, model), callbacks)
         loop.run()
         del loop  # and its optimiser's memory
         previous = stage
 
 
 def _objective(
-    run: Run, stage: str, model: CaptionModel, dataset: TrainingSet, group: ProcessGroup
-) -> tuple[Objective, Judge]:
-    settings, decode = run.settings.stages[stage], run.settings.decode
-    judge: Judge = partial(validation.by_captions, run, stage, dataset, group)
+    plan: Plan, stage: str, model: CaptionModel
+) -> tuple[Objective, validation.Validator]:
+    """What the stage learns from, and what picks the weights that it keeps."""
+    run, corpus, settings = plan.run, plan.dataset.corpus, plan.run.settings.stages[stage]
+    by_captions = partial(validation.by_captions, plan, stage)
     if isinstance(settings, SelfCriticalSettings):
-        reward = Reward(dataset.references(run.lexicon), run.cider)
-        parts = run.lexicon, decode.max_words, decode.capture, run.as_words
-        return SelfCritical(settings, reward, *parts), judge
+        reward = CiderReward(run.lexicon, corpus.by_key(corpus.references(run.lexicon)), run.cider)
+        decode = run.settings.decode
+        return SelfCritical(settings, decode, reward, run.lexicon, corpus.texts), by_captions
     assert isinstance(settings, TeacherForcingSettings)
-    sentences = dataset.sentences(run.codec)
+    sentences = corpus.by_key(corpus.targets(run.codec))
     if not isinstance(settings, PretrainingSettings) or settings.loss == CAPTIONS:
-        return CrossEntropy(settings, sentences), judge
+        return CrossEntropy(settings, sentences), by_captions
     if model.own_losses[settings.loss].reads_graphs:
-        graphs = kept_graphs(run, dataset)
+        graphs = plan.dataset.side_inputs.graphs(run)
         return OwnObjective(settings.loss, sentences, graphs), validation.keeping_the_last
-    held_out = OwnObjective(settings.loss, dataset.validation_sentences(run.codec))
-    size = max(1, settings.batch_size // (settings.accumulation * group.size))
-    judge = partial(validation.by_loss, held_out, size, run, dataset, group)
-    return OwnObjective(settings.loss, sentences), judge
+    return OwnObjective(settings.loss, sentences), partial(validation.by_loss, plan, settings)

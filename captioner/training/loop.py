@@ -20,16 +20,16 @@ from captioner.data.features import load_batches
 from captioner.devices import seed_generators
 from captioner.models import CaptionModel
 from captioner.recipes import STAGES
-from captioner.runs import Run
-from captioner.runs.tensors import read_tensors, write_tensors
-from captioner.training.dataset import TrainingSet, epoch_batches
+from captioner.runs.tensors import write_tensors
+from captioner.training.epochs import Epochs
 from captioner.training.imagined import Draw, training_features
 from captioner.training.log import Callback, TrainingLog
-from captioner.training.loss import Objective
-from captioner.training.process_group import ProcessGroup, add_up
+from captioner.training.objectives.loss import Objective
+from captioner.training.process_group import add_up
 from captioner.training.schedules import learning_rate, validation_due
+from captioner.training.setup.plan import Plan
 from captioner.training.updater import Pieces, StepResult, Updater
-from captioner.training.validation import Judge
+from captioner.training.validation import Validator
 from extract.base.errors import CaptionerError
 from extract.base.memory import explaining_memory
 from extract.base.progress import counting
@@ -43,7 +43,7 @@ _OUTLIER = 20  # an image with this many times the sentences of the others is to
 class Progress:
     step: int = 0  # updates made
     validated: int = -1  # the step of the last validation
-    best: float = -1.0  # see `Verdict.merit`
+    best: float = -1.0  # see `Validation.score`
     stalls: int = 0  # validations since the best, or since the rate last fell
     plateaus: int = 0
     seconds: float = 0.0
@@ -54,21 +54,19 @@ class Progress:
 class StageLoop:
     def __init__(
         self,
-        run: Run,
+        plan: Plan,
         stage: str,
         model: CaptionModel,
         objective: Objective,
-        judge: Judge,
-        dataset: TrainingSet,
-        group: ProcessGroup,
+        validate: Validator,
         callbacks: Sequence[Callback] = (),
     ) -> None:
-        self._run, self._stage, self._model = run, stage, model
-        self._objective, self._dataset, self._group = objective, dataset, group
-        self._judge, self._callbacks = judge, callbacks
+        run, group = self._run, self._group = plan.run, plan.group
+        self._plan, self._stage, self._model = plan, stage, model
+        self._objective, self._validate, self._callbacks = objective, validate, callbacks
         self._settings, self._key = run.settings.stages[stage], run.settings.key_of(stage)
-        examples = dataset.epoch_length(self._settings.text_ratio)
-        self._per_epoch = math.ceil(examples / self._settings.batch_size)
+        self._epochs = Epochs(plan.dataset.corpus, self._settings)
+        self._per_epoch = self._epochs.steps
         self._last_step = self._settings.epochs * self._per_epoch
         self._seed = [run.settings.seed, [*STAGES, *run.settings.pretrain].index(stage)]
         if run.settings.runtime.compile:
@@ -76,12 +74,7 @@ class StageLoop:
         self._updater = Updater(model, self._settings, run.settings.runtime.precision, group)
         self._progress = Progress()
         if (state := run.state_path(stage)).exists():
-            tensors, note = read_tensors(state)
-            try:
-                self._updater.restore(tensors, note["scaler"])
-            except ValueError as error:
-                raise CaptionerError(f"{state}: {error}; was the model's code changed?") from error
-            self._progress = Progress(**note["progress"])
+            self._progress = Progress(**self._updater.restore(state))
         self._results: list[StepResult] = []  # of the steps whose loss is still on the device
         self._waited = 0.0  # for the present batch
         self._clock = self._saved_at = time.monotonic()
@@ -113,29 +106,26 @@ class StageLoop:
         self._log_file.write("start", step, step / self._per_epoch, {})
 
     def _batches(self) -> Generator[tuple[Pieces, bool], None, None]:
-        """Each remaining step's plan with its features, which are read ahead across epochs."""
-        plans, ahead = tee(self._plans(self._progress.step))
-        pieces = (draws for plan, _ in ahead for draws in plan)
-        source = training_features(self._run, self._dataset, self._settings)
-        views, device = self._model.stored_views, self._group.device
-        features = load_batches(source, pieces, views, device)
-        for plan, counts in plans:
+        """Each remaining step's keys with their features, which are read ahead across epochs."""
+        steps, ahead = tee(self._steps(self._progress.step))
+        pieces = (draws for step, _ in ahead for draws in step)
+        source = training_features(self._plan, imagines=self._epochs.groups > 0)
+        features = load_batches(source, pieces, self._model.stored_views, self._group.device)
+        for step, counts in steps:
             started = time.monotonic()
-            loaded = [([draw.key for draw in draws], next(features)) for draws in plan]
+            loaded = [([draw.key for draw in draws], next(features)) for draws in step]
             self._waited = time.monotonic() - started
             yield loaded, counts
 
-    def _plans(self, first_step: int) -> Iterator[tuple[list[list[Draw]], bool]]:
+    def _steps(self, first_step: int) -> Iterator[tuple[list[list[Draw]], bool]]:
         """For each step, this process's micro-batches, and whether they count."""
-        group, settings = self._group, self._settings
-        for epoch in range(first_step // self._per_epoch, settings.epochs):
-            seed = (*self._seed, epoch)
-            examples = self._dataset.epoch_keys(settings.text_ratio, self._seed, epoch)
-            batches = epoch_batches(examples, settings.batch_size, [*seed])
+        group, parts = self._group, self._settings.accumulation
+        for epoch in range(first_step // self._per_epoch, self._settings.epochs):
+            batches = self._epochs.batches(self._seed, epoch)
             for batch in batches[max(0, first_step - epoch * self._per_epoch) :]:
                 share = batch[group.rank :: group.size]
                 # With nothing to do, a process must still join in: it repeats an image, uncounted.
-                draws, parts = [Draw(k, seed) for k in share or batch[:1]], settings.accumulation
+                draws = [Draw(key, (*self._seed, epoch)) for key in share or batch[:1]]
                 yield [draws[n::parts] for n in range(min(parts, len(draws)))], bool(share)
 
     def _update(self, pieces: Pieces, counts: bool) -> None:
@@ -201,27 +191,27 @@ class StageLoop:
             return
         progress, run, stage = self._progress, self._run, self._stage
         self._check_weights()
-        verdict = self._judge(self._model.eval())
-        if verdict is None:
+        found = self._validate(self._model.eval())
+        if found is None:
             self._stop()
         if progress.validated < 0:
             self._save()  # so that weights without a state are never those of a killed run
         epoch = progress.step / self._per_epoch
-        tied = verdict.merit == progress.best and verdict.newer_wins_ties
-        improved = progress.validated < 0 or verdict.merit > progress.best or tied
+        tied = found.score == progress.best and found.newer_wins_ties
+        improved = progress.validated < 0 or found.score > progress.best or tied
         progress.validated = progress.step
         progress.stalls += 1
         if improved:
-            progress.best, progress.stalls = verdict.merit, 0
-            note = {"step": progress.step, "epoch": epoch, "scores": verdict.scores}
-            weights = self._model.state_dict()
+            progress.best, progress.stalls = found.score, 0
+            note = {"step": progress.step, "epoch": epoch, "scores": found.scores}
+            weights = self._model.saved_weights()
             self._group.by_leader(lambda: write_tensors(run.weights_path(stage), weights, note))
         elif progress.stalls >= self._settings.patience:
             progress.plateaus, progress.stalls = progress.plateaus + 1, 0
-        self._write("val", verdict.scores, verdict.captions)
+        self._write("val", found.scores, found.captions)
         self._save()
-        best = " (best)" if improved and verdict.scores else ""
-        logger.info("%s epoch %.4g: %s%s", stage, epoch, verdict.summary, best)
+        best = " (best)" if improved and found.scores else ""
+        logger.info("%s epoch %.4g: %s%s", stage, epoch, found.summary, best)
 
     def _save_or_stop_if_due(self) -> None:
         overdue = time.monotonic() - self._saved_at >= self._run.settings.runtime.save_seconds
@@ -242,11 +232,8 @@ class StageLoop:
         self._check_weights()
         self._read_results()
         self._tick()
-        tensors, scaler = self._updater.state()
-        note = {"progress": asdict(self._progress), "scaler": scaler}
-        self._group.by_leader(
-            lambda: write_tensors(self._run.state_path(self._stage), tensors, note)
-        )
+        path = self._run.state_path(self._stage)
+        self._group.by_leader(lambda: self._updater.save(path, asdict(self._progress)))
         self._saved_at = time.monotonic()
 
     def _write(

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +15,26 @@ from captioner.data.features import Features
 from captioner.devices import autocast_dtype
 from captioner.models import CaptionModel
 from captioner.recipes.settings import StageSettings
-from captioner.training.loss import BatchLoss, MicroBatch, Objective, count_terms
+from captioner.runs.tensors import read_tensors, write_tensors
+from captioner.training.objectives.loss import BatchLoss, MicroBatch, Objective, count_terms
 from captioner.training.parameters import freeze, weights_of
 from captioner.training.process_group import ProcessGroup
 from extract.base.bulk import collector_paused
+from extract.base.errors import CaptionerError
+from extract.base.formats import Format
 
 Pieces = Sequence[tuple[Sequence[str], Features]]  # each micro-batch's keys, and their features
+
+
+def _to_version_2(state: tuple[dict[str, Tensor], list[str]]) -> object:
+    """Version 1 could give each parameter's moments its number, in place of its name."""
+    tensors, names = state
+    owners = {f"adam/{index}": f"optimiser/{name}" for index, name in enumerate(names)}
+    parts = ((*key.rpartition("/"), value) for key, value in tensors.items())
+    return {f"{owners.get(owner, owner)}/{last}": value for owner, _, last, value in parts}, names
+
+
+STATE = Format("captioner-training-state", [_to_version_2])
 
 
 class StepResult(NamedTuple):
@@ -107,20 +122,22 @@ class Updater:
         self._scaler.update()
         self._optimiser.zero_grad()
 
-    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Tensors, and the loss scaler's few numbers."""
-        tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}
+    def save(self, path: Path, progress: Mapping[str, Any]) -> None:
+        """The weights, the optimiser's moments and the loss scaler, with the loop's `progress`."""
+        tensors = {f"model/{name}": value for name, value in self.model.saved_weights().items()}
         for index, moments in self._optimiser.state_dict()["state"].items():
             name = self._names[index]
             tensors |= {f"optimiser/{name}/{moment}": value for moment, value in moments.items()}
-        return tensors, self._scaler.state_dict()
+        note = {"version": STATE.version, "progress": progress, "scaler": self._scaler.state_dict()}
+        write_tensors(path, tensors, note)
 
-    def restore(self, tensors: Mapping[str, Tensor], scaler: dict[str, Any]) -> None:
-        """Raises ValueError if the moments are not those of this model's parameters."""
+    def restore(self, path: Path) -> dict[str, Any]:
+        """Gives the `progress` that was saved."""
+        tensors, note = read_tensors(path)
+        tensors, _ = STATE.upgraded((tensors, self._names), note.get("version", 1), path)
         weights, optimiser = {}, self._optimiser.state_dict()
         shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
         indices = {f"optimiser/{name}": index for index, name in enumerate(self._names)}
-        indices |= {f"adam/{index}": index for index in range(len(self._names))}  # version 1
         for key, value in tensors.items():
             if key.startswith("model/"):
                 weights[key.removeprefix("model/")] = value
@@ -128,9 +145,10 @@ class Updater:
             owner, _, moment = key.rpartition("/")
             index = indices.get(owner)
             if index is None or (value.ndim and value.shape != shapes[self._names[index]]):
-                raise ValueError(f"{key} fits no parameter of the model")
+                raise CaptionerError(f"{path}: {key} fits no parameter of the model")
             optimiser["state"].setdefault(index, {})[moment] = value
-        self.model.load_state_dict(weights)
+        self.model.load_saved_weights(weights)
         self._optimiser.load_state_dict(optimiser)
-        if scaler:
-            self._scaler.load_state_dict(scaler)
+        if note["scaler"]:
+            self._scaler.load_state_dict(note["scaler"])
+        return note["progress"]

@@ -9,13 +9,14 @@ LOCK_NAME = ".lock"
 
 # What a run or a store keeps in its folder, or may yet; first the file that marks it as one.
 # A store also has a folder for each view. Every other name there is the user's.
-_OWN_NAMES = {
+OWN_NAMES = {
     "run": (
         "run.json",
         "vocabulary.json",
         "subwords.json",
         "frequencies.json",
         "images.json",
+        "overlaps.json",
         "log.jsonl",
         "graphs.jsonl",
         "*.safetensors",
@@ -27,7 +28,7 @@ _OWN_NAMES = {
 
 def owner_of(path: Path) -> str | None:
     """Which kind of folder holds `path` as one of its own, if any."""
-    for owner, names in _OWN_NAMES.items():
+    for owner, names in OWN_NAMES.items():
         if not os.path.isfile(marker := path.parent / names[0]):  # noqa: PTH113  (never raises)
             continue
         try:

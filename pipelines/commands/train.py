@@ -56,7 +56,7 @@ def command(
     """
     from captioner.devices import keep_freed_memory
     from captioner.training import train
-    from captioner.training.request import default_folder
+    from captioner.training.setup.request import default_folder
     from extract.base.progress import leads
     from extract.base.settings import parse_assignments
 

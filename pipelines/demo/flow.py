@@ -10,6 +10,7 @@ from extract.base.errors import CaptionerError
 from extract.base.files import atomic_write, holds_other_files
 from extract.base.outputs import claim_output
 from extract.base.progress import counted
+from extract.base.results import free_stem
 from pipelines.captioning.captioner import Captioner
 from pipelines.demo.scenes import Scene, draw_scene
 from pipelines.extraction import extract_features
@@ -85,7 +86,7 @@ def _run_in(out: Path, workers: int | None, device: str) -> DemoResult:
     ]
 
     logger.info("5/5 Writing the report")
-    report = write_report(run, out / "report.html", device=device)
+    report = write_report(run, Path(f"{free_stem(out / 'report', ['.html'])}.html"), device=device)
     return DemoResult(run, results, report.path)
 
 

@@ -13,18 +13,20 @@ from captioner.devices import autocast_dtype
 from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel, Sizes
 from captioner.recipes import TrainSettings, load_recipe
+from captioner.text.codec import WordCodec
 from captioner.text.directions import TokenIds
-from captioner.text.vocabulary import END, Vocabulary
-from captioner.training.cross_entropy import CrossEntropy
+from captioner.text.lexicon import Lexicon
+from captioner.training.objectives.cross_entropy import CrossEntropy
+from captioner.training.objectives.self_critical import SelfCritical
 from captioner.training.process_group import ProcessGroup
-from captioner.training.self_critical import Reward, SelfCritical
+from captioner.training.rewards import CiderReward
 from captioner.training.updater import Updater
 from extract.base.settings import flatten, with_changes
 from pipelines.diagnosis.machine import Finding
 
 _CPU = torch.device("cpu")
 _CAPTIONS: dict[str, list[TokenIds]] = {"a": [(2, 3, 4)], "b": [(2, 5, 6, 7)], "c": [(8, 3)]}
-_VOCABULARY = Vocabulary(list("abcdefg"))
+_LEXICON = Lexicon(WordCodec().with_tokens("abcdefg"))
 _WIDTH, _STEPS, _COMPARED_STEPS, _RATE = 32, 30, 3, 1e-2
 _TOLERANCE = {True: 0.05, False: 0.002}  # of a loss, by whether the precision is reduced
 _ADVICE = "update the driver and torch, and try again; until it passes, use --device cpu"
@@ -61,9 +63,9 @@ def _trial(name: str, device: torch.device) -> str:
     captions = _decode(model, settings, features, device)
     if captions != [words for (words,) in _CAPTIONS.values()]:
         raise ArithmeticError("it did not learn three captions by heart")
-    references = {key: [(*words, END)] for key, (words,) in _CAPTIONS.items()}
-    reward = Reward(references, CiderD.from_corpus(references.values()))
-    objective = SelfCritical(settings.scst, reward, _VOCABULARY, settings.decode.max_words)
+    references = {key: [(*words, model.special.end)] for key, (words,) in _CAPTIONS.items()}
+    reward = CiderReward(_LEXICON, references, CiderD.from_corpus(references.values()))
+    objective = SelfCritical(settings.scst, settings.decode, reward, _LEXICON, {})
     updater = Updater(model, settings.scst, "auto", ProcessGroup(device))
     pieces = [([*_CAPTIONS], to_device(features, device))]
     if not updater.step(objective, pieces, 0, 0.0).loss.isfinite():
@@ -82,7 +84,7 @@ def _model(name: str) -> tuple[CaptionModel, TrainSettings]:
     changes = {key: 0.0 for key in known if key.startswith("model.") and key.endswith("dropout")}
     sized = {"model.width": _WIDTH, "model.standardise": False, "decode.max_words": 6}
     settings = with_changes(recipe.settings, {**changes, **sized})
-    sizes = Sizes(len(_VOCABULARY), dict.fromkeys(("grid", "regions"), _WIDTH))
+    sizes = Sizes(len(_LEXICON.vocabulary), dict.fromkeys(("grid", "regions"), _WIDTH))
     return replace(recipe, settings=settings).new_model(sizes), settings
 
 

@@ -16,13 +16,13 @@ from captioner.models.layers.embedding import WordScores
 from captioner.recipes import load_recipe, model_names
 from captioner.recipes.settings import CrossEntropySettings, SelfCriticalSettings, StageSettings
 from captioner.runs import Run
-from captioner.text.vocabulary import END, Vocabulary
-from captioner.training.cross_entropy import CrossEntropy
+from captioner.text.vocabulary import END
+from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.process_group import ProcessGroup
-from captioner.training.self_critical import Reward, SelfCritical
 from captioner.training.updater import Updater
 from extract.store import FeatureStore
 from tests.support.models import CPU, build, random_features
+from tests.support.objectives import self_critical_on
 from tests.support.tiny import make_data, train_tiny
 
 CAPTIONS = {"a": [(2, 3, 4), (3, 4)], "b": [(5, 6, 7, 8)], "c": [(9, 2), (10,), (2, 5)]}
@@ -48,7 +48,7 @@ def cross_entropy(**settings):
 
 def self_critical(baseline):
     settings = SelfCriticalSettings(baseline=baseline, samples=2)
-    return SelfCritical(settings, Reward(REFERENCES, CIDER), Vocabulary(list("abcdefghi")), 3)
+    return self_critical_on("abcdefghi", REFERENCES, settings, 3)
 
 
 def losses(model, device, objectives, precision="float32"):

@@ -13,8 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from captioner.data.caption_files import read_captions, source_digest
-from captioner.data.dataset import find_features, read_splits, with_split
+from captioner.data.caption_files import Columns, read_captions, source_digest
+from captioner.data.matching import find_features
+from captioner.data.splits import Listing
 from extract.archives import ArchiveError, MemberReader, list_images, parquet
 from extract.base.errors import CaptionerError
 from extract.images import find_images
@@ -109,8 +110,8 @@ def test_namesakes_in_another_shard_never_stand_in(tmp_path, photos, plain, othe
     with pytest.raises(CaptionerError, match="2 of 2 images have no grid features"):
         find_features(read_captions(val).images, FeatureStore(store), ["grid"], val)
     extract(val, store)
-    splits = read_splits({"captions": train, "val": val}, 0)
-    assert_each_caption_finds_its_photo(with_split(splits), store, plain)
+    listing = Listing({"captions": train, "val": val}, Columns())
+    assert_each_caption_finds_its_photo(listing.images, store, plain)
 
 
 def test_namesakes_in_two_folders_of_sidecars(tmp_path, photos, plain):
@@ -120,7 +121,7 @@ def test_namesakes_in_two_folders_of_sidecars(tmp_path, photos, plain):
         shutil.copy(photo, folder / "0.png")
         (folder / "0.txt").write_text(f"a photo {photo.stem}")
         extract(folder, store := tmp_path / "store")
-    assert_each_caption_finds_its_photo(with_split(read_splits(files, 0)), store, plain)
+    assert_each_caption_finds_its_photo(Listing(files, Columns()).images, store, plain)
 
 
 def test_train_caption_score_and_report(tmp_path, photos):

@@ -135,7 +135,7 @@ def swapped(data, tmp_path_factory):
 def test_a_parents_images_count_after_it_is_gone(run, data, swapped, tmp_path, caplog):
     parent = shutil.copytree(run, tmp_path / "parent")
     child = train(data[0], swapped, tmp_path / "child", init=parent)
-    assert "trained on 2 of this run's val and test images (000.jpg, 001.jpg)" in caplog.text
+    assert "has seen 2 of the test images (000.jpg, 001.jpg)" in caplog.text
     shutil.rmtree(parent)
     assert evaluate(child, "test", allow_seen=True).record["seen"] == seen(2, 0)
 
@@ -204,25 +204,6 @@ def test_a_run_without_a_record_says_so_and_does_not_gain_one(old_run, data, swa
     assert evaluate(old_run).record["seen"] == seen(None, None, None, ["old"])
     child = train(data[0], swapped, tmp_path / "child", init=old_run)
     assert evaluate(child, "train").record["seen"] == seen(6, 0, unchecked=["old"])
-
-
-def test_resuming_on_other_images_adds_them(run, data, tmp_path):
-    run = shutil.copytree(run, tmp_path / "run")
-    keys = {f"new-{key}": key for key in TRAIN + VAL + TEST}
-    features = copy_store(data[0], tmp_path / "store", keys, shift=0.5)
-    captions = tmp_path / "c.jsonl"
-    captions.write_text(data[1].read_text().replace('"image": "', '"image": "new-'))
-    train(features, captions, run, epochs=2)
-    assert evaluate(run, "train").record["seen"] == seen(24, 0)
-    assert evaluate(run, "train", features=data[0], captions=data[1]).record["seen"] == seen(24, 0)
-
-
-def test_train_warns_of_a_picture_in_two_splits(data, tmp_path, caplog):
-    keys = {key: key for key in TRAIN[:8] + VAL} | {"twin.jpg": TRAIN[0], "again.jpg": TRAIN[1]}
-    features = copy_store(data[0], tmp_path / "store", keys)
-    splits = {"train": [*TRAIN[:8], "again.jpg"], "val": VAL, "test": ["twin.jpg"]}
-    train(features, caption_file(tmp_path / "c.jsonl", **splits), tmp_path / "run")
-    assert "1 picture(s) are in two splits (twin.jpg in test is 000.jpg in train)" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ import numpy as np
 from PIL import Image
 
 from captioner.training import train
+from captioner.training.setup.dataset import TrainingSet
+from captioner.training.setup.request import resolve_request
 from extract.store import StoreWriter, ViewInfo, ViewRecord
 
 COLOURS = ("red", "green", "blue")
@@ -104,6 +106,13 @@ def train_tiny(features, captions, out, model="bitmulv", *, options=None, **chan
     settings = tiny_settings(model, **changes)
     options = {"device": "cpu", **(options or side_files(captions, model))}
     return train(features, captions, out, model=model, size="small", settings=settings, **options)
+
+
+def dataset_of(run):
+    """What the run at hand was trained on."""
+    record = run.record
+    options = {"model": record.model, "size": record.size}
+    return TrainingSet(resolve_request(run.path, record.inputs, record.columns, **options))
 
 
 def make_run(folder, model="bitmulv", **changes):

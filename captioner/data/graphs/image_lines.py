@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from captioner.data.dataset import ImagePaths
+from captioner.data.matching import ImagePaths
 from extract.base.errors import CaptionerError, examples
 from extract.base.progress import counted
 from extract.base.text_files import parse_json, read_text

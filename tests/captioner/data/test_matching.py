@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from captioner.data.dataset import read_splits
+from captioner.data.caption_files import Columns
+from captioner.data.splits import Listing
 from extract.base.errors import CaptionerError
 from extract.store import KeyMatcher
 
@@ -41,4 +42,4 @@ def test_a_validation_file_that_overlaps_the_training_file(tmp_path):
     paths["val"].write_text("image,caption\nb.jpg,A cat\n")
     message = r"val\.csv: 1 of its val images \(b\.jpg\) are also train images in .*all\.csv"
     with pytest.raises(CaptionerError, match=message):
-        read_splits(paths, 0)
+        Listing(paths, Columns())

@@ -13,7 +13,7 @@ from captioner.recipes import model_names
 from captioner.runs import Run
 from captioner.runs.tensors import read_tensors, write_tensors
 from captioner.text.vocabulary import Vocabulary
-from captioner.training.loss import BatchLoss, MicroBatch, count_terms
+from captioner.training.objectives.loss import BatchLoss, MicroBatch, count_terms
 from tests.support.models import AS_PUBLISHED, VARIANTS, build, random_features
 from tests.support.tiny import make_run
 

@@ -9,16 +9,15 @@ import torch
 
 from captioner.decoding.generation import generate
 from captioner.decoding.search import Search
-from captioner.metrics.cider import CiderD
 from captioner.models import Sizes
 from captioner.recipes import load_recipe
-from captioner.text.vocabulary import END, Vocabulary
-from captioner.training.cross_entropy import CrossEntropy
+from captioner.text.vocabulary import END
+from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.process_group import ProcessGroup
-from captioner.training.self_critical import Reward, SelfCritical
 from captioner.training.updater import Updater
 from extract.base.settings import with_changes
 from tests.support.models import FEATURE_WIDTH, random_features
+from tests.support.objectives import self_critical_on
 
 WORDS, LONGEST = 40, 16
 _random = np.random.default_rng(0)
@@ -78,9 +77,8 @@ def test_a_training_step(name, stage, most, most_waits, standin):
     updater.step(first, [batch_of(1, standin.device)], 0, 1e-4)  # makes Adam's moments
     objective = CrossEntropy(settings.xe, CAPTIONS)
     if stage == "scst":
-        reward = Reward(CAPTIONS, CiderD.from_corpus(CAPTIONS.values()))
-        vocabulary = Vocabulary([f"w{n}" for n in range(WORDS - 2)])
-        objective = SelfCritical(settings.scst, reward, vocabulary, settings.data.max_words)
+        words = [f"w{n}" for n in range(WORDS - 2)]
+        objective = self_critical_on(words, CAPTIONS, settings.scst, settings.data.max_words)
     standin.clear()
     batch = batch_of(getattr(settings, stage).batch_size, standin.device)
     loss, _ = updater.step(objective, [batch], 0, 1e-4)

@@ -13,7 +13,7 @@ from captioner.decoding.generation import generate
 from captioner.models import Sizes, architecture
 from captioner.recipes import load_recipe
 from captioner.text.vocabulary import END, Vocabulary
-from captioner.training.loss import BatchLoss, MicroBatch, count_terms
+from captioner.training.objectives.loss import BatchLoss, MicroBatch, count_terms
 from tests.support.models import build, random_features, stepwise, teacher_forced
 
 WORDS = (4, 2, 7, 3)

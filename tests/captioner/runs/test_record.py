@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from captioner.data.caption_files import Columns
-from captioner.recipes import default_settings, load_recipe, model_names, settings as declared
+from captioner.models import architecture
+from captioner.recipes import TrainSettings, load_recipe, model_names, settings as declared
 from captioner.runs import Run, RunFolder
 from captioner.runs.bundled import FOLDERS
 from captioner.runs.record import read_record
@@ -30,6 +31,10 @@ def old(tmp_path):
     return shutil.copytree(
         FOLDERS["starter"], tmp_path / "old", ignore=shutil.ignore_patterns("_*")
     )
+
+
+def default_settings(name):
+    return TrainSettings(model=architecture(name).Settings())
 
 
 def edit(run, change):
@@ -62,7 +67,7 @@ def test_version_1_is_rewritten_as_the_latest_with_the_same_meaning(old):
     before.write(old)
     after = read_record(old)
     assert after == replace(before, version=RUN.version)
-    assert after.codec_version == 1
+    assert not after.keeps_currency
     assert (after.views["grid"].kind, after.views["grid"].shape) == ("grid", (7, 7))
 
 

@@ -9,7 +9,6 @@ from tokenizers import Tokenizer, implementations, models
 from captioner.text.codec import WordCodec
 from captioner.text.subwords import SubwordCodec
 from captioner.text.tokenizer import tokenize
-from captioner.text.vocabulary import Vocabulary
 from extract.base.errors import CaptionerError
 
 TEXTS = [
@@ -25,7 +24,7 @@ TEXTS = [
 
 
 def fitted(codec, texts):
-    return codec.with_vocabulary(Vocabulary(sorted({t for x in texts for t in codec.split(x)})))
+    return codec.with_tokens(sorted({t for x in texts for t in codec.split(x)}))
 
 
 @pytest.fixture(scope="module", params=["learned", "bytes", "uncased", "sentencepiece"])
@@ -102,7 +101,7 @@ def test_a_file_that_is_no_tokenizer_is_refused_by_name(tmp_path):
 
 def test_words_keep_brackets_and_currency_and_score_as_the_scorers_own():
     text = "Jacket (size XL) [new], 149,99 € or £120, $5, 50¢, ₹900 {100%}"
-    new, old = (fitted(WordCodec(version=version), [text]) for version in (2, 1))
+    new, old = (fitted(WordCodec(keeps_currency=keeps), [text]) for keeps in (True, False))
     shown = new.decode(new.encode(text))
     assert shown == "jacket ( size xl ) [ new ] 149,99 € or £ 120 $ 5 50 ¢ ₹ 900 { 100 % }"
     assert [word.text for word in new.words(new.encode(text))] == shown.split(" ")

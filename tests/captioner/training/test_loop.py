@@ -10,8 +10,9 @@ import torch
 from captioner.data.features import load_batches
 from captioner.recipes.settings import CrossEntropySettings, StageSettings
 from captioner.runs import Run
+from captioner.runs.tensors import read_tensors, write_tensors
 from captioner.training import loop
-from captioner.training.cross_entropy import CrossEntropy
+from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.process_group import ProcessGroup
 from captioner.training.updater import Updater
 from extract.base import progress
@@ -105,21 +106,24 @@ def take_step(updater):
     updater.step(objective, [("abc", random_features())], 0, 1e-2)
 
 
-def test_moments_find_their_parameters_whatever_the_order():
+def test_moments_find_their_parameters_whatever_the_order(tmp_path):
     first, reordered = updater_of(build("bitmulv")), build("bitmulv", seed=1)
     reordered._modules = dict(reversed(reordered._modules.items()))
     second = updater_of(reordered)
     take_step(first)
-    tensors, scaler = first.state()
-    second.restore({key: value.clone() for key, value in tensors.items()}, scaler)
-    take_step(first)
-    take_step(second)
-    torch.testing.assert_close(second.state()[0], first.state()[0], rtol=0, atol=0)
+    first.save(tmp_path / "state", {"step": 1})
+    assert second.restore(tmp_path / "state") == {"step": 1}
+    for name, updater in {"first": first, "second": second}.items():
+        take_step(updater)
+        updater.save(tmp_path / name, {})
+    ours, theirs = (read_tensors(tmp_path / name)[0] for name in ("first", "second"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
     "key", ["optimiser/gone.weight/exp_avg", "adam/0/exp_avg", "adam/999/step"]
 )
-def test_moments_that_fit_no_parameter_are_refused(key):
-    with pytest.raises(ValueError, match="fits no parameter"):
-        updater_of(build("updown")).restore({key: torch.zeros(1, 1)}, {})
+def test_moments_that_fit_no_parameter_are_refused(key, tmp_path):
+    write_tensors(tmp_path / "state", {key: torch.zeros(1, 1)}, {})
+    with pytest.raises(CaptionerError, match="fits no parameter"):
+        updater_of(build("updown")).restore(tmp_path / "state")

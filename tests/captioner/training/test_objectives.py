@@ -19,16 +19,17 @@ from captioner.models.interface import Prediction, Step
 from captioner.recipes import load_recipe
 from captioner.recipes.settings import CrossEntropySettings, SelfCriticalSettings, StageSettings
 from captioner.text.directions import oriented
-from captioner.text.vocabulary import END, UNKNOWN, Vocabulary
-from captioner.training.cross_entropy import CrossEntropy, with_sampled_inputs
-from captioner.training.loss import BatchLoss, count_terms
+from captioner.text.vocabulary import END, UNKNOWN
+from captioner.training.objectives.cross_entropy import CrossEntropy, with_sampled_inputs
+from captioner.training.objectives.loss import BatchLoss, count_terms
 from captioner.training.process_group import ProcessGroup
+from captioner.training.rewards import Samples
 from captioner.training.schedules import learning_rate, validation_due
-from captioner.training.self_critical import Reward, SelfCritical
 from captioner.training.updater import Updater
 from tests.support.models import CPU, build, random_features, stepwise
+from tests.support.objectives import cider_reward, self_critical_on
 
-VOCABULARY = Vocabulary(["a", "dog", "runs", "cat"])
+WORDS = ["a", "dog", "runs", "cat"]
 REFERENCES = {
     "one": [(2, 3, 4, END), (3, 4, END)],
     "two": [(2, 5, END), (5, 4, 2, END)],
@@ -76,9 +77,8 @@ def official_reward(key, words):
 
 
 def batch_of(model, baseline, **changes):
-    reward = Reward(REFERENCES, CiderD.from_corpus(REFERENCES.values()))
     settings = SelfCriticalSettings(baseline=baseline, samples=3, **changes)
-    objective = SelfCritical(settings, reward, VOCABULARY, MAX_WORDS)
+    objective = self_critical_on(WORDS, REFERENCES, settings, MAX_WORDS)
     with torch.no_grad():
         return objective.prepare(model, KEYS, random_features(), 0)
 
@@ -149,11 +149,11 @@ def test_rewards_are_computed_once_the_forward_pass_is_queued():
     for decoder in model.decoders:
         decoder.register_forward_hook(lambda *_: events.append("forward"))
 
-    def reward(keys, sentences):
+    def reward(samples):
         events.append("reward")
-        return [1.0] * sum(map(len, sentences))
+        return [1.0] * sum(map(len, samples.ids))
 
-    objective = SelfCritical(SelfCriticalSettings(), reward, VOCABULARY, MAX_WORDS)
+    objective = self_critical_on(WORDS, REFERENCES, SelfCriticalSettings(), MAX_WORDS, reward)
     updater = Updater(model, StageSettings(), "float32", ProcessGroup(CPU))
     result = updater.step(objective, [(KEYS, random_features())], 0, 1e-3)
     assert events == ["forward", "forward", "reward"]
@@ -197,8 +197,8 @@ def test_logged_reward_length_and_bad_endings():
 
 
 def test_a_sentence_cut_short_loses_the_end_tokens_reward():
-    reward = Reward(REFERENCES, CiderD.from_corpus(REFERENCES.values()))
-    ends_well, cut_short = reward(["one"], [[(3, 4), (2, 3)]])
+    reward = cider_reward(WORDS, REFERENCES)
+    ends_well, cut_short = reward(Samples(["one"], (), {}, [[(3, 4), (2, 3)]], None))
     assert ends_well == pytest.approx(official_reward("one", (3, 4)))
     assert cut_short < ends_well
 
@@ -269,7 +269,7 @@ def test_cross_entropy_smooths_its_labels_as_its_settings_say():
 def test_scheduled_sampling_feeds_back_the_models_own_words(probability):
     model = ToyPolicy()
     model.decoders[0].table.data = 100 * torch.eye(6).roll(1, 1)  # always the next id
-    sentences = Sentences.of([[(5,) * 4] * 100, [(5,) * 2], [(5,) * 3] * 50])
+    sentences = Sentences.of([[(5,) * 4] * 100, [(5,) * 2], [(5,) * 3] * 50], model.special)
     torch.manual_seed(0)
     with torch.no_grad():
         mixed = with_sampled_inputs(

@@ -21,13 +21,12 @@ from captioner.runs.tensors import read_tensors
 from captioner.text.tokenizer import tokenize
 from captioner.text.vocabulary import END
 from captioner.training import train
-from captioner.training.dataset import TrainingSet
-from captioner.training.self_critical import Reward
+from captioner.training.rewards import CiderReward, Samples
 from extract.base.errors import CaptionerError, SettingsError
 from extract.store import FeatureStore
 from pipelines.captioning.caption import make_caption
 from tests.support.commands import error_of
-from tests.support.tiny import make_data, tiny_settings, train_tiny, with_captions
+from tests.support.tiny import dataset_of, make_data, tiny_settings, train_tiny, with_captions
 
 SUBWORDS = {"data__codec": "subwords", "data__subwords": 45}
 
@@ -76,19 +75,19 @@ def test_of_equal_scores_subwords_keep_the_later_weights(tmp_path):
 
 
 def test_the_reward_is_that_of_the_decoded_text(learned):
-    dataset = TrainingSet(learned.record.inputs, learned.settings)
-    references = {
-        k: [[*tokenize(c), END] for c in dataset.images[k].captions] for k in dataset.keys
-    }
+    corpus = dataset_of(learned).corpus
+    references = {k: [[*tokenize(c), END] for c in texts] for k, texts in corpus.texts.items()}
     by_hand = CiderD.from_corpus(references.values())
     texts = ["Red dog (Größe XL), 149,99 €.", "Red dog, (Größe €", "Red dod dot dod", "Green cat."]
     ids = [tuple(learned.codec.encode(text)) for text in texts]
-    reward = Reward(dataset.references(learned.lexicon), learned.cider)
+    reward = CiderReward(
+        learned.lexicon, corpus.by_key(corpus.references(learned.lexicon)), learned.cider
+    )
     expected = [
         by_hand.score([*tokenize(text), END], by_hand.prepare(references["000.jpg"]))
         for text in texts
     ]
-    assert reward(["000.jpg"], [learned.as_words(ids)]) == pytest.approx(expected)
+    assert reward(Samples(["000.jpg"], (), {}, [ids], learned.codec)) == pytest.approx(expected)
     assert expected[0] > expected[1] > expected[2] > expected[3]
     logged = [e for e in learned.log() if (e["stage"], e["kind"]) == ("scst", "train")]
     assert all(entry["reward"] > 2 and entry["words"] < 10 < len(ids[0]) for entry in logged)
@@ -200,10 +199,10 @@ def test_words_show_brackets_and_currency_and_an_earlier_run_still_resumes(tmp_p
     run = Run(train_tiny(*data, tmp_path / "new", "att2in", xe__epochs=1).run)
     assert run.codec.decode(run.codec.encode("Dog (XL), 149,99 €")) == "dog ( xl ) 149,99 €"
     with monkeypatch.context() as patch:
-        patch.setattr("captioner.training.request.CODEC_VERSION", 1)
+        patch.setattr("captioner.training.setup.request.Request.keeps_currency", False)
         train_tiny(*data, tmp_path / "old", "att2in", xe__epochs=1)
     record = json.loads((path := tmp_path / "old" / "run.json").read_text())
-    del record["codec_version"]
+    del record["keeps_currency"]
     path.write_text(json.dumps(record | {"version": 2}))
     old = Run(train_tiny(*data, tmp_path / "old", "att2in").run)
     assert old.codec.encode("€") == old.vocabulary.encode(["$"]) and "$" in old.vocabulary

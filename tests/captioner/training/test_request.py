@@ -9,8 +9,9 @@ from captioner.checks import ModelCheckError, check_model
 from captioner.data.caption_files import Columns
 from captioner.recipes import load_recipe
 from captioner.runs import Run
-from captioner.training import dataset, train
-from captioner.training.request import resolve_request
+from captioner.training import train
+from captioner.training.setup import dataset
+from captioner.training.setup.request import resolve_request
 from extract.base.errors import CaptionerError, SettingsError
 from extract.store import StoreWriter, ViewInfo, ViewRecord
 from tests.support.commands import error_of, run_command
@@ -40,9 +41,9 @@ def add_views(store, kinds, keys=("a.jpg",), pooled=0):
 
 def request_for(store, model=None, size=None, init=None, **changes):
     changes = {key.replace("__", "."): value for key, value in changes.items()}
-    options = {"model": model, "size": size, "config": None, "columns": Columns()}
+    options = {"model": model, "size": size}
     inputs = {"features": store, "init": init}
-    return resolve_request(store.parent / "new", inputs, changes=changes, **options)
+    return resolve_request(store.parent / "new", inputs, Columns(), changes=changes, **options)
 
 
 def test_decoding_follows_the_training_length_unless_it_is_set(parent):
@@ -130,7 +131,7 @@ def test_init_brings_its_model_and_size(parent, tmp_path, monkeypatch):
     assert (record.model, record.size) == ("transformer", "small")
     assert record.settings.xe.schedule == "cosine"
     assert request_for(data[1], size="paper", init=parent).recipe.settings.xe.schedule == "noam"
-    assert request_for(data[1], init="starter").size == "small"
+    assert request_for(data[1], init="starter").recipe.size == "small"
     assert "not of lbpf" in error_of("train", *data, "--init", parent, "--model", "lbpf", status=2)
     assert "is an input" in error_of("train", *data, "--init", parent, "--out", parent, status=2)
 
@@ -141,10 +142,13 @@ def test_a_run_resumes_as_it_began_after_its_recipe_has_changed(tmp_path, caplog
     train_tiny(*data, tmp_path / "whole", recipe, xe__epochs=3)
     train_tiny(*data, tmp_path / "run", recipe, xe__epochs=1)
     recipe.write_text('extends = "att2in"\n[all.xe]\nlabel_smoothing = 0.3')
+    with pytest.raises(CaptionerError, match=r"\(xe\.label_smoothing was 0\.0, not 0\.3\)"):
+        train_tiny(*data, tmp_path / "run", recipe, xe__epochs=2)
+    recipe.write_text('extends = "att2in"')
     with caplog.at_level("INFO", "captioner"):
         for epochs in (2, 3):
             train_tiny(*data, tmp_path / "run", recipe, xe__epochs=epochs)
-    assert "began with: xe.schedule=step, xe.label_smoothing=0.0" in caplog.text
+    assert "began with: xe.schedule=step" in caplog.text
     whole, resumed = (Run(tmp_path / name).log()[-2]["loss"] for name in ("whole", "run"))
     assert resumed == whole
     with pytest.raises(CaptionerError, match=r"xe\.label_smoothing was 0\.0, not 0\.3"):
@@ -191,6 +195,6 @@ def test_running_out_of_memory_names_an_image_with_a_crowd_of_captions(tmp_path,
     with captions.open("a") as file:
         for number in range(999):
             print(json.dumps({"image": "002.jpg", "caption": f"{number} dogs"}), file=file)
-    monkeypatch.setattr("captioner.training.job.StageLoop.run", lambda _: bytearray(2**60))
-    with pytest.raises(CaptionerError, match=r"out of memory; 002\.jpg has 1,000 captions"):
+    monkeypatch.setattr("captioner.training.loop.Updater.step", lambda *_, **__: bytearray(2**60))
+    with pytest.raises(CaptionerError, match=r"out of memory; 002\.jpg alone has 1,000 sentences"):
         train_tiny(store, captions, tmp_path / "run", "att2in")

@@ -1,5 +1,7 @@
 """What lets a small model learn in a few epochs."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -9,10 +11,11 @@ from captioner.models.layers.embedding import WordScores
 from captioner.models.preprocessing import Standardiser, without_some_cells
 from captioner.runs import Run
 from captioner.text.vocabulary import END
-from captioner.training.calibration import initial_model
-from captioner.training.dataset import TrainingSet
+from captioner.training.process_group import ProcessGroup
+from captioner.training.setup.first_weights import first_model
+from captioner.training.setup.plan import Plan
 from tests.support.models import CPU, build, random_features
-from tests.support.tiny import make_run
+from tests.support.tiny import dataset_of, make_run
 
 
 def test_standardising_keeps_signs_forgets_scale_and_leaves_its_input_alone():
@@ -26,9 +29,9 @@ def test_standardising_keeps_signs_forgets_scale_and_leaves_its_input_alone():
 @pytest.mark.parametrize("model", ["bitmulv", "lbpf"])
 def test_a_new_model_starts_from_the_training_split_s_statistics(model, tmp_path):
     run = Run(make_run(tmp_path, model, xe__epochs=1))
-    dataset = TrainingSet(run.record.inputs, run.settings)
     run.state_path("xe").unlink()
-    new = initial_model(run, dataset, None)
+    dataset, request = dataset_of(run), SimpleNamespace(base=None)
+    new = first_model(Plan(run, dataset, dataset.store, ProcessGroup(CPU)), request)
     [features] = load_batches(dataset.store, [dataset.keys], new.views, CPU)
     for view in new.views:
         assert new.standardisers[view](features[view].rows).mean(0).abs().max() < 1e-5

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import Counter
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 import pytest
@@ -13,12 +13,14 @@ from captioner.data.caption_files import CaptionedImage
 from captioner.data.features import load_batches
 from captioner.data.sentences import Sentences
 from captioner.data.unpaired import read_unpaired
-from captioner.recipes import load_recipe
+from captioner.recipes.settings import DataSettings, StageSettings
 from captioner.runs import Run
 from captioner.runs.tensors import read_tensors
+from captioner.text.codec import WordCodec
 from captioner.text.vocabulary import Vocabulary
 from captioner.training import imagined
-from captioner.training.dataset import TrainingSet
+from captioner.training.corpus import Corpus
+from captioner.training.epochs import Epochs
 from captioner.training.imagined import Draw, ImaginedFeatures
 from captioner.training.updater import Updater
 from extract.base.errors import CaptionerError
@@ -114,14 +116,18 @@ def test_an_imagined_image_shows_a_pair_of_things_that_no_photograph_does(tmp_pa
     assert source.read_view(Draw("7", (0,)), "one") == store.read_view("7", "one")
 
 
-def test_epochs_walk_through_all_the_text(data):
-    inputs = dict(zip(("features", "captions", "text"), data, strict=True))
-    dataset = TrainingSet(inputs, load_recipe("bitmulv", "small").settings)
-    epochs = [dataset.epoch_keys(2.5, [0], epoch) for epoch in range(4)]
-    assert [len(keys) for keys in epochs] == [24 + 60] * 4
-    seen = Counter(key for keys in epochs for key in keys)
-    assert seen == dict.fromkeys(dataset.keys, 4) | dict.fromkeys(dataset.text_keys, 1)
-    assert len(set(dataset.epoch_keys(1000, [0], 3))) == dataset.epoch_length(1000) == 24 + 240
+def test_epochs_walk_through_all_the_text():
+    captions = {f"{number}.jpg": ["a dog"] for number in range(24)}
+    corpus = Corpus(captions, [["a cat"]] * 240, DataSettings(), WordCodec())
+
+    def keys(text_ratio, epoch):
+        return [*chain(*Epochs(corpus, StageSettings(text_ratio=text_ratio)).batches([0], epoch))]
+
+    epochs = [keys(2.5, epoch) for epoch in range(4)]
+    assert [*map(len, epochs)] == [24 + 60] * 4
+    seen = Counter(chain(*epochs))
+    assert seen == dict.fromkeys(captions, 4) | dict.fromkeys(corpus.text_keys, 1)
+    assert len(set(keys(1000, 3))) == len(keys(1000, 3)) == 24 + 240
 
 
 @pytest.mark.parametrize("model", ["bitmulv", "lbpf"])

@@ -38,10 +38,10 @@ def last_weights(run, stage="xe"):
 def validates_as(monkeypatch, scores):
     real, scores = validation.by_captions, iter(scores)
 
-    def judge(*arguments):
-        return real(*arguments)._replace(merit=(score := next(scores)), scores={"CIDEr": score})
+    def validate(*arguments):
+        return real(*arguments)._replace(score=(score := next(scores)), scores={"CIDEr": score})
 
-    monkeypatch.setattr(validation, "by_captions", judge)
+    monkeypatch.setattr(validation, "by_captions", validate)
 
 
 def rewrite(captions, change):

@@ -1,4 +1,4 @@
-"""The second stage: raise the CIDEr-D of the model's own sentences (Rennie et al. 2017)."""
+"""The second stage: raise the reward of the model's own sentences (Rennie et al. 2017)."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -12,52 +12,38 @@ from captioner.data.sentences import Sentences
 from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import Ensembles, encode
 from captioner.decoding.generation import search_all
-from captioner.decoding.ranking import AsWords
 from captioner.decoding.sampling import SamplesThenGreedy
-from captioner.metrics.cider import CiderD
 from captioner.metrics.endings import BAD_ENDINGS
 from captioner.models import CaptionModel
 from captioner.recipes.settings import SelfCriticalSettings
 from captioner.text.directions import Direction, TokenIds
-from captioner.text.vocabulary import END, Vocabulary
-from captioner.training.loss import MicroBatch
+from captioner.text.lexicon import Lexicon
+from captioner.training.objectives.loss import MicroBatch
+from captioner.training.rewards import Reward, Samples
 
 Drawn = dict[Direction, list[list[TokenIds]]]  # [image][sentence], in reading order
-
-
-class Reward:
-    """CIDEr-D on words' ids. The end token counts, or stopping in mid-phrase would pay."""
-
-    def __init__(self, references: Mapping[str, list[TokenIds]], cider: CiderD[int]) -> None:
-        self._references, self._cider = references, cider
-
-    def __call__(self, keys: Sequence[str], sentences: Sequence[Sequence[TokenIds]]) -> list[float]:
-        """Of each image's sentences, flat. A backward one too is given in reading order."""
-        ended = [[(*words, END) for words in image] for image in sentences]
-        return self._cider.score_batch(ended, [self._references[key] for key in keys]).tolist()
 
 
 class SelfCritical:
     def __init__(
         self,
         settings: SelfCriticalSettings,
+        decode: DecodeSettings,
         reward: Reward,
-        vocabulary: Vocabulary,
-        max_words: int,
-        capture: bool = False,
-        as_words: AsWords = list,
+        lexicon: Lexicon,
+        references: Mapping[str, Sequence[str]],
     ) -> None:
-        """`as_words` turns the model's ids into those of `vocabulary`, which the reward reads."""
-        self._as_words = as_words
+        """Of `decode` it takes the length, and whether to capture the search."""
         self.dropout, self._settings, self._reward = settings.dropout, settings, reward
-        self._bad_endings = set(vocabulary.encode(w for w in BAD_ENDINGS if w in vocabulary))
+        self._lexicon, self._references, words = lexicon, references, lexicon.vocabulary
+        self._bad_endings = set(words.encode(word for word in BAD_ENDINGS if word in words))
         self._search = (SamplesThenGreedy if settings.baseline == "greedy" else DecodeSettings)(
             method="beam" if settings.baseline == "beam" else "sample",
             beam=settings.samples,
             samples=settings.samples,
-            max_words=max_words,
+            max_words=decode.max_words,
             lookahead=0,  # the policy is the distribution that the model trains on
-            capture=capture,
+            capture=decode.capture,
         )
 
     def sentence_count(self, key: str) -> int:
@@ -76,7 +62,7 @@ class SelfCritical:
         sentences = {
             name: Sentences.of(by, model.special, name, device, limit) for name, by in drawn.items()
         }
-        flat = self._as_words([ids for by in drawn.values() for image in by for ids in image])
+        flat = self._lexicon.as_words([*chain(*chain(*drawn.values()))])
         sums: dict[str, float] = {
             "sentences": len(flat),
             "words": sum(map(len, flat)),
@@ -85,7 +71,7 @@ class SelfCritical:
 
         @functools.cache
         def advantages() -> dict[Direction, Tensor]:
-            rewards = self._rewards(keys, [*drawn.values(), *greedy.values()])
+            rewards = self._rewards(keys, features, [*drawn.values(), *greedy.values()])
             own, others = rewards[: len(drawn)], rewards[len(drawn) :] or rewards
             sums["reward"] = sum(map(sum, chain.from_iterable(own)))
             gains = [
@@ -107,11 +93,13 @@ class SelfCritical:
         )
 
     def _rewards(
-        self, keys: Sequence[str], searches: list[list[list[TokenIds]]]
+        self, keys: Sequence[str], features: Features, searches: list[list[list[TokenIds]]]
     ) -> list[list[list[float]]]:
         """[search][image][sentence]. One call scores them all, and reads the references once."""
         by_image = list(zip(*searches, strict=True))
-        scores = iter(self._reward(keys, [self._as_words([*chain(*image)]) for image in by_image]))
+        references = [self._references.get(key, ()) for key in keys]
+        ids = [[*chain(*image)] for image in by_image]
+        scores = iter(self._reward(Samples(keys, references, features, ids, self._lexicon.codec)))
         rewards = [[[*islice(scores, len(found))] for found in image] for image in by_image]
         return [list(search) for search in zip(*rewards, strict=True)]
 

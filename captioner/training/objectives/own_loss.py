@@ -8,7 +8,7 @@ from captioner.data.graphs.scene_graphs import SceneGraph, SceneGraphs
 from captioner.data.sentences import Sentences
 from captioner.models import CaptionModel
 from captioner.text.directions import TokenIds
-from captioner.training.loss import MicroBatch
+from captioner.training.objectives.loss import MicroBatch
 
 
 class TrainingGraphs(NamedTuple):

@@ -14,7 +14,7 @@ from captioner.models.fast.linear import repeated_calls
 from captioner.models.interface import StepOptions
 from captioner.recipes.settings import TeacherForcingSettings
 from captioner.text.directions import TokenIds
-from captioner.training.loss import MicroBatch
+from captioner.training.objectives.loss import MicroBatch
 
 
 class CrossEntropy:

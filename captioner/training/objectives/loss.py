@@ -20,7 +20,7 @@ from captioner.models import CaptionModel
 from captioner.models.fast.linear import one_cast
 from captioner.models.interface import Examples
 from captioner.text.directions import Direction
-from captioner.text.vocabulary import END, UNKNOWN
+from captioner.text.vocabulary import SpecialIds
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class BatchLoss(nn.Module):
             }
         # CUDA's autocast would leave the loss's log-softmax in half precision.
         nll = {
-            direction: _nll(logits.float(), batch.sentences[direction], batch)
+            direction: _nll(logits.float(), batch.sentences[direction], batch, self.model.special)
             for direction, (logits, _) in predictions.items()
         }
         if batch.advantages:
@@ -104,7 +104,7 @@ class BatchLoss(nn.Module):
         return sum(parts[1:], parts[0])
 
 
-def _nll(logits: Tensor, sentences: Sentences, batch: MicroBatch) -> Tensor:
+def _nll(logits: Tensor, sentences: Sentences, batch: MicroBatch, special: SpecialIds) -> Tensor:
     """The negative log-likelihood: in all, or [sentences] where each has an advantage."""
     if batch.advantages is None:
         return functional.cross_entropy(
@@ -112,8 +112,9 @@ def _nll(logits: Tensor, sentences: Sentences, batch: MicroBatch) -> Tensor:
         )
     # Under the distribution that drew them: no `<unk>`, and no empty sentence.
     barred = torch.zeros_like(logits, dtype=torch.bool)
-    barred[:, UNKNOWN] = True
-    barred[:, END] = sentences.positions == 0
+    for token in special.never_written:
+        barred[:, token] = True
+    barred[:, special.end] = sentences.positions == 0
     logits = logits.masked_fill(barred, -math.inf)
     nll = functional.cross_entropy(logits, sentences.targets, reduction="none")
     return sentences.sum_by_sentence(nll)

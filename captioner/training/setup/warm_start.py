@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -10,8 +11,7 @@ from captioner.models import CaptionModel, ModelSettings, Sizes
 from captioner.recipes import TrainSettings
 from captioner.runs import Run, RunRecord
 from captioner.text.codec import Codec
-from captioner.text.vocabulary import END, UNKNOWN
-from captioner.training.request import changed_settings
+from captioner.training.setup.settings import changed_settings
 from extract.base.errors import CaptionerError
 
 logger = logging.getLogger(__name__)
@@ -20,14 +20,31 @@ logger = logging.getLogger(__name__)
 _FIXED = ("model.width", "model.standardise", "model.common_words", "model.predicates")
 
 
-def unfit_settings(base: Run, record: RunRecord[TrainSettings]) -> list[str]:
+def check_base(base: Run, record: RunRecord[TrainSettings]) -> None:
+    if found := unfit_inputs(base.record, record) or _unfit_settings(base, record):
+        raise CaptionerError(f"{base.path}: its weights do not fit ({'; '.join(found)})")
+
+
+def unfit_inputs(old: RunRecord[Any], new: RunRecord[Any]) -> list[str]:
+    """Why weights trained under one record mean nothing under the other."""
+    if old.tokenizer_version != new.tokenizer_version:
+        return [f"the tokenizer was version {old.tokenizer_version}, not {new.tokenizer_version}"]
+    was, now = (f"{'an outside ' * bool(r.origin)}{r.architecture}" for r in (old, new))
+    return [f"the architecture was {was}, not {now}"] * (was != now) + [
+        f"the store's {view} view is from another extractor: {difference}"
+        for view in old.views.keys() & new.views.keys()
+        for difference in new.views[view].differences(old.views[view])
+    ]
+
+
+def _unfit_settings(base: Run, record: RunRecord[TrainSettings]) -> list[str]:
     """A fraction, such as dropout, may change. So may whatever adds, drops or resizes a layer.
 
     Any other change would be ignored, or would give the same weights another meaning.
     """
     new = record.settings.model
     views, theirs = base.record.views | record.views, base.sizes
-    sizes = Sizes.of(theirs.vocabulary, views, theirs.word_vectors, theirs.labels)
+    sizes = Sizes.of(theirs.vocabulary, views, theirs.word_vectors, theirs.labels, theirs.special)
 
     def shapes_a_layer(name: str) -> bool:
         try:
@@ -48,9 +65,9 @@ def unfit_settings(base: Run, record: RunRecord[TrainSettings]) -> list[str]:
 @torch.no_grad()
 def take_weights(model: CaptionModel, run: Run, base: Run, stage: str | None) -> None:
     """`model` is `run`'s. What `base` lacks, a layer or a token's row, stays as it is."""
-    ours, theirs = model.state_dict(), base.load_model(base.choose_stage(stage)).state_dict()
+    ours, theirs = model.saved_weights(), base.load_model(base.choose_stage(stage)).saved_weights()
     rows = _shared_tokens(run.codec, base.codec)
-    moved = run.vocabulary.words != base.vocabulary.words
+    moved = (run.vocabulary.words, run.codec.special) != (base.vocabulary.words, base.codec.special)
     axes = _token_axes(run) if moved else {}
     taken = []
     for name in ours.keys() & theirs.keys():
@@ -67,13 +84,13 @@ def take_weights(model: CaptionModel, run: Run, base: Run, stage: str | None) ->
         raise CaptionerError(
             f"{base.path}: its weights do not fit (only {len(taken)} of its {len(theirs)} do)"
         )
-    model.load_state_dict(ours)
+    model.load_saved_weights(ours)
 
     fresh, left = ours.keys() - taken, theirs.keys() - ours.keys()
     said = [f"took {_layers(taken, ours) if fresh or left else 'every layer'}"]
     if moved:
-        tokens = len(run.vocabulary.words)
-        said.append(f"it knows {len(rows) - 2:,} of the {tokens:,} tokens, and the rest are new")
+        known, tokens = len(rows.keys() - {*run.codec.special}), len(run.vocabulary.words)
+        said.append(f"it knows {known:,} of the {tokens:,} tokens, and the rest are new")
     if fresh:
         said.append(f"new: {_layers(fresh, ours)}")
     if left:
@@ -83,16 +100,12 @@ def take_weights(model: CaptionModel, run: Run, base: Run, stage: str | None) ->
 
 def _shared_tokens(ours: Codec, theirs: Codec) -> dict[int, int]:
     """For each of our ids that has one, their id of the same spelling, or else in another case."""
-
-    def spellings(codec: Codec) -> dict[int, str]:
-        words = codec.vocabulary.words
-        return dict(zip(codec.vocabulary.encode(words), map(codec.spell, words), strict=True))
-
-    exact = {text: index for index, text in reversed(spellings(theirs).items())}
+    exact = {text: index for index, text in reversed(theirs.spellings().items())}
     folded = {text.lower(): index for text, index in exact.items()}
-    return {END: END, UNKNOWN: UNKNOWN} | {
+    pairs = zip(ours.special, theirs.special, strict=True)
+    return {new: old for new, old in pairs if new is not None and old is not None} | {
         index: exact.get(text, folded[text.lower()])
-        for index, text in spellings(ours).items()
+        for index, text in ours.spellings().items()
         if text.lower() in folded
     }
 

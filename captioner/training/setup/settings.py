@@ -1,0 +1,108 @@
+"""A run's settings: the recipe's, then those of the run of --init, then the caller's."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from captioner.recipes import OWN, STAGES, Recipe, TrainSettings, load_recipe, model_names
+from captioner.runs import Run, RunFolder
+from captioner.runs.record import RECORD_NAME
+from captioner.text.codec import SUBWORDS, WORDS
+from extract.base.errors import SettingsError
+from extract.base.settings import flatten, with_changes
+
+logger = logging.getLogger(__name__)
+
+
+def inherited(recipe: Recipe, base: Run) -> TrainSettings:
+    """The recipe's, with the other run's `model.*` and `data.*` but for what was asked anew."""
+    ours, theirs, record = recipe.settings, base.settings, base.record
+    changes: dict[str, Any] = {"data.max_lost": ours.data.max_lost}
+    changes |= {f"pretrain.{name}.epochs": 0 for name in ours.pretrain}  # It has had those.
+    if recipe.name != record.model:  # a variant: whatever sets the two recipes apart
+        if not recipe.builds(record):
+            raise SettingsError(
+                f"{base.path}: is a run of {record.model}, not of {recipe.name} or a variant of it"
+            )
+        if kin := [name for name in (record.model, record.architecture) if name in model_names()]:
+            apart = changed_settings(load_recipe(kin[0], recipe.size).settings, ours)
+            changes |= {key: now for key, (_, now) in apart.items() if key.startswith("model.")}
+    if recipe.size == OWN != record.size:
+        keys = ["max_words", *(["codec", "min_word_count"] * (not base.codec.verbatim))]
+        changes |= {f"data.{key}": getattr(ours.data, key) for key in keys}
+    return with_changes(replace(ours, model=theirs.model, data=theirs.data), changes)
+
+
+def implied(
+    asked: TrainSettings, unchanged: TrainSettings, named: Collection[str]
+) -> tuple[TrainSettings, list[str]]:
+    """With the lengths that nobody named following the rest; and the keys left to the captions."""
+    length = asked.data.max_words
+    if unchanged.data.codec == WORDS != asked.data.codec and "data.max_words" not in named:
+        length = 0  # It was a count of words.
+    changes = {"data.max_words": length, "decode.max_words": length or asked.decode.max_words}
+    open_ended = {"decode.max_words": not length, "xe.epochs": asked.xe.min_steps}
+    return (
+        with_changes(asked, {key: value for key, value in changes.items() if key not in named}),
+        [key for key, left in open_ended.items() if left and key not in named],
+    )
+
+
+def as_begun(
+    settings: TrainSettings, run: RunFolder, named: Collection[str], fitted: Collection[str]
+) -> TrainSettings:
+    """What nobody names stays as it was, though a default, our recipe or the store has changed."""
+    old = with_changes(settings, run.stored.settings, run.path / RECORD_NAME)
+    refused = refused_changes(run, old, settings)
+    if kept := [key for key in refused if key not in (*named, *fitted)]:
+        own = ", ".join(f"{key}={refused[key][0]}" for key in kept)
+        logger.info("%s keeps the settings that it began with: %s", run.path, own)
+    return with_changes(settings, {k: v for k, v in flatten(old).items() if k in (*kept, *fitted)})
+
+
+def refuse_ignored(
+    settings: TrainSettings, unchanged: TrainSettings, base: Run | None, glove: bool
+) -> None:
+    codec, changed = settings.data.codec, changed_settings(unchanged, settings)
+    causes = {}
+    if codec != SUBWORDS:
+        causes["data.subwords"] = f"data.codec is {codec}, so none are learned"
+    if codec not in (WORDS, SUBWORDS):
+        causes["data.min_word_count"] = f"{codec} decides the pieces"
+    if base and not settings.xe.epochs:
+        changed = changed_settings(base.settings, settings)
+        fixed = f"with xe.epochs=0, the vocabulary stays that of {base.path}"
+        causes = dict.fromkeys(("data.codec", "data.min_word_count", "data.subwords"), fixed)
+    for key, cause in causes.items():
+        if key in changed:
+            raise SettingsError(f"{key}={changed[key][1]} would be ignored: {cause}")
+    if glove and codec != WORDS:
+        raise SettingsError("--glove has vectors of words; drop it, or --set data.codec=words")
+
+
+def changed_settings(old: TrainSettings, new: TrainSettings) -> dict[str, tuple[Any, Any]]:
+    """By key, what each was and what it is. `both` and `regions,grid` are one value."""
+    was, now = (flatten(s) | {"model.views": ",".join(s.model.view_names)} for s in (old, new))
+    pairs = {key: (was.get(key), now.get(key)) for key in was | now}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def refused_changes(
+    run: RunFolder, old: TrainSettings, new: TrainSettings
+) -> dict[str, tuple[Any, Any]]:
+    """The present stage may be lengthened, and a later one may be changed freely."""
+    order = [*(old.pretrain | new.pretrain), *STAGES]
+    keys = [name if name in STAGES else f"pretrain.{name}" for name in order]
+    reached = max(
+        (n for n, name in enumerate(order, 1) if run.state_path(name).exists()), default=0
+    )
+    free = ("runtime.", *(f"{key}." for key in keys[reached:]))
+    lengthened = {f"{key}.epochs" for key in keys[reached - 1 : reached]}
+    return {
+        key: (was, now)
+        for key, (was, now) in changed_settings(old, new).items()
+        if not key.startswith(free)
+        and not (key == "data.max_lost" or key in (f"{stage}.accumulation" for stage in keys))
+        and not (key in lengthened and (now or 0) > (was or 0))
+    }
