@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from captioner.data.features import Features, RecordSource, load_batches
+from captioner.data.features import Features, RecordSource, load_batches, stack_records, to_device
 from captioner.data.graphs.relations import Relations
 from captioner.decoding import DecodeSettings, Hypothesis
 from captioner.decoding.attention import attention_weights
@@ -27,7 +27,7 @@ from extract.base.errors import CaptionerError, SettingsError
 from extract.base.memory import explaining_memory
 from extract.base.paths import PathLike
 from extract.base.progress import activity
-from extract.store import FeatureStore, ViewInfo
+from extract.store import FeatureStore, ViewInfo, ViewRecord
 
 logger = logging.getLogger(__name__)
 
@@ -119,12 +119,15 @@ class Predictor:
         """The store, with any side input of these images."""
         return self.side_input.joined_to(store, keys) if self.side_input else store
 
+    def stack(self, images: Sequence[Mapping[str, ViewRecord]]) -> Features:
+        """A batch, from each image's record of each view."""
+        records = {view: [image[view] for image in images] for view in self.views}
+        return to_device(stack_records(records, self.views), self.device)
+
     @property
     def most_candidates(self) -> int:
         directions = {name for model in self.models for name in model.directions}
-        return self.settings.hypotheses * (
-            len(directions) if self.settings.direction == "all" else 1
-        )
+        return self.settings.hypotheses * len(self.settings.searched(directions))
 
     def batch_size(self, setting: int = 0) -> int:
         """Images to decode at once. Without a `setting`, what suits the device and the beam."""

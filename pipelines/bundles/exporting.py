@@ -18,22 +18,23 @@ from captioner.data.packing import Packing
 from captioner.decoding.contexts import map_tensors
 from captioner.evaluation.predictor import Predictor
 from captioner.models.interface import CaptionModel, Decoder, StepOptions
-from captioner.text.vocabulary import END
 from extract import grid
 from extract.base.errors import CaptionerError
+from extract.base.formats import Json
 from extract.base.progress import activity
 from extract.base.settings import flatten
 from extract.grid.backbone import GridNetwork
 from extract.spec import ExtractorSpec
 from extract.store import ViewInfo
 from pipelines.bundles.int8 import round_for_export
-from pipelines.captioning.bundle_manifest import ENCODER_NAME, Graphs, backbone_name, step_name
+from pipelines.captioning.bundle_manifest import ENCODER_NAME, backbone_name, step_name
 
 _CPU = torch.device("cpu")
 
 
 @torch.no_grad()
-def export_graphs(predictor: Predictor, spec: ExtractorSpec, folder: Path, int8: bool) -> Graphs:
+def export_graphs(predictor: Predictor, spec: ExtractorSpec, folder: Path, int8: bool) -> Json:
+    """The fields of a `Graphs`."""
     [run], [model], settings = predictor.runs, predictor.models, predictor.settings
     if regions := [view for view, info in spec.views.items() if info.kind != "grid"]:
         raise CaptionerError(f"{run.path}: reads {regions[0]}, and only grids can go to ONNX")
@@ -61,16 +62,23 @@ def export_graphs(predictor: Predictor, spec: ExtractorSpec, folder: Path, int8:
     names = [name for parts in begun.values() for name in parts.tensors()]
     _export(encoder, features, names, folder / ENCODER_NAME)
     ahead = bool(settings.lookahead) and any(d.predicts_ahead for d in model.directions.values())
-    options = {False: StepOptions(attention=True)}
+    options = {False: StepOptions(attention=model.has_attention)}
     if ahead:
         options[True] = StepOptions(settings.lookahead, settings.normalise_lookahead)
     for direction, parts in begun.items():
         for mixes, how in options.items():
             step = _Step(model, parts, rows, how)
             _export(step, *step.example(), folder / step_name(direction, mixes), step.growing())
-    precision = "int8" if int8 else "float32"
-    stage, note = predictor.stages[0], model.attention_note
-    return Graphs(stage, precision, flatten(settings), views, [*begun], rows, ahead, note)
+    return {
+        "stage": predictor.stages[0],
+        "precision": "int8" if int8 else "float32",
+        "decode": flatten(settings),
+        "views": views,
+        "directions": [*begun],
+        "rows": rows,
+        "predicts_ahead": ahead,
+        "attention_note": model.attention_note,
+    }
 
 
 class _Begun:
@@ -118,7 +126,10 @@ class _Step(nn.Module):
         super().__init__()
         self.model = model  # It holds what decoders share, such as the embedding.
         self._begun, self._rows, self._options = begun, rows, options
-        self._context, self._tokens = begun.context_tensors(), torch.full((rows,), END)
+        self._context, self._tokens = (
+            begun.context_tensors(),
+            torch.full((rows,), model.special.start),
+        )
         # A size of 0 or 1 would be taken for a constant, so the example is a later step.
         self._states = [[*begun.state.values()]]
         for _ in range(3):

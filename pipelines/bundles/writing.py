@@ -4,14 +4,11 @@ import importlib.metadata
 import importlib.util
 import re
 import shutil
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-from captioner.evaluation.predictor import Predictor
 from captioner.runs.copying import copy_record
-from captioner.runs.folder import ModelFiles
 from extract import grid, regions
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.folders import atomic_folder
@@ -21,9 +18,10 @@ from extract.base.progress import activity
 from extract.base.settings import flatten
 from extract.grid.backbone import find_architecture
 from extract.spec import ExtractorSpec
-from pipelines.captioning.bundle_manifest import Bundle
-from pipelines.captioning.captioner import chosen_runs, split_settings
-from pipelines.captioning.engines.on_torch import rebuild_extractor
+from pipelines.captioning.bundle_manifest import write_manifest
+from pipelines.captioning.engines.interface import EngineOptions
+from pipelines.captioning.engines.on_torch import TorchEngine
+from pipelines.captioning.loading import chosen_runs, open_engine
 
 _NOT_FOR_ONNX = {"h5py", "ray", "timm", "torch", "torchvision", "transformers"}
 _CONFIGURATIONS = ("config.json", "preprocessor_config.json")
@@ -42,30 +40,22 @@ def write_bundle(
     *,
     format: str = "torch",
     int8: bool = False,
-    stage: str | None = None,
-    preset: str | None = None,
-    settings: Mapping[str, Any] | None = None,
-    model_file: ModelFiles = None,
+    **options: Unpack[EngineOptions],
 ) -> BundleResult:
     """Write a run with all that captioning needs into the new folder `out`.
 
-    The other arguments are those of `Captioner.load`; `decode.*` settings become the bundle's own.
+    `options` are those of `Captioner.load`; `decode.*` settings become the bundle's own.
     """
     _check_request(format, int8)
-    out, changes = Path(out), flatten(settings or {})
-    if not out.name:
+    if not (out := Path(out)).name:
         raise SettingsError(f"{out}: name a new folder for --out")
-    [source] = chosen_runs(run)
-    decoding, for_extractor = split_settings(changes)
-    if "precision" in for_extractor:
+    if "precision" in (options.get("settings") or {}):
         raise SettingsError("precision is chosen when captioning, or for ONNX by --int8")
+    [source], engine = chosen_runs(run), open_engine(run, None, **options)
+    if not isinstance(engine, TorchEngine):
+        raise CaptionerError(f"{source}: has no weights for torch; bundle the run that it is from")
     with claim_output(out, inputs=[source], kind="new"), atomic_folder(out) as folder:
-        predictor = Predictor.load(
-            source, stage=stage, device="cpu", settings=decoding, model_file=model_file
-        )
-        if earlier := Bundle.at(source):
-            for_extractor = earlier.extractor_settings() | for_extractor
-        spec = rebuild_extractor(predictor, preset, for_extractor)
+        spec, predictor = engine.load_models("cpu"), engine.predictor
         for view, its in spec.extractors.items():
             if its.extractor not in ("backbone", "detector"):
                 raise CaptionerError(
@@ -77,11 +67,11 @@ def write_bundle(
         if format == "onnx":
             from pipelines.bundles.exporting import export_graphs
 
-            Bundle(folder, graphs=export_graphs(predictor, spec, folder, int8)).write()
+            write_manifest(folder, {}, {}, export_graphs(predictor, spec, folder, int8))
             (folder / "requirements.txt").write_text(_onnx_requirements(), "utf-8")
         else:
             shutil.copyfile(weights := opened.weights_path(chosen), folder / weights.name)
-            _copy_extractor(spec, folder).write()
+            _copy_extractor(spec, folder)
     return BundleResult(out, format, sum(p.stat().st_size for p in out.rglob("*") if p.is_file()))
 
 
@@ -94,7 +84,7 @@ def _check_request(format: str, int8: bool) -> None:
         raise CaptionerError("--format onnx needs the onnx extra: pip install 'captioner[onnx]'")
 
 
-def _copy_extractor(spec: ExtractorSpec, folder: Path) -> Bundle:
+def _copy_extractor(spec: ExtractorSpec, folder: Path) -> None:
     values: dict[str, Any] = {}
     files = {}
     for view, its in spec.extractors.items():
@@ -114,7 +104,7 @@ def _copy_extractor(spec: ExtractorSpec, folder: Path) -> Bundle:
             with activity(f"Copying the weights of {view}"):
                 shutil.copyfile(weights.path, place / weights.path.name)
         values |= flatten(its.settings | {"revision": ""}, f"{view}.")
-    return Bundle(folder, {k: v for k, v in values.items() if k not in files}, files)
+    write_manifest(folder, {k: v for k, v in values.items() if k not in files}, files, None)
 
 
 def _onnx_requirements() -> str:

@@ -17,10 +17,6 @@ class Attention:
     weights: np.ndarray  # [words, n], in reading order; each row sums to 1
     shape: Shape | None = None  # of a grid, whose cells the boxes are, row by row
 
-    def __post_init__(self) -> None:
-        if self.view == "grid" and self.shape is None:  # no view of regions may have that name
-            object.__setattr__(self, "shape", _square(len(self.boxes)))
-
 
 def place_attention(
     view: str, info: ViewInfo, weights: np.ndarray, boxes: np.ndarray | None, size: tuple[int, int]
@@ -28,7 +24,8 @@ def place_attention(
     """None for imported features that do not say where in the image they are from."""
     if info.kind != "grid":
         return None if boxes is None else Attention(view, boxes, weights)
-    shape = info.shape or _square(weights.shape[1])
+    side = math.isqrt(weights.shape[1])
+    shape = info.shape or ((side, side) if side * side == weights.shape[1] else None)
     return Attention(view, grid_boxes(*size, shape), weights, shape) if shape else None
 
 
@@ -38,8 +35,3 @@ def grid_boxes(width: float, height: float, shape: Shape) -> np.ndarray:
     row, column = np.divmod(np.arange(rows * columns), columns)
     corners = np.stack([column, row, column + 1, row + 1], 1) / [columns, rows, columns, rows]
     return (corners * [width, height, width, height]).astype(np.float32)
-
-
-def _square(cells: int) -> Shape | None:
-    side = math.isqrt(cells)
-    return (side, side) if side * side == cells else None

@@ -15,9 +15,8 @@ from extract.base.files import atomic_write
 from extract.base.paths import PathLike
 from extract.images.decoding import FIGURE_MARK
 from pipelines.captioning.attention import Attention
-from pipelines.captioning.captioner import Caption, ImageSource, read_source
-
-__all__ = ["draw_attention", "load_font", "save_figure"]
+from pipelines.captioning.caption import Caption
+from pipelines.captioning.engines.interface import ImageSource, read_source
 
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 Tile = tuple[Image.Image, float]  # a small picture, and its scale
@@ -37,7 +36,7 @@ def draw_attention(
 
     `font` is a TrueType or OpenType file, for scripts that the default one lacks.
     """
-    return draw_on_tile(read_source(image, make_tile), caption, title=title, font=font)
+    return draw_on_tile(read_source(image, make_tile), caption, title, font)
 
 
 def make_tile(picture: Image.Image) -> Tile:
@@ -47,7 +46,7 @@ def make_tile(picture: Image.Image) -> Tile:
     return picture.resize(size, Image.Resampling.LANCZOS, reducing_gap=3), scale
 
 
-def draw_on_tile(tile: Tile, caption: Caption, *, title: str, font: PathLike | None) -> Image.Image:
+def draw_on_tile(tile: Tile, caption: Caption, title: str, font: PathLike | None) -> Image.Image:
     if caption.attention is None:
         raise SettingsError("this caption holds no attention; make it with attention=True")
     small, scale = tile

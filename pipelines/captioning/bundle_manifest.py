@@ -1,17 +1,24 @@
 """`bundle.json`: what a bundle holds besides its run. Needs no torch."""
 
-import json
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+import mmap
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from extract.base.errors import CaptionerError
+from zlib_ng.zlib_ng import crc32
 
-FORMAT = "captioner-bundle"
-VERSION = 1
+from captioner.runs.folder import LOG_NAME
+from captioner.runs.record import RECORD_NAME
+from extract.base.errors import CaptionerError
+from extract.base.formats import Format, Json
+
 MANIFEST_NAME = "bundle.json"
 ENCODER_NAME = "encoder.onnx"
+
+BUNDLE = Format("captioner-bundle", [lambda old: old | {"digests": {}}], "make the bundle again")
 
 
 @dataclass(frozen=True)
@@ -20,51 +27,59 @@ class Graphs:
 
     stage: str
     precision: str  # of the backbones
-    decode: dict[str, Any]  # the settings, whole
-    views: dict[str, dict[str, Any]]  # the `size` and `filter` of each; the first is attended to
+    decode: Json  # the settings, whole
+    views: dict[str, Json]  # the `size`, `filter` and `shape` of each; the first is attended to
     directions: list[str]
     rows: int  # hypotheses in one step
     predicts_ahead: bool  # so that a search's step is not the plain one
-    attention_note: str = ""
+    attention_note: str
 
 
 @dataclass(frozen=True)
 class Bundle:
     path: Path
-    settings: dict[str, Any] = field(default_factory=dict)  # of the extractor, as `VIEW.NAME`
-    files: dict[str, str] = field(default_factory=dict)  # those that name a place in the bundle
-    graphs: Graphs | None = None
+    settings: dict[str, Any]  # of the extractor, as `VIEW.NAME`
+    graphs: Graphs | None
+    digests: dict[str, int]  # by file
 
     @classmethod
     def at(cls, folder: Path) -> "Bundle | None":
-        if not (path := folder / MANIFEST_NAME).is_file():
+        """A run that was trained there has a log, and a `bundle.json` beside that is the user's."""
+        if not (folder / MANIFEST_NAME).is_file() or (folder / LOG_NAME).exists():
             return None
-        try:
-            data = json.loads(path.read_bytes())
-            if not isinstance(data, dict) or data.get("format") != FORMAT:
-                return None  # It is the user's own file.
-            if data["version"] > VERSION:
-                raise CaptionerError(f"{path}: written by a later release of captioner; upgrade")
-            graphs = data["graphs"] and Graphs(**data["graphs"])
-            bundle = cls(folder, dict(data["settings"]), dict(data["files"]), graphs)
-            if code := [key for key in bundle.extractor_settings() if key.endswith("extractor")]:
+        with BUNDLE.reading(folder / MANIFEST_NAME) as data:
+            files = {key: str(folder.absolute() / name) for key, name in data["files"].items()}
+            settings = data["settings"] | files
+            if code := [key for key in settings if key.endswith("extractor")]:
                 raise ValueError(f"{code[0]} would run code")
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise CaptionerError(f"{path}: damaged ({error}); make the bundle again") from error
-        return bundle
-
-    def extractor_settings(self) -> dict[str, Any]:
-        return self.settings | {key: str(self.path.absolute() / n) for key, n in self.files.items()}
-
-    def write(self) -> None:
-        content = {k: v for k, v in asdict(self).items() if k != "path"}
-        text = json.dumps({"format": FORMAT, "version": VERSION, **content}, indent=2)
-        (self.path / MANIFEST_NAME).write_text(text + "\n", "utf-8")
+            graphs = data["graphs"] and Graphs(**data["graphs"])
+            return cls(folder, settings, graphs, dict(data["digests"]))
 
 
-def exported_among(runs: Iterable[Path]) -> Bundle | None:
-    """The first that is an ONNX bundle."""
-    return next((bundle for run in runs if (bundle := Bundle.at(run)) and bundle.graphs), None)
+def write_manifest(folder: Path, settings: Json, files: Json, graphs: Json | None) -> None:
+    """Last of all. `files` are the settings that name a place in the bundle."""
+    digests = {
+        path.relative_to(folder).as_posix(): _digest(path)
+        for path in sorted(folder.rglob("*"))
+        # People edit the notes, and `sweep --save` the record.
+        if path.is_file() and path.suffix not in (".md", ".txt") and path.name != RECORD_NAME
+    }
+    fields = {"settings": settings, "files": files, "graphs": graphs, "digests": digests}
+    BUNDLE.write(folder / MANIFEST_NAME, fields)
+
+
+@contextmanager
+def checking(bundles: Sequence[Bundle]) -> Iterator[None]:
+    """Check their files in another thread while they load. Damage explains any other failure."""
+    expected = {b.path / name: digest for b in bundles for name, digest in b.digests.items()}
+    with ThreadPoolExecutor(1) as pool:
+        found = pool.map(_digest, expected)
+        try:
+            yield
+        finally:
+            for path, digest in zip(expected, found, strict=True):
+                if digest != expected[path]:
+                    raise CaptionerError(f"{path}: damaged or missing; copy the bundle again")
 
 
 def backbone_name(view: str) -> str:
@@ -73,3 +88,11 @@ def backbone_name(view: str) -> str:
 
 def step_name(direction: str, ahead: bool) -> str:
     return f"step.{direction}{'.ahead' * ahead}.onnx"
+
+
+def _digest(path: Path) -> int:
+    """CRC-32, since it is read at every start: SHA-256 takes longer than the first caption."""
+    if not (path.is_file() and path.stat().st_size):
+        return 0
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return crc32(content)

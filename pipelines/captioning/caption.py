@@ -8,20 +8,21 @@ import numpy as np
 
 from captioner.decoding import Hypothesis
 from captioner.text.codec import Codec
+from extract.base.formats import Json
 from pipelines.captioning.attention import Attention
 
 
 @dataclass(frozen=True)
 class Candidate:
     text: str
-    logprob: float
-    direction: str  # of the decoder that wrote it
+    logprob: float | None = None  # None from an engine that has no scores
+    direction: str | None = None  # of the decoder that wrote it
     score: float | None = field(default=None, kw_only=True)  # by which `decode.ranking` chose
 
 
 @dataclass(frozen=True)
 class Caption(Candidate):
-    candidates: tuple[Candidate, ...]  # all distinct sentences of each direction, best first
+    candidates: tuple[Candidate, ...] = ()  # all distinct sentences of each direction, best first
     attention: Attention | None = None
     words: tuple[str, ...] = ()  # one for each row of the attention's weights
     probabilities: tuple[float, ...] = ()  # of each word, given those that its decoder wrote first
@@ -32,6 +33,27 @@ class Caption(Candidate):
 
     def __str__(self) -> str:
         return self.text
+
+    def to_json(self, *, attention: bool = True) -> Json:
+        """For files, pages and the HTTP API alike. What the engine could not give is absent."""
+        candidates = [
+            _given(caption=c.text, logprob=c.logprob, direction=c.direction, score=c.score)
+            for c in self.candidates or [self]
+        ]
+        described = candidates[0] | _given(
+            confidence=self.confidence,
+            words=[*self.words],
+            probabilities=[round(value, 4) for value in self.probabilities] or None,
+            candidates=candidates,
+        )
+        if attention and (looked := self.attention):
+            described["attention"] = _given(
+                view=looked.view,
+                boxes=looked.boxes.astype(float).round(1).tolist(),
+                weights=looked.weights.astype(float).round(4).tolist(),
+                shape=looked.shape,
+            )
+        return described
 
 
 def make_caption(
@@ -56,3 +78,7 @@ def make_caption(
         probabilities=tuple(math.exp(values[word.tokens].sum()) for word in words if known),
         confidence=math.exp(values.mean()) if known else None,
     )
+
+
+def _given(**fields: object) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}

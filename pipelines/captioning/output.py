@@ -1,125 +1,176 @@
-"""Captions as text, JSON, JSON Lines, CSV or COCO results."""
+"""Captions as text, JSON, JSON Lines, CSV or COCO results, and such a file's rows again."""
 
 import csv
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice, zip_longest
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from extract.base.errors import CaptionerError, SettingsError
+from extract.base.formats import Json
 from extract.base.paths import printable
+from extract.base.safe_text import spreadsheet_text
+from extract.base.text_files import parse_json, read_text
 from extract.store.matching import coco_id
 
-if TYPE_CHECKING:
-    from pipelines.captioning.caption import Caption
-
-Entry = dict[str, Any]  # a caption as JSON, with every candidate
+Row = dict[str, Any]  # a record, or a line's cells, as the file has them
 
 FORMATS = ("text", "jsonl", "json", "csv", "coco")
 _BY_SUFFIX = {".txt": "text", ".tsv": "text", ".jsonl": "jsonl", ".json": "json", ".csv": "csv"}
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_SCORES = ("logprob", "confidence")
+_NUMBER = re.compile(r"[-\d.e]*")
 
 
-def entry_of(caption: "Caption") -> Entry:
-    distinct: dict[str, Entry] = {}  # Both directions may have written the same sentence.
-    for found in caption.candidates:
-        about = {"caption": found.text, "logprob": found.logprob, "direction": found.direction}
-        distinct.setdefault(found.text, about)
-    return {
-        **distinct[caption.text],
-        "confidence": caption.confidence,
-        "words": [*caption.words],
-        "probabilities": [round(probability, 4) for probability in caption.probabilities],
-        "candidates": [*distinct.values()],
-    }
-
-
-@dataclass(frozen=True)
+@dataclass
 class Layout:
-    format: str = "text"
+    format: str | None = None  # by default, that of the file's suffix
     n_best: int = 1
     min_confidence: float | None = None
+    has_scores: bool = True
+    out: Path | None = None
 
-    @classmethod
-    def of(
-        cls, format: str | None, out: Path | None, n_best: int, min_confidence: float | None
-    ) -> "Layout":
-        """The format is by default that of the file's suffix."""
-        format = format or (_BY_SUFFIX.get(out.suffix.lower()) if out else "text")
-        if format not in FORMATS:
+    def __post_init__(self) -> None:
+        out, flagging = self.out, self.min_confidence is not None
+        self.format = self.format or (_BY_SUFFIX.get(out.suffix.lower()) if out else "text")
+        if self.format not in FORMATS:
             raise SettingsError(f"{out}: name its --format, which is one of {', '.join(FORMATS)}")
-        if n_best < 1 or not 0 <= (min_confidence or 0) <= 1:
+        if self.n_best < 1 or not 0 <= (self.min_confidence or 0) <= 1:
             raise SettingsError("--n-best must be at least 1, and --min-confidence from 0 to 1")
-        if out and format == "text" and min_confidence is not None:
+        if flagging and not self.has_scores:
+            raise SettingsError("--min-confidence needs scores, and this model gives none")
+        if flagging and out and self.format == "text":
             raise SettingsError(f"{out}: has no column for --min-confidence; write .csv or .jsonl")
-        if format == "coco" and n_best > 1:
-            raise SettingsError(f"--n-best {n_best} is above the 1 on offer; COCO results hold one")
-        return cls(format, n_best, min_confidence)
-
-    def check_candidates(self, most: int) -> None:
-        if self.n_best > most:
-            raise SettingsError(
-                f"--n-best {self.n_best} is above the {most} on offer; "
-                "raise decode.beam or decode.samples"
-            )
+        if self.format == "coco" and self.n_best > 1:
+            raise SettingsError("--n-best is above the 1 on offer; COCO results hold one")
+        self.image_key = "image_id" if self.format == "coco" else "image"
+        self._columns = [
+            "image",
+            "caption",
+            *_SCORES * self.has_scores,
+            *["needs_review"] * flagging,
+        ]
 
     def check_names(self, names: Iterable[str]) -> None:
         seen = set()
-        for image in map(_image_id, names if self.format == "coco" else ()):
+        for image in map(self.image, names if self.format == "coco" else ()):
             if image in seen:
                 raise CaptionerError(f"two images have the COCO id {image}; use --format jsonl")
             seen.add(image)
 
-    def flags(self, entry: Entry) -> bool:
+    def flags(self, entry: Json) -> bool:
         return self.min_confidence is not None and entry["confidence"] < self.min_confidence
 
-    def lines(self, entries: Iterable[tuple[str, Entry]]) -> Iterator[str]:
-        """The output, piece by piece. `entries` come with their images' names."""
-        flagging, listed = self.min_confidence is not None, self.format in ("json", "coco")
-        if self.format == "csv":
-            yield "image,caption,logprob" + ",confidence,needs_review" * flagging + "\n"
-        before = "["
-        for given, entry in entries:
-            name, flagged = printable(given), self.flags(entry)
-            if listed:
-                yield before + json.dumps(self._as_json(name, entry))
-                before = ", "
-            elif self.format == "jsonl":
-                yield json.dumps(self._as_json(name, entry)) + "\n"
-            for found in entry["candidates"][: self.n_best]:
-                if self.format == "text":
-                    yield f"{name}\t{found['caption']}" + "\tneeds review" * flagged + "\n"
-                elif self.format == "csv":
-                    more = [round(entry["confidence"], 4), int(flagged)] if flagging else []
-                    yield _csv_row([name, found["caption"]], [round(found["logprob"], 4), *more])
-        if listed:
-            yield "[]\n" if before == "[" else "]\n"
+    def image(self, name: str) -> int | str:
+        """What a row calls the image. In COCO results, any number in its file name."""
+        number = coco_id(PurePath(name).stem) if self.format == "coco" else None
+        return self.cell(printable(name)) if number is None else number
 
-    def _as_json(self, name: str, entry: Entry) -> Entry:
-        shown = {"image": name, **entry, "candidates": entry["candidates"][: self.n_best]}
-        if self.n_best == 1:
-            del shown["candidates"]
+    def cell(self, text: str) -> str:
+        """So that it stays one cell of text, in a spreadsheet and on a terminal."""
+        if self.format == "text":
+            text = spreadsheet_text(printable(text)) if self.out else printable(text)
+            return _quoted(text) if self.out and text.startswith('"') else text
+        return spreadsheet_text(text) if self.format == "csv" else text
+
+    def rows(self, name: str, entry: Json) -> list[Row]:
+        """`entry` is from `Caption.to_json`. A table has a row for each of the n best."""
+        best = distinct_candidates(entry)[: self.n_best]
+        row, flag = {self.image_key: self.image(name)}, {"needs_review": self.flags(entry)}
+        flag = flag if self.min_confidence is not None else {}
         if self.format == "coco":
-            shown = {"image_id": _image_id(name), "caption": entry["caption"]}
-        return shown | ({} if self.min_confidence is None else {"needs_review": self.flags(entry)})
+            return [row | {"caption": entry["caption"]} | flag]
+        if self.format in ("json", "jsonl"):
+            row |= {key: value for key, value in entry.items() if key != "candidates"}
+            return [row | ({"candidates": best} if self.n_best > 1 else {}) | flag]
+        return [
+            row
+            | {"caption": self.cell(found["caption"])}
+            | {key: round((entry | found)[key], 4) for key in _SCORES if key in entry}
+            | {key: int(value) for key, value in flag.items()}
+            for found in best
+        ]
+
+    def lines(self, rows: Iterable[Row]) -> Iterator[str]:
+        """The output, piece by piece."""
+        if self.format in ("json", "coco"):
+            yield "["
+            yield from (", " * bool(n) + json.dumps(row) for n, row in enumerate(rows))
+            yield "]\n"
+        elif self.format == "jsonl":
+            yield from (json.dumps(row) + "\n" for row in rows)
+        elif self.format == "text":
+            for row in rows:
+                flag = "\tneeds review" * row.get("needs_review", 0)
+                yield f"{row['image']}\t{row['caption']}{flag}\n"
+        else:
+            first = [*islice(rows := iter(rows), 1)]  # It has any columns that the user added.
+            columns = [*dict.fromkeys(chain(self._columns, *first))]
+            yield ",".join(c if c.isidentifier() else _quoted(c) for c in columns) + "\n"
+            for row in chain(first, rows):
+                texts, others = columns[:2], (str(row.get(column, "")) for column in columns[2:])
+                cells = [_quoted(row[column]) for column in texts]
+                yield (
+                    ",".join(cells + [c if _NUMBER.fullmatch(c) else _quoted(c) for c in others])
+                    + "\n"
+                )
+
+    def read(self, path: Path) -> Iterator[Row]:
+        """What `lines` wrote, as an editor or a spreadsheet has saved it since."""
+        rows: Iterable[tuple[int, Any]]
+        text = read_text(path)
+        lines = ((n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
+        if self.format == "csv":
+            rows = _csv_rows(text, path)
+        elif self.format == "text":
+            rows = (
+                (n, dict(zip(self._columns, line.split("\t", 1), strict=False)))
+                for n, line in lines
+            )
+        elif self.format == "jsonl":
+            rows = ((n, parse_json(line, path, n)) for n, line in lines)
+        else:
+            listed = parse_json(text.strip() or "[]", path)
+            rows = enumerate(listed if isinstance(listed, list) else [None], 1)
+        for number, row in rows:
+            if not (isinstance(row, dict) and row.keys() >= {self.image_key, "caption"}):
+                raise _unreadable(
+                    path, number, f"has no {self.image_key} and caption as {self.format}"
+                )
+            yield row
 
 
-def spreadsheet_text(text: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running a cell as a formula."""
-    return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) else text
+def distinct_candidates(entry: Json) -> list[Json]:
+    """Both directions may have written the same sentence."""
+    distinct: dict[str, Json] = {}
+    for found in entry["candidates"]:
+        distinct.setdefault(found["caption"], found)
+    return [*distinct.values()]
 
 
-def _csv_row(texts: list[str], numbers: list[float]) -> str:
-    row = io.StringIO()
-    csv.writer(row, quoting=csv.QUOTE_NONNUMERIC).writerow(
-        [*map(spreadsheet_text, texts), *numbers]
-    )
-    return row.getvalue().removesuffix("\r\n") + "\n"
+def _csv_rows(text: str, path: Path) -> Iterator[tuple[int, Row]]:
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    filled = (cells for cells in reader if any(map(str.strip, cells)))
+    try:
+        headings = [heading.strip() for heading in next(filled, [])]
+        for cells in filled:
+            named = [
+                (h, cell) for h, cell in zip_longest(headings, cells, fillvalue="") if h or cell
+            ]
+            if "" in (row := dict(named)) or len(row) < len(named):
+                raise csv.Error("has a cell without a heading of its own")
+            yield reader.line_num, row
+    except csv.Error as error:
+        raise _unreadable(path, reader.line_num, str(error)) from error
 
 
-def _image_id(name: str) -> int | str:
-    """The number in its COCO file name, or else its name."""
-    number = coco_id(PurePath(name).stem)
-    return name if number is None else number
+def _unreadable(path: Path, number: int, cause: str) -> CaptionerError:
+    return CaptionerError(f"{path}, row {number}: {cause}; mend it, or name another file")
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace('"', '""') + '"'

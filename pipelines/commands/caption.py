@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
+from extract.base.progress import aside
+from extract.base.safe_text import terminal_text
 from pipelines.commands import _shared
 
-_FOR_A_JOB = ("workers", "address", "gpus_per_worker", "overwrite")
+_FOR_A_JOB = ("workers", "address", "gpus_per_worker", "overwrite", "discard")
 
 
 @click.command("caption")
@@ -18,11 +19,18 @@ _FOR_A_JOB = ("workers", "address", "gpus_per_worker", "overwrite")
 @_shared.model_file_option
 @click.option("--out", type=_shared.PATH, help="Write this file. Run again, it resumes.")
 @click.option("--sidecar", is_flag=True, help="Write a .txt beside each image that has none.")
-@click.option("--overwrite", is_flag=True, help="Replace sidecars, or an --out that is not ours.")
+@click.option(
+    "--overwrite", is_flag=True, help="Replace our captions from another model or other settings."
+)
+@click.option(
+    "--discard",
+    type=click.Choice(["corrections", "other-rows", "sidecars"]),
+    multiple=True,
+    help="Give up your corrections in --out, its rows of images not named, or your own sidecars.",
+)
 @click.option(
     "--format",
     type=click.Choice(["text", "jsonl", "json", "csv", "coco"]),
-    default="text",
     help="[default: that of --out's suffix, or text]",
 )
 @click.option("--n-best", type=click.IntRange(min=1), default=1, help="Captions for each image.")
@@ -55,7 +63,6 @@ def command(
     runs: tuple[Path, ...],
     out: Path | None,
     sidecar: bool,
-    format: str | None,
     assignments: tuple[str, ...],
     as_json: bool,
     **options: Any,
@@ -65,25 +72,25 @@ def command(
     With - as a path, it reads a list of them from standard input.
     """
     from extract.base.settings import parse_assignments
-    from pipelines.captioning.batch import caption_images, stream_captions
+    from pipelines.captioning.batch.job import caption_images
+    from pipelines.captioning.batch.users_work import KINDS
 
     if options["font"] and not options["figures"]:
         raise click.UsageError("--font is for the figures of --attention")
-    if click.get_current_context().get_parameter_source("format") is ParameterSource.DEFAULT:
-        format = None
+    if not (out or sidecar):
+        if misplaced := [name for name in _FOR_A_JOB if options[name]]:
+            raise click.UsageError(f"--{misplaced[0].replace('_', '-')} needs --out or --sidecar")
+        options["format"] = "json" if as_json else options["format"]
     given = [path for named in paths for path in _expanded(named)]
     options |= {"run": runs or None, "settings": parse_assignments(assignments)}
+    result = caption_images(given, out, sidecar=sidecar, echo=_echo, **options)
     if out or sidecar:
-        result = caption_images(given, out, sidecar=sidecar, format=format, **options)
         counts = f"{result.captioned} captioned, {result.unchanged} unchanged"
         counts += f", {len(result.skipped)} skipped"
-        counts += f", {result.sidecars_kept} sidecar(s) left as they were" * sidecar
+        for verb, found in (("kept", result.kept), ("discarded", result.discarded)):
+            counts += "".join(f"; {verb} {count} {KINDS[kind]}" for kind, count in found.items())
         place = f"{_shared.printable(out)}: " if out else ""
         _shared.echo_json(vars(result)) if as_json else click.echo(place + counts)
-    else:
-        if misplaced := [name for name in _FOR_A_JOB if options.pop(name)]:
-            raise click.UsageError(f"--{misplaced[0].replace('_', '-')} needs --out or --sidecar")
-        result = stream_captions(given, _echo, format="json" if as_json else format, **options)
     if options["min_confidence"] is not None:
         done = result.captioned + result.unchanged
         click.echo(f"{result.flagged} of {done} caption(s) need review", err=True)
@@ -108,7 +115,5 @@ def _expanded(path: Path) -> Iterator[Path]:
 
 
 def _echo(text: str) -> None:
-    from extract.base.progress import aside
-
     with aside():
-        click.echo(text, nl=False)
+        click.echo(terminal_text(text), nl=False)

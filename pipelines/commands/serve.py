@@ -18,6 +18,12 @@ from pipelines.commands import _shared
     help="0 takes any free one.",
 )
 @click.option(
+    "--allow-host",
+    multiple=True,
+    metavar="NAME",
+    help="A name that requests may have as their Host or Origin, as behind a proxy.",
+)
+@click.option(
     "--max-upload",
     type=click.IntRange(min=1),
     default=20,
@@ -41,6 +47,7 @@ def command(
     runs: tuple[Path, ...],
     host: str,
     port: int,
+    allow_host: tuple[str, ...],
     max_upload: int,
     max_queue: int,
     assignments: tuple[str, ...],
@@ -51,13 +58,14 @@ def command(
     from extract.base.settings import parse_assignments
     from pipelines.captioning.captioner import Captioner
     from pipelines.server import Limits, create_app, listen, serve, url_of
+    from pipelines.server.hosts import NOBODYS_NAME
 
     settings = parse_assignments(assignments)
     with listen(host, port) as listener:  # first, so that a busy port wastes no loading
         captioner = Captioner.load(runs or None, settings=settings, **options)
-        if captioner.engine.about.reads_relations:
-            raise click.UsageError("this run reads relations from a file, and an upload has none")
-        app = create_app(captioner, Limits(upload_bytes=max_upload * 10**6, queue=max_queue))
+        limits = Limits(upload_bytes=max_upload * 10**6, queue=max_queue)
+        hosts = allow_host if NOBODYS_NAME.fullmatch(host) else [*allow_host, host]
+        app = create_app(captioner, limits, hosts=hosts)
         if as_json:
             _shared.echo_json({"url": url_of(listener)})
         else:

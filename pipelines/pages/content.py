@@ -1,35 +1,9 @@
-"""Captions and images in the form that viewer.js shows."""
+"""A picture that a page can hold."""
 
 import base64
 import io
-from typing import Any
 
 from PIL import Image
-
-from pipelines.captioning.caption import Caption
-
-
-def describe(caption: Caption) -> dict[str, Any]:
-    """As JSON. It is also the HTTP API's reply, whose schema is in server/schema.py."""
-    candidates = [
-        {"caption": found.text, "logprob": found.logprob, "direction": found.direction}
-        | ({} if found.score is None else {"score": found.score})
-        for found in caption.candidates
-    ]
-    described: dict[str, Any] = {**candidates[0], "words": [*caption.words]}
-    described["candidates"] = candidates
-    if caption.confidence is not None:
-        described["confidence"] = caption.confidence
-        described["probabilities"] = [round(value, 4) for value in caption.probabilities]
-    if looked := caption.attention:
-        described["attention"] = {
-            "view": looked.view,
-            "boxes": looked.boxes.astype(float).round(1).tolist(),
-            "weights": looked.weights.astype(float).round(4).tolist(),
-        }
-        if looked.shape:
-            described["attention"]["shape"] = looked.shape
-    return described
 
 
 def thumbnail(picture: Image.Image, side: int) -> str:

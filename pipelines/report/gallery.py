@@ -15,7 +15,6 @@ from extract.base.progress import counted
 from extract.store import FeatureStore
 from pipelines.captioning.attention import Attention, place_attention
 from pipelines.captioning.caption import Caption, make_caption
-from pipelines.pages import describe
 from pipelines.report.pictures import Pictures
 
 LABELS = {"CIDEr": "CIDEr-D"} | {f"Bleu_{n}": f"BLEU-{n}" for n in (4, 3, 2, 1)}
@@ -58,7 +57,7 @@ class Gallery:
             boxes, attention = store.read_view(key, view).boxes, None
             if not changed:
                 attention = place_attention(view, store.views[view], weights, boxes, size)
-            shown = describe(_best_of_each_direction(predictor, found, attention))
+            shown = _best_of_each_direction(predictor, found, attention).to_json()
             shown |= {"width": size[0], "height": size[1], "changed": changed}
             card["runs"].append(shown | {"score": self._score(evaluation, image)})
 

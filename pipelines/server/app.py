@@ -2,19 +2,22 @@
 
 import functools
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Collection
 from importlib.metadata import version
+from typing import Annotated
 
-from fastapi import FastAPI, HTTPException, Request
+from fastapi import FastAPI, HTTPException, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
 
+from extract.base.errors import SettingsError
 from extract.base.paths import IMAGE_SUFFIXES
 from extract.images import ImageError
 from pipelines.captioning.captioner import Captioned, Captioner
-from pipelines.pages import describe, render, thumbnail
+from pipelines.pages import render, thumbnail
 from pipelines.server.batching import Batcher
-from pipelines.server.schema import REFUSALS, UPLOAD_BODY, CaptionReply, Info, Limits
+from pipelines.server.hosts import own_site_only
+from pipelines.server.schema import REFUSALS, UPLOAD_BODY, CaptionReply, Extras, Info, Limits
 from pipelines.server.uploads import Uploads
 
 logger = logging.getLogger(__name__)
@@ -22,29 +25,30 @@ logger = logging.getLogger(__name__)
 _PREVIEW_SIDE = 1024
 _MOST_CONNECTIONS = 6  # that a browser opens to one host
 
-
-@dataclass(frozen=True)
-class _Upload:
-    content: bytes
-    attention: bool
-    preview: bool
+Upload = tuple[bytes, Extras]
 
 
-def create_app(captioner: Captioner, limits: Limits | None = None) -> FastAPI:
-    """An ASGI application, to serve alone or to mount in another."""
-    limits = limits or Limits()
+def create_app(
+    captioner: Captioner, limits: Limits | None = None, *, hosts: Collection[str] = ()
+) -> FastAPI:
+    """An ASGI application, to serve alone or to mount in another.
+
+    `hosts` are the names by which it may be reached, besides `localhost` and IP addresses.
+    """
+    engine, limits = captioner.engine, limits or Limits()
+    if engine.needs_names:
+        raise SettingsError("this run reads relations from a file, and an upload has none")
     # FastAPI's own documentation pages load their scripts from the internet.
     app = FastAPI(title="captioner", version=version("captioner"), docs_url=None, redoc_url=None)
-    batcher: Batcher[_Upload, CaptionReply] = Batcher(
-        functools.partial(_caption_uploads, captioner), captioner.batch_size
-    )
-    models = captioner.engine.about.models
+    app.add_middleware(own_site_only, hosts=hosts)
+    batcher = Batcher(functools.partial(caption_uploads, captioner), engine.batch_size)
     for_script = limits.model_dump() | {
         "suffixes": sorted(IMAGE_SUFFIXES),
-        "at_once": min(captioner.batch_size, limits.queue, _MOST_CONNECTIONS),
+        "attention": engine.has_attention,
+        "at_once": min(engine.batch_size, limits.queue, _MOST_CONNECTIONS),
         "patience_seconds": 3 * limits.upload_seconds,  # to arrive, to wait and to be computed
     }
-    page = render("server", for_script, models=models, limits=limits)
+    page = render("server", for_script, models=engine.models, limits=limits)
     uploads = app.state.uploads = Uploads(limits)
     queued = 0
 
@@ -56,9 +60,9 @@ def create_app(captioner: Captioner, limits: Limits | None = None) -> FastAPI:
     async def info() -> Info:
         """What is loaded, and the limits. It also serves as a health check."""
         return Info(
-            models=models,
-            stages=captioner.engine.about.stages,
-            batch_size=captioner.batch_size,
+            models=[*engine.models],
+            stages=[*engine.stages],
+            batch_size=engine.batch_size,
             queued=queued,
             limits=limits,
         )
@@ -70,18 +74,17 @@ def create_app(captioner: Captioner, limits: Limits | None = None) -> FastAPI:
         response_model_exclude_none=True,
         openapi_extra={"requestBody": UPLOAD_BODY},
     )
-    async def caption(
-        request: Request, attention: bool = False, preview: bool = False
-    ) -> CaptionReply:
+    async def caption(request: Request, extras: Annotated[Extras, Query()]) -> CaptionReply:
         """Caption one image. Requests that arrive together are computed as a batch."""
         nonlocal queued
+        if extras.attention and not engine.has_attention:
+            raise HTTPException(422, f"attention: {engine.models[0]} has none")
         if queued >= limits.queue:  # before the body is read, so that memory is bounded too
             busy = f"the queue is full ({limits.queue} in hand); try again shortly"
             raise HTTPException(503, busy, {"Retry-After": "1"})
         queued += 1
         try:
-            content = await uploads.read(request)
-            return await _answer(batcher, _Upload(content, attention, preview))
+            return await _answer(batcher, (await uploads.read(request), extras))
         finally:
             queued -= 1
 
@@ -93,36 +96,31 @@ def create_app(captioner: Captioner, limits: Limits | None = None) -> FastAPI:
     return app
 
 
-async def _answer(batcher: Batcher[_Upload, CaptionReply], upload: _Upload) -> CaptionReply:
+async def _answer(batcher: Batcher[Upload, CaptionReply], upload: Upload) -> CaptionReply:
     try:
         return await batcher.submit(upload)
     except ImageError as error:
-        raise HTTPException(422, str(error)) from error
+        raise HTTPException(422, f"the upload: {error.cause}") from error
     except Exception as error:  # Its message may name files, which are not the client's business.
         logger.error("an upload could not be captioned: %r", error)
         raise HTTPException(500, "the model failed; the server's log has the cause") from error
 
 
-def _caption_uploads(
-    captioner: Captioner, uploads: list[_Upload]
-) -> list[CaptionReply | Exception]:
+def caption_uploads(captioner: Captioner, uploads: list[Upload]) -> list[CaptionReply | Exception]:
     """Images are decoded only now: a queue of pixels could be a hundred times one of files."""
+    contents, asked = zip(*uploads, strict=True)
     preview = functools.partial(thumbnail, side=_PREVIEW_SIDE)
     outcomes = captioner.outcomes(
-        [upload.content for upload in uploads],
-        attention=any(upload.attention for upload in uploads),
-        keep=preview if any(upload.preview for upload in uploads) else None,
+        contents,
+        attention=any(extras.attention for extras in asked),
+        keep=preview if any(extras.preview for extras in asked) else None,
     )
-    return [_reply(upload, outcome) for upload, outcome in zip(uploads, outcomes, strict=True)]
+    return [*map(_reply, outcomes, asked)]
 
 
-def _reply(upload: _Upload, outcome: Captioned | ImageError) -> CaptionReply | Exception:
+def _reply(outcome: Captioned | ImageError, extras: Extras) -> CaptionReply | Exception:
     if isinstance(outcome, ImageError):
-        return ImageError("the upload", outcome.cause)
-    caption, (width, height), preview = outcome
-    return CaptionReply(
-        **describe(caption if upload.attention else replace(caption, attention=None)),
-        width=width,
-        height=height,
-        preview=preview if upload.preview else None,
-    )
+        return outcome
+    caption, (_, _, (width, height), preview) = outcome
+    described = caption.to_json(attention=extras.attention) | {"width": width, "height": height}
+    return CaptionReply(**described, preview=preview if extras.preview else None)

@@ -21,7 +21,7 @@ async function request(file) {
   const signal = AbortSignal.timeout(1000 * data.patience_seconds);
   const silent = () => new Error(signal.aborted ? `no answer in ${data.patience_seconds} s` : "the server does not answer");
   for (;;) {
-    const response = await fetch(`${endpoint}?attention=true&preview=true`, { method: "POST", body, signal }).catch(() => {
+    const response = await fetch(`${endpoint}?attention=${data.attention}&preview=true`, { method: "POST", body, signal }).catch(() => {
       throw silent();
     });
     if (response.status === 503) {
@@ -71,7 +71,7 @@ class Photo {
     this.#show(
       picture.element,
       sentence(reply, picture),
-      element("p", { className: "note" }, `Confidence ${reply.confidence.toFixed(2)}`),
+      "confidence" in reply ? element("p", { className: "note" }, `Confidence ${reply.confidence.toFixed(2)}`) : "",
       directions(reply),
       // A pasted picture is in no folder, and training needs it under this name.
       pasted.has(this.file)

@@ -1,6 +1,6 @@
 """What the API takes and gives. These descriptions are its OpenAPI documentation."""
 
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, Field
 
@@ -24,6 +24,11 @@ class Limits(BaseModel, frozen=True, extra="forbid"):
     queue: int = Field(default=32, gt=0, description="Requests in hand at once, uploads included.")
 
 
+class Extras(BaseModel, extra="forbid"):
+    attention: bool = False
+    preview: bool = False
+
+
 class Info(BaseModel):
     models: list[str] = Field(description="One, or the members of an ensemble.")
     stages: list[str] = Field(description="Which weights each one has: xe or scst.")
@@ -33,9 +38,11 @@ class Info(BaseModel):
 
 
 class Sentence(BaseModel):
+    """What the model cannot give is absent."""
+
     caption: str
-    logprob: float = Field(description="Natural logarithm, the end token included.")
-    direction: Literal["forward", "backward"] = Field(description="Of the decoder that wrote it.")
+    logprob: float | None = Field(None, description="Natural logarithm, the end token included.")
+    direction: str | None = Field(None, description="Of its decoder: forward or backward.")
     score: float | None = Field(default=None, description="By which the candidates were ranked.")
 
 
@@ -54,7 +61,7 @@ class AttentionMap(BaseModel):
 
 class CaptionReply(Sentence):
     words: list[str] = Field(description="In reading order, whichever decoder wrote them.")
-    probabilities: list[float] = Field(default=[], description="Of each of `words`.")
+    probabilities: list[float] | None = Field(default=None, description="Of each of `words`.")
     confidence: float | None = Field(default=None, description="From 0 to 1, whatever the length.")
     candidates: list[Sentence] = Field(description="Every direction's sentences, best first.")
     width: int = Field(description="Of the upright image.")
@@ -73,6 +80,7 @@ REFUSALS: dict[int | str, dict[str, Any]] = {
     status: {"model": Problem, "description": description}
     for status, description in {
         400: "The request holds no file, or several.",
+        403: "The `Host` or the `Origin` is another site's.",
         408: "The upload took too long.",
         413: "The upload is too large.",
         422: "The file is not a usable image, or a parameter is wrong.",

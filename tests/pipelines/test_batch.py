@@ -13,11 +13,12 @@ import sys
 import tarfile
 import time
 from contextlib import closing, suppress
+from pathlib import Path
 
 import pytest
 
-from captioner import Captioner, SettingsError, caption_images, read_captions
-from pipelines.captioning.batch.journal import Journal, journal_path
+from captioner import Captioner, caption_images, read_captions
+from pipelines.captioning.batch.journal import journal_path
 from tests.support.commands import error_of, run_command
 from tests.support.tiny import make_image_run, make_images
 
@@ -53,9 +54,9 @@ def test_it_writes_what_it_would_print_and_then_does_only_what_is_new(run, photo
     photos[2].unlink()
     again = run_command("caption", "photos", "--run", run, "--device=cpu", "--out", out)
     assert "2 captioned, 3 unchanged, 0 skipped" in again.stdout
-    assert "leaves out 1 earlier image" in again.stderr
+    assert "kept 1 row(s) of images that were not named" in again.stdout
     found = {row["image"][7:-4]: row["logprob"] for row in rows(out)}
-    assert [*found] == ["000", "0000", "001", "003", "004"]
+    assert [*found] == ["000", "001", "002", "003", "004", "0000"]
     assert found["001"] == pytest.approx(found["004"], abs=1e-4) != found["000"]
 
 
@@ -71,15 +72,14 @@ def test_a_bad_image_is_listed_and_tried_again(run, photos, tmp_path):
 
 def test_neither_a_users_file_nor_another_models_work_is_overwritten(run, photos, tmp_path):
     line = "caption", "photos", "--run", run, "--device=cpu", "--out", (out := tmp_path / "out.txt")
-    out.write_text("mine")
-    assert "not written by `caption`" in error_of(*line, status=2)
-    assert out.read_text() == "mine"
-    run_command(*line, "--overwrite")
+    for mine, cause, status in (("mine", "row 1: has no", 1), ("a.jpg\tmine", "not written", 2)):
+        out.write_text(mine)
+        assert cause in error_of(*line, "--overwrite", status=status)
+        assert out.read_text() == mine
+    out.unlink()
+    run_command(*line)
     assert "begun with another decode.beam" in error_of(*line, "--set=decode.beam=1", status=2)
     assert "5 captioned" in run_command(*line, "--set=decode.beam=1", "--overwrite").stdout
-    out.write_text(corrected := out.read_text() + "a correction")
-    assert "was edited" in error_of(*line, "--set=decode.beam=1", status=2)
-    assert out.read_text() == corrected
     assert "is an input" in error_of(
         "caption", photos[0], "--out", photos[0], "--format=csv", status=2
     )
@@ -100,16 +100,30 @@ def test_a_typo_or_another_name_for_the_folder_costs_no_work(run, photos, tmp_pa
     assert "is a folder" in error_of("caption", "photos", "--out=.", "--format=csv", status=2)
 
 
-def test_an_edit_made_while_the_job_runs_is_kept(run, photos, tmp_path, monkeypatch):
-    out, save = tmp_path / "out.csv", Journal.save
-    with monkeypatch.context() as patch:
-        patch.setattr(Journal, "save", lambda *parts: (save(*parts), out.write_text("mine")))
-        with pytest.raises(SettingsError, match="edited while the job ran"):
-            caption_images("photos", out, run=run, device="cpu")
-    assert out.read_text() == "mine"
-    assert job(run, "photos", "--out", out, "--overwrite")["unchanged"] == 5
-    out.write_text("mine")
-    assert "was edited" in error_of("caption", "photos", "--run", run, "--out", out, status=2)
+def test_a_csv_has_confidence_and_the_n_best_rows_that_the_user_left(run, photos, tmp_path):
+    job(run, "photos", "--out=out.csv", "--n-best=2")
+    heading, *lines = (out := tmp_path / "out.csv").read_text().splitlines(keepends=True)
+    assert heading == "image,caption,logprob,confidence\n"
+    out.write_text(chosen := "".join([heading, lines[0], *lines[2:]]))
+    assert job(run, "photos", "--out=out.csv", "--n-best=2")["kept"] == {"corrections": 1}
+    assert out.read_text() == chosen
+
+
+def test_a_mark_that_a_person_took_off_stays_off(run, photos, tmp_path):
+    line = "photos", "--out=out.csv", "--min-confidence=1"
+    job(run, *line)
+    out = tmp_path / "out.csv"
+    out.write_text(reviewed := out.read_text().replace(",1\n", ",0\n", 1))
+    assert job(run, *line)["flagged"] == 4
+    assert out.read_text() == reviewed
+
+
+def test_an_edited_vocabulary_is_another_model(run, photos):
+    job(mine := shutil.copytree(run, "mine"), "photos", "--out=out.csv")
+    words = Path(mine, "vocabulary.json")
+    words.write_text(words.read_text().replace("dog", "wolf"))
+    refusal = error_of("caption", "photos", "--run", mine, "--out=out.csv", status=2)
+    assert "another record, vocabulary or extractor" in refusal
 
 
 def test_figures_that_are_asked_for_later_are_drawn(run, photos, tmp_path):
@@ -149,6 +163,10 @@ def test_a_sidecar_is_overwritten_only_if_told(run, photos, out):
     assert mine.read_text() == "mine"
     assert job(run, "photos", "--sidecar", *out)["captioned"] == 0
     job(run, "photos", "--sidecar", "--overwrite", *out)
+    assert mine.read_text() == "mine"
+    assert job(run, "photos", "--sidecar", "--discard=sidecars", *out)["discarded"] == {
+        "sidecars": 1
+    }
     expected = [[caption.text] for caption in Captioner.load(run, device="cpu").caption_all(photos)]
     assert [[*image.captions] for image in read_captions("photos").images] == expected
     shutil.copy(photos[0], "photos/000.jpg")

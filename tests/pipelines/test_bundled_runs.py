@@ -13,7 +13,7 @@ from captioner.evaluation.predictor import Predictor
 from captioner.runs import Run
 from captioner.runs.bundled import FOLDERS
 from captioner.runs.tensors import read_tensors
-from pipelines.captioning.captioner import chosen_runs
+from pipelines.captioning.loading import chosen_runs
 from tests.support.commands import error_of, run_command
 from tests.support.tiny import make_run
 
@@ -29,6 +29,12 @@ def test_each_is_small_in_half_precision_and_names_no_machine(name, most):
 
 def test_the_default_is_everyday():
     assert chosen_runs(None) == [Run("everyday").path]
+
+
+def test_a_setting_does_not_choose_the_model(tmp_path):
+    (tmp_path / "a.png").touch()
+    refusal = error_of("caption", tmp_path / "a.png", "--set=grid.size=256", status=2)
+    assert "grid.size: everyday reads only siglip" in refusal
 
 
 def test_starter_writes_a_sentence_from_features():

@@ -1,9 +1,11 @@
 """`bundle`: a run with its extractor, for torch or for ONNX Runtime."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import pytest
 from captioner import Captioner, SettingsError, extract_features, write_bundle
 from captioner.recipes import model_names
 from extract.base.errors import ExtractError
+from pipelines.captioning.engines.onnx_sessions import Session, import_onnxruntime
 from tests.extract.test_backbones import saved
 from tests.support.commands import error_of, run_command
 from tests.support.tiny import make_image_run, make_images, train_tiny
@@ -74,7 +77,7 @@ def test_a_bundle_moves_and_needs_nothing_that_it_was_made_from(data, tmp_path):
         assert [*Captioner.load(moved, device="cpu").caption_all(photos)] == expected
     finally:
         original.rename(data[0].parent / "siglip")
-    assert not [*moved.glob("*.state.*"), *moved.glob("images.json")]
+    assert not [*moved.glob("*.state.*")]
     assert (
         str(tmp_path.parent)
         not in (moved / "run.json").read_text() + (moved / "bundle.json").read_text()
@@ -93,6 +96,46 @@ def test_a_manifest_that_cannot_be_trusted_is_refused(run, tmp_path, change, cau
     path = write_bundle(run, tmp_path / "made").path / "bundle.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     assert cause in error_of("caption", run.parent / "images", "--run", path.parent)
+
+
+def test_a_bundle_knows_the_images_that_its_run_has_seen_but_not_their_names(data, run, tmp_path):
+    bundle = write_bundle(run, tmp_path / "made").path
+    assert ".png" not in (bundle / "images.json").read_text()
+    leaky = tmp_path / "leaky.jsonl"
+    leaky.write_text(data[1].read_text().replace('"train"', '"test"'))
+    line = "--run", bundle, "--features", data[0], "--captions", leaky, "--split=test"
+    assert "--allow-seen" in error_of("evaluate", *line)
+
+
+@pytest.mark.parametrize("kind", ["torch", pytest.param("onnx", marks=pytest.mark.slow)])
+def test_a_file_that_is_partly_zeros_or_missing_is_named(run, kind, tmp_path, request):
+    if kind == "onnx":
+        bundle = shutil.copytree(request.getfixturevalue("exported"), tmp_path / "made")
+    else:
+        bundle = write_bundle(run, tmp_path / "made").path
+    for path in [*bundle.glob("*.data"), *bundle.glob("extractors/*/*.safetensors")]:
+        sound = path.read_bytes()
+        for damage in (lambda p=path, s=sound: p.write_bytes(s[:-512] + bytes(512)), path.unlink):
+            damage()
+            refusal = error_of("caption", run.parent / "images", "--run", bundle)
+            assert f"{path.name}: damaged or missing" in refusal
+        path.write_bytes(sound)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs a CPU mask")
+def test_onnx_runtime_takes_only_the_cores_that_the_process_may_use(monkeypatch, tmp_path):
+    runtime, threads = import_onnxruntime(), []
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {2, 5, 7})
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 64)
+
+    def session(path, options, providers):
+        threads.append(options.intra_op_num_threads)
+        return MagicMock()
+
+    monkeypatch.setattr(runtime, "InferenceSession", session)
+    Session(tmp_path)
+    assert threads == [3]
 
 
 @pytest.mark.slow

@@ -7,8 +7,8 @@ from itertools import product
 import pytest
 
 from captioner.data.caption_files import read_captions
-from pipelines.captioning.captioner import Candidate, Caption
-from pipelines.captioning.output import Layout, entry_of
+from pipelines.captioning.caption import Caption
+from pipelines.captioning.output import Layout
 from tests.support.caption_sources import write_folder
 from tests.support.commands import error_of, run_command
 from tests.support.tiny import make_data, train_tiny
@@ -34,16 +34,10 @@ def test_a_run_knows_its_folder_of_sidecars_again_after_a_move(tmp_path):
 )
 def test_score_reads_what_caption_writes(tmp_path, form, least):
     texts = {"pics/a b.jpg": '-5 degrees, and "snow"', "pics/c.jpg": "a dog runs on the beach"}
-    captions = [
-        (
-            name,
-            entry_of(
-                Caption(text, -1.0, "forward", (Candidate(text, -1.0, "forward"),), confidence=0.2)
-            ),
-        )
-        for name, text in texts.items()
-    ]
-    (tmp_path / "results").write_text("".join(Layout(form, 1, least).lines(captions)))
+    layout = Layout(form, 1, least)
+    entries = {name: Caption(text, -1.0, confidence=0.2).to_json() for name, text in texts.items()}
+    rows = [row for named in entries.items() for row in layout.rows(*named)]
+    (tmp_path / "results").write_text("".join(layout.lines(rows)))
     (tmp_path / "references").write_text(json.dumps({n[5:]: t for n, t in texts.items()}))
     scored = tmp_path / "scored.json"
     run_command(

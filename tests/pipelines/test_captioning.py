@@ -9,7 +9,8 @@ from PIL import Image
 
 from captioner import Captioner, ExtractError, ImageError, extract_features, write_report
 from captioner.models import att2in
-from pipelines.server.app import _caption_uploads, _Upload
+from pipelines.server.app import caption_uploads
+from pipelines.server.schema import Extras
 from tests.support.commands import error_of, run_command
 from tests.support.pages import report_data
 from tests.support.tiny import as_options, make_images, train_tiny
@@ -114,7 +115,7 @@ def test_the_api_the_server_and_the_report_place_an_oblong_grid_alike(captioner,
     attention = captioner.caption(image, attention=True).attention
     assert (attention.view, attention.shape) == ("colours", (2, 3))
     np.testing.assert_allclose(attention.boxes[4], [80 / 3, 24, 160 / 3, 48], rtol=1e-6)
-    (reply,) = _caption_uploads(captioner, [_Upload(image.read_bytes(), True, False)])
+    (reply,) = caption_uploads(captioner, [(image.read_bytes(), Extras(attention=True))])
     cards = report_data(write_report(folder / "run", tmp_path / "report.html").path)["cards"]
     (card,) = (card for card in cards if card["name"] == image.name)
     for shown in (reply.attention.model_dump(mode="json"), card["runs"][0]["attention"]):

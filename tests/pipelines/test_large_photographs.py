@@ -9,7 +9,8 @@ import pytest
 from PIL import Image
 
 from captioner import Captioner
-from pipelines.server.app import _caption_uploads, _Upload
+from pipelines.server.app import caption_uploads
+from pipelines.server.schema import Extras
 from tests.support.commands import run_command
 from tests.support.tiny import GRID_SETTINGS, as_options, make_image_run
 
@@ -41,13 +42,13 @@ def test_eight_huge_photographs_take_the_memory_of_one(tmp_path):
     captions.write_text("\n".join(json.dumps({"image": p.name, "caption": "a dog"}) for p in paths))
     extraction = ["--out", store, "--views", "grid", "--workers", 0, *as_options(GRID_SETTINGS)]
     report = ["--features", store, "--captions", captions, "--out", tmp_path / "report.html"]
-    uploads = [_Upload(path.read_bytes(), attention=True, preview=True) for path in paths]
+    uploads = [(path.read_bytes(), Extras(attention=True, preview=True)) for path in paths]
     works = {
         "extract": lambda: run_command("extract", photos, *extraction),
         "caption": lambda: run_command(
             "caption", photos, "--run", run, "--attention", photos / "f"
         ),
-        "serve": lambda: _caption_uploads(Captioner.load(run), uploads),
+        "serve": lambda: caption_uploads(Captioner.load(run), uploads),
         "report": lambda: run_command("report", "--run", run, *report),
     }
     taken = {name: memory_taken_by(work) for name, work in works.items()}

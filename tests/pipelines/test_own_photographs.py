@@ -7,7 +7,6 @@ import pytest
 from PIL import Image
 
 from captioner import Captioner, draw_attention, write_report
-from pipelines.pages import describe
 from tests.support.commands import run_command
 from tests.support.tiny import GRID_SETTINGS, as_options, make_image_run
 
@@ -60,7 +59,7 @@ def test_fine_tuning_gives_the_sentences_back_character_for_character(
         assert [json.loads(line)["caption"] for line in lines] == sentences * 20
 
     caption = Captioner.load(run, device="cpu").caption(photos / "00.png", attention=True)
-    shown = describe(caption)
+    shown = caption.to_json()
     words = sentences[0].split() if language == "de" else [*"一件红色的夹", "克（", "XL", "码），"]
     assert shown["words"][: len(words)] == words
     assert len(shown["attention"]["weights"]) == len(shown["words"])

@@ -67,7 +67,7 @@ def wait_for_queue(url, length):
 def start_upload(url):
     """A connection that has sent half of its body."""
     connection = socket.create_connection(("127.0.0.1", urlsplit(url).port), PATIENCE)
-    connection.sendall(b"POST /api/caption HTTP/1.1\r\nHost: here\r\nContent-Length: 4\r\n\r\nab")
+    connection.sendall(b"POST /api/caption HTTP/1.1\r\nHost: [::1]\r\nContent-Length: 4\r\n\r\nab")
     return connection
 
 
@@ -105,11 +105,29 @@ def test_bad_requests_get_one_line_and_give_their_place_back(url, photos):
         ({"files": {"a": photo, "b": photo}}, 400, "2 files"),
         ({"data": b"no form", "headers": form}, 400, ""),
         ({"data": photo, "params": {"attention": "maybe"}}, 422, "attention: "),
+        ({"data": photo, "params": {"beam": 5}}, 422, "beam: "),
     ]:
         reply = post(url, **options)
         assert reply.status_code == status, reply.text
         assert message in reply.json()["detail"]
     wait_for_queue(url, 0)
+
+
+def test_another_sites_host_or_origin_is_refused_unless_it_is_named(url, captioner, photos):
+    photo, port = photos[0].read_bytes(), urlsplit(url).port
+    ours = [{"Origin": url[:-1]}, {"Host": f"localhost:{port}"}, {"Host": f"[::1]:{port}"}]
+    named = [{"Host": "Photos.example:8443"}, {"Origin": "https://photos.example"}]
+    named += [{"Host": "photos.example", "Origin": "http://photos.example"}]
+    others = [{"Origin": "null"}, {"Origin": f"http://127.0.0.1:{port + 1}"}]
+    others += [{"Host": "localhost.example"}, {"Origin": "http://photos.example.org"}]
+    with serving(create_app(captioner, hosts=["photos.example"])) as proxied:
+        assert all(post(proxied, photo, headers=headers).ok for headers in named)
+        assert {post(proxied, photo, headers=headers).status_code for headers in others} == {403}
+    assert all(post(url, photo, headers=headers).ok for headers in ours)
+    for headers in named + others:
+        assert "--allow-host" in post(url, photo, headers=headers).json()["detail"]
+        for route in ("", "api/info", "openapi.json"):
+            assert call("GET", url + route, headers=headers).status_code == 403
 
 
 def test_a_path_or_url_is_not_followed(url, photos):
@@ -118,7 +136,7 @@ def test_a_path_or_url_is_not_followed(url, photos):
         assert post(url, json={"url": name, "path": name, "image": name}).status_code == 422
         assert post(url, files={"image": (None, name)}).status_code == 400
         assert post(url, files={"image": (name, b"")}).status_code == 400
-        assert post(url, params={"url": name, "path": name}).status_code == 400
+        assert post(url, params={"url": name, "path": name}).status_code == 422
 
 
 def test_waiting_requests_share_a_batch_and_one_too_many_is_refused(
@@ -198,7 +216,7 @@ def test_the_schema_describes_the_whole_reply(url, photos):
     schema = call("GET", f"{url}openapi.json").json()
     assert set(schema["paths"]) == {"/api/caption", "/api/info"}
     operation = schema["paths"]["/api/caption"]["post"]
-    assert set(operation["responses"]) == {"200", "400", "408", "413", "422", "500", "503"}
+    assert set(operation["responses"]) == {"200", "400", "403", "408", "413", "422", "500", "503"}
     reply = post(url, photos[0].read_bytes(), params={"attention": True, "preview": True}).json()
     assert reply.keys() == schema["components"]["schemas"]["CaptionReply"]["properties"].keys()
 

@@ -1,24 +1,28 @@
-"""A batch job from start to end: list, caption what is new, write."""
+"""`caption` from start to end: list the images, caption those that are new, and write."""
 
 import logging
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
-from captioner.runs.folder import ModelFiles, RunPaths
-from extract.base.errors import SettingsError
-from extract.base.outputs import claim_output
+from captioner.runs.folder import RunPaths
+from extract.archives import on_disk
+from extract.base.errors import SettingsError, examples
+from extract.base.outputs import OutputError, claim_output
 from extract.base.paths import PathLike, as_paths, printable
 from extract.base.progress import counted, counting
-from pipelines.captioning.batch.journal import Journal, journal_path, open_journal
-from pipelines.captioning.batch.resuming import Output
+from pipelines.captioning.attention_figure import load_font
+from pipelines.captioning.batch.journal import Journal, open_journal
+from pipelines.captioning.batch.results import Results
 from pipelines.captioning.batch.sidecars import Sidecars
-from pipelines.captioning.batch.sources import Job, list_items
-from pipelines.captioning.batch.worker import Finish, Outcome, Placement, Setup, outcomes
-from pipelines.captioning.bundle_manifest import exported_among
-from pipelines.captioning.output import Entry, Layout
+from pipelines.captioning.batch.sources import Job, Outcome, list_items, store_among
+from pipelines.captioning.batch.users_work import UsersWork
+from pipelines.captioning.batch.worker import Worker
+from pipelines.captioning.engines.interface import Engine, EngineOptions
+from pipelines.captioning.loading import chosen_runs, open_engine
+from pipelines.captioning.output import Layout, Row
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +34,11 @@ class CaptioningResult:
     out: Path | None
     captioned: int  # images, by this call
     unchanged: int
-    flagged: int  # of all those, the ones under `min_confidence`
+    flagged: int  # of all those, the ones under `min_confidence` that nobody has corrected
     sidecars_kept: int
     skipped: dict[str, str]  # each with its cause
+    kept: dict[str, int] = field(default_factory=dict)  # by the kinds that `discard` takes
+    discarded: dict[str, int] = field(default_factory=dict)
 
 
 def caption_images(
@@ -45,110 +51,152 @@ def caption_images(
     min_confidence: float | None = None,
     sidecar: bool = False,
     overwrite: bool = False,
+    discard: str | Iterable[str] = (),
     figures: PathLike | None = None,
     font: PathLike | None = None,
     seed: int = 0,
     workers: int | None = None,
-    device: str = "auto",
     address: str | None = None,
     gpus_per_worker: float | None = None,
-    stage: str | None = None,
-    preset: str | None = None,
-    settings: Mapping[str, Any] | None = None,
-    model_file: ModelFiles = None,
-    relations: PathLike | None = None,
+    echo: Callable[[str], None] | None = None,
+    **options: Unpack[EngineOptions],
 ) -> CaptioningResult:
     """Caption files, folders, archives or a store into `out`, sidecars or both. It resumes.
 
-    `format` is by default that of `out`'s suffix. The arguments from `stage` on are those of
-    `Captioner.load`.
+    With neither, `echo` gets the text as it comes. `options` are those of `Captioner.load`.
     """
-    if not (out or sidecar):
+    if not (out or sidecar or echo):
         raise SettingsError("a batch job needs --out or --sidecar")
-    if not out and (format or n_best > 1 or min_confidence is not None):
+    if sidecar and not out and (format or n_best > 1 or min_confidence is not None):
         raise SettingsError("--format, --n-best and --min-confidence need --out, beside --sidecar")
-    given = as_paths(paths)
-    target = Path(out) if out else None
-    layout = Layout.of(format, target, n_best, min_confidence)
-    loading = {"stage": stage, "preset": preset, "model_file": model_file, "relations": relations}
-    setup = Setup.of(given, run, seed, figures, font, settings=settings, **loading)
-    sidecars = Sidecars(overwrite) if sidecar else None
-    inputs = [*given, *setup.runs, *as_paths(model_file or ()), relations, font]
+    given, runs, target = as_paths(paths), chosen_runs(run), Path(out) if out else None
+    store, device, users = store_among(given), options.get("device", "auto"), UsersWork(discard)
+    engine = open_engine(runs, store, **options)
+    layout = Layout(format, n_best, min_confidence, engine.has_scores, target)
+    worker = Worker(engine, seed, Path(figures) if figures else None, font)
+    if font:
+        load_font(font)
+    inputs = [*given, *runs, *as_paths(options.get("model_file") or ()), options.get("relations")]
     with (
-        claim_output(target, inputs=inputs),
-        claim_output(setup.figures, inputs=setup.runs, kind="folder"),
-        open_journal(target and journal_path(target)) as journal,
+        claim_output(target, inputs=[*inputs, font]),
+        claim_output(figures, inputs=runs, kind="folder"),
+        open_journal(target) as journal,
     ):
-        output = Output(target, journal, setup, overwrite) if target else None
         items = counted(list_items(given), "Finding the images")
-        items = sidecars.checked(items, only_lacking=not target) if sidecars else items
-        journal.take(items, setup.lacks_figure)
-        layout.check_names(item.name for item in journal.items())
-        named, todo, others = journal.counts()
+        if echo and not (out or sidecar):
+            journal.take(items, worker.lacks_figure)
+            layout.check_names(journal.named())
+            _load(engine, device, layout)
+            return _print(worker, journal, layout, echo)
 
-        def finish(job: Job, found: Sequence[Outcome]) -> None:
-            journal.save(job, found)
-            for item, (_, entry, _) in zip(job.images, found, strict=True):
-                if sidecars and entry:
-                    sidecars.write(item, entry["caption"])
-
+        fingerprint = engine.fingerprint() | {"--seed": str(seed)}
+        if target and (differing := journal.adopt(fingerprint)) and not overwrite:
+            raise OutputError(
+                f"{target}: was begun with another {differing[0].removesuffix(' 1')}; name another "
+                "file, or pass --overwrite to caption again all that nobody has corrected"
+            )
+        results = Results(target, layout, journal, users) if target else None
+        sidecars = Sidecars(fingerprint, overwrite, users) if sidecar else None
+        if sidecars:
+            items = sidecars.checked(items, None if target else journal)
+        journal.take(items, worker.lacks_figure)
+        layout.check_names(name for _, name in journal.names())
+        named, todo = journal.counts()
+        if results and todo:
+            results.recognise()
+        if sidecars:
+            sidecars.catch_up(journal)
         if todo:
-            placement = Placement(workers, device, address, gpus_per_worker)
-            _caption(setup, layout, journal, finish, placement, named, todo)
-        skipped, flagged = {}, 0
+            placement = workers, device, address, gpus_per_worker
+            _caption(worker, journal, layout, sidecars, placement, [*runs, *as_paths(store or ())])
+        if results:
+            results.write()
+        skipped = journal.skipped()
+    if users.outdated:
+        logger.warning(
+            "%d image(s) have changed since a person wrote their captions, which are kept: %s",
+            *(len(users.outdated), examples(sorted(users.outdated))),
+        )
+    return CaptioningResult(
+        out=target,
+        captioned=todo - len(skipped),
+        unchanged=named - todo,
+        flagged=results.flagged if results else 0,
+        sidecars_kept=users.kept["sidecars"],
+        skipped=skipped,
+        kept=dict(users.kept),
+        discarded=dict(users.discarded),
+    )
 
-        def entries() -> Iterator[tuple[str, Entry]]:
-            nonlocal flagged
-            for item, (_, entry, cause) in counted(journal.outcomes(), "Writing", named):
-                if not entry:
-                    skipped[printable(item.name)] = cause or ""
-                    continue
-                if sidecars and not sidecars.write(item, entry["caption"]):
-                    sidecars.kept += 1
-                flagged += layout.flags(entry)
-                yield item.name, entry
 
-        if output:
-            output.write(layout.lines(entries()))
-        else:
-            deque(entries(), maxlen=0)  # for the sidecars and the counts
-    if others:
-        logger.warning("%s: leaves out %d earlier image(s) that were not named now", target, others)
-    kept = sidecars.kept if sidecars else 0
-    return CaptioningResult(target, todo - len(skipped), named - todo, flagged, kept, skipped)
+def _load(engine: Engine, device: str, layout: Layout) -> int:
+    """The images in a job."""
+    engine.load(device)
+    if layout.n_best > engine.most_candidates:
+        raise SettingsError(
+            f"--n-best {layout.n_best} is above the {engine.most_candidates} on offer; "
+            "raise decode.beam or decode.samples"
+        )
+    return _BATCHES_A_JOB * engine.batch_size
+
+
+def _print(
+    worker: Worker, journal: Journal, layout: Layout, echo: Callable[[str], None]
+) -> CaptioningResult:
+    """All are one job, of which nothing is saved."""
+    [job], skipped, flags = journal.jobs(journal.counts()[0]), {}, []
+
+    def rows() -> Iterator[Row]:
+        found = worker.outcomes(job.images, to_save=False)
+        for item, (_, entry, cause) in zip(counted(job.images, "Captioning"), found, strict=True):
+            if entry:
+                flags.append(layout.flags(entry))
+                yield from layout.rows(item.name, entry)
+            else:
+                skipped[printable(item.name)] = str(cause)
+
+    lines = layout.lines(rows())
+    for line in ["".join(lines)] if layout.format in ("json", "coco") else lines:
+        echo(line)
+    return CaptioningResult(None, len(flags), 0, sum(flags), 0, skipped)
 
 
 def _caption(
-    setup: Setup,
-    layout: Layout,
+    worker: Worker,
     journal: Journal,
-    finish: Finish,
-    placement: Placement,
-    named: int,
-    todo: int,
+    layout: Layout,
+    sidecars: Sidecars | None,
+    placement: tuple[int | None, str, str | None, float | None],
+    needed: list[Path],
 ) -> None:
-    exported, on_ray = exported_among(setup.runs), False
-    if exported and placement.device == "auto":
-        placement = placement._replace(device="cpu")
-    workers, device, address, gpus_per_worker = placement
-    may_have_gpus = not exported and device in ("auto", "cuda")
-    if workers or address or gpus_per_worker or (workers is None and may_have_gpus):
+    (workers, device, address, gpus), (named, todo), on_ray = placement, journal.counts(), False
+    if device == "auto" and not worker.engine.can_use_gpu:
+        placement = workers, (device := "cpu"), address, gpus
+    if workers or address or gpus or (workers is None and device in ("auto", "cuda")):
         from pipelines.captioning.batch import on_cluster  # It needs torch.
 
         on_ray = on_cluster.is_wanted(placement)
     # Also before Ray, so that weights are downloaded once, and a wrong setting is refused early.
-    worker = setup.load("cpu" if on_ray else device)
-    layout.check_candidates(worker.about.most_candidates)
+    engine = worker.engine
+    size = _load(deepcopy(engine), "cpu", layout) if on_ray else _load(engine, device, layout)
     with counting("Captioning", named, done=named - todo) as task:
 
-        def advance(job: Job, found: Sequence[Outcome]) -> None:
-            finish(job, found)
-            task.advance(len(job.images))
+        def finish(job: Job, found: Iterable[Outcome]) -> None:
+            outcomes = []
+            for pair in zip(job.images, found, strict=True):
+                outcomes.append(pair)
+                task.advance()
+            journal.save(outcomes)
+            if sidecars:
+                sidecars.write(outcomes)
 
-        size = _BATCHES_A_JOB * worker.about.batch_size
         if on_ray:
-            del worker
-            on_cluster.run(setup, journal, todo, size, advance, placement)
-            return
-        for job in journal.jobs(size):
-            advance(job, [*outcomes(worker, job)])
+            first = on_disk(next(journal.jobs(1)).images[0].path)
+            needed = [path.absolute() for path in (*needed, first) if path.exists()]
+            figures = worker.figures and worker.figures.absolute()
+            on_cluster.CaptionWork(worker.start, needed, figures, finish).run(
+                journal, size, placement
+            )
+        else:
+            for job in journal.jobs(size):
+                finish(job, worker.outcomes(job.images))

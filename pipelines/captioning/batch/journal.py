@@ -1,34 +1,71 @@
 """What a batch job has done, in SQLite: a commit survives any kill, and memory stays flat."""
 
 import json
-import os
 import pickle
+import re
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
+from os import fsdecode, fsencode
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from extract.base.errors import CaptionerError
-from pipelines.captioning.batch.sources import Item, Job, Version
-from pipelines.captioning.batch.worker import Outcome
+from extract.base.formats import Format, Json
+from extract.base.paths import printable
+from extract.store.origins import Version
+from pipelines.captioning.batch.sources import Item, Job, Outcome
+from pipelines.captioning.engines.fingerprints import OTHER_FILES
 
-VERSION = 1
 _NEW, _TO_RETRY, _DONE = range(3)
 
 _SCHEMA = """
-PRAGMA trusted_schema = OFF;
-CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value TEXT);
-CREATE TABLE IF NOT EXISTS outcomes (
+CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT);
+CREATE TABLE outcomes (
     name BLOB PRIMARY KEY, path BLOB UNIQUE,
-    size INTEGER, mtime_ns INTEGER, digest TEXT, entry TEXT, cause TEXT
-);
--- This call's images. The table is never in the file, so only our own pickles are read.
-CREATE TEMP TABLE named (
-    position INTEGER PRIMARY KEY, name BLOB, path BLOB UNIQUE, state INTEGER, item BLOB
+    size INTEGER, stamp INTEGER, digest TEXT, entry TEXT, cause TEXT,
+    row_name BLOB, row_digest TEXT, row_text TEXT
 );
 """
+# This call's images. The table is never in the file, so only our own pickles are read.
+_NAMED = """
+CREATE TEMP TABLE named (
+    position INTEGER PRIMARY KEY, name BLOB UNIQUE, path BLOB UNIQUE, state INTEGER, item BLOB
+)
+"""
+_SAVED = """
+SELECT item, state, size, stamp, digest, entry, cause, row_digest, row_text
+FROM named JOIN outcomes USING (name) WHERE name = ?
+"""
+
+
+def _to_version_2(database: sqlite3.Connection) -> sqlite3.Connection:
+    """Version 1 knew no rows, and of a run only the weights. Its times are stamps that fit none."""
+    database.execute("ALTER TABLE outcomes RENAME mtime_ns TO stamp")
+    for column in ("row_name BLOB", "row_digest TEXT", "row_text TEXT"):
+        database.execute(f"ALTER TABLE outcomes ADD {column}")
+    database.execute("UPDATE outcomes SET row_name = name")
+    for (text,) in database.execute(
+        "SELECT value FROM facts WHERE name = 'fingerprint'"
+    ).fetchall():
+        text = re.sub(r"Graphs\(.*?decode=(\{.*?\}), views=.*\)", r"\1", text)
+        known = json.loads(text.replace('"--preset": "None"', '"--preset": ""'))
+        _note_fingerprint(database, known | {OTHER_FILES: None})
+    return database
+
+
+JOURNAL = Format("captioner-journal", [_to_version_2], "remove it, to caption all again")
+
+
+class Saved(NamedTuple):
+    """An image that this call names, with its outcome, and what we last wrote in its row."""
+
+    item: Item
+    is_current: bool
+    outcome: Outcome
+    row_digest: str | None  # of the picture, at that time
+    row_text: str | None
 
 
 def journal_path(out: Path) -> Path:
@@ -36,103 +73,142 @@ def journal_path(out: Path) -> Path:
 
 
 @contextmanager
-def open_journal(path: Path | None) -> Iterator["Journal"]:
-    """With no `path`, it lasts as long as this call."""
+def open_database(path: Path | None, format: Format, schema: str) -> Iterator[sqlite3.Connection]:
+    """In today's version, which is SQLite's `user_version`. With no `path`, it is temporary."""
     try:
         with closing(sqlite3.connect(path or "")) as database:
-            if (version := database.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
-                raise CaptionerError(f"{path}: written by a later release of captioner; upgrade")
-            database.executescript(_SCHEMA + f"PRAGMA user_version = {VERSION};" * (not version))
-            yield Journal(database)
+            database.execute("PRAGMA trusted_schema = OFF")
+            if (version := database.execute("PRAGMA user_version").fetchone()[0]) != format.version:
+                with database:
+                    database.executescript("BEGIN;" + schema * (not version))
+                    format.upgraded(database, version or format.version, path or Path())
+                    database.execute(f"PRAGMA user_version = {format.version}")
+            yield database
     except sqlite3.Error as error:
         damaged = type(error) is sqlite3.DatabaseError
-        advice = "remove it, to caption all again" if damaged else "what it has saved is intact"
+        advice = format.remedy if damaged else "what it has saved is intact"
         raise CaptionerError(f"{path or 'a temporary file'}: {error}; {advice}") from error
+
+
+@contextmanager
+def open_journal(out: Path | None) -> Iterator["Journal"]:
+    with open_database(out and journal_path(out), JOURNAL, _SCHEMA) as database:
+        database.execute(_NAMED)
+        yield Journal(database)
 
 
 class Journal:
     def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
-        self._fingerprint: Any = None  # of a job that is starting over
+        self.database = database
+        row = database.execute("SELECT value FROM facts WHERE name = 'fingerprint'").fetchone()
+        self.fingerprint: Json = json.loads(row[0]) if row else {}  # None is what was not recorded
+        self._next: Json | None = None  # of a job that is starting over
 
-    def fact(self, name: str) -> Any:
-        row = self._database.execute("SELECT value FROM facts WHERE name = ?", [name]).fetchone()
-        return row and json.loads(row[0])
-
-    def note(self, name: str, value: Any) -> None:
-        with self._database as database:
-            database.execute("REPLACE INTO facts VALUES (?, ?)", [name, json.dumps(value)])
-
-    def start_over(self, fingerprint: Any) -> None:
-        """The earlier work goes only when some of the new is saved, so a typo costs nothing."""
-        self._fingerprint = fingerprint
+    def adopt(self, fingerprint: Json) -> list[str]:
+        """How it differs from that of the saved work, which goes only when some new is saved."""
+        earlier = self.fingerprint
+        keys = earlier | fingerprint
+        differing = [k for k in keys if earlier.get(k, "") not in (None, fingerprint.get(k, ""))]
+        if differing:
+            self._next = fingerprint
+        elif None in earlier.values():
+            with self.database:
+                _note_fingerprint(self.database, fingerprint)
+        return differing if earlier else []
 
     def take(self, items: Iterable[Item], is_unfinished: Callable[[Item], bool]) -> None:
         """Note which images this call is about, each once, and which of them are yet to do."""
-        with self._database as database:
+        with self.database as database:
             for item in items:
-                name, path = os.fsencode(item.name), os.fsencode(item.path)
+                name, path = fsencode(item.name), fsencode(item.path)
                 if database.execute("SELECT 1 FROM named WHERE path = ?", [path]).fetchone():
                     continue
                 # The same file may have been named in another way.
                 database.execute("UPDATE OR IGNORE outcomes SET name=? WHERE path=?", [name, path])
-                state = _NEW if self._fingerprint or is_unfinished(item) else self._state(item)
+                state = _NEW if self._next or is_unfinished(item) else self._state(item)
                 values = item.position, name, path, state, pickle.dumps(item)
-                database.execute("INSERT INTO named VALUES (?, ?, ?, ?, ?)", values)
+                database.execute("INSERT OR IGNORE INTO named VALUES (?, ?, ?, ?, ?)", values)
 
     def _state(self, item: Item) -> int:
-        query = "SELECT size, mtime_ns, digest, cause FROM outcomes WHERE name = ?"
-        if not (row := self._database.execute(query, [os.fsencode(item.name)]).fetchone()):
+        query = "SELECT size, stamp, digest, cause FROM outcomes WHERE name = ?"
+        if not (row := self.database.execute(query, [name := fsencode(item.name)]).fetchone()):
             return _NEW
-        return _TO_RETRY if row[3] else _DONE if item.is_at(Version(*row[:3])) else _NEW
+        if row[3]:
+            return _TO_RETRY
+        now = item.version(known := Version(*row[:3]))
+        if not now.digest or now.digest != known.digest:
+            return _NEW
+        if now != known:  # a copy, which need not be read next time
+            update = "UPDATE OR REPLACE outcomes SET path = ?, stamp = ? WHERE name = ?"
+            self.database.execute(update, [fsencode(item.path), now.stamp, name])
+        return _DONE
 
-    def counts(self) -> tuple[int, int, int]:
-        """Images that are named, those of them to do, and captions of others."""
-        named, todo = self._database.execute(
-            "SELECT count(*), total(state != ?) FROM named", [_DONE]
-        ).fetchone()
-        [others] = self._database.execute(
-            "SELECT count(*) FROM outcomes WHERE entry NOT NULL "
-            "AND name NOT IN (SELECT name FROM named)"
-        ).fetchone()
-        return named, int(todo), others
+    def counts(self) -> tuple[int, int]:
+        """Images that are named, and those of them to do."""
+        query = "SELECT count(*), count(nullif(state, ?)) FROM named"
+        return self.database.execute(query, [_DONE]).fetchone()
 
-    def items(self) -> Iterator[Item]:
-        rows = self._database.execute("SELECT item FROM named ORDER BY position")
-        return (pickle.loads(item) for (item,) in rows)
+    def skipped(self) -> dict[str, str]:
+        """Each with its cause."""
+        query = "SELECT name, cause FROM named JOIN outcomes USING (name) WHERE cause NOT NULL"
+        rows = self.database.execute(f"{query} ORDER BY position")
+        return {printable(fsdecode(name)): cause for name, cause in rows}
 
     def jobs(self, size: int) -> Iterator[Job]:
         """Jobs are saved whole, and retries are kept apart, so a resumed call has the very batches
         of an undisturbed one. The last bits of a probability depend on the batch."""
         for state in (_NEW, _TO_RETRY):
             query = "SELECT item FROM named WHERE state = ? ORDER BY position"
-            rows = self._database.execute(query, [state])
+            rows = self.database.execute(query, [state])
             while items := [pickle.loads(item) for (item,) in islice(rows, size)]:
                 yield Job(items)
 
-    def save(self, job: Job, outcomes: Sequence[Outcome]) -> None:
-        rows = [
-            (
-                os.fsencode(item.name),
-                os.fsencode(item.path),
-                *version,
-                entry and json.dumps(entry),
-                cause,
-            )
-            for item, (version, entry, cause) in zip(job.images, outcomes, strict=True)
-        ]
-        with self._database as database:
-            if self._fingerprint:
-                database.execute("DELETE FROM outcomes")
-                fact = json.dumps(self._fingerprint)
-                database.execute("REPLACE INTO facts VALUES ('fingerprint', ?)", [fact])
-            database.executemany("REPLACE INTO outcomes VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
-        self._fingerprint = None
+    def save(self, outcomes: Iterable[tuple[Item, Outcome]]) -> None:
+        with self.database as database:
+            if self._next:
+                database.execute("UPDATE outcomes SET stamp = 0, digest = '', cause = NULL")
+                _note_fingerprint(database, self._next)
+            for item, outcome in outcomes:
+                self.put(item, outcome)
+        self._next = None
 
-    def outcomes(self) -> Iterator[tuple[Item, Outcome]]:
-        """Of the images that are named, in their order."""
-        for item, *version, entry, cause in self._database.execute(
-            "SELECT item, size, mtime_ns, digest, entry, cause "
-            "FROM named JOIN outcomes USING (name) ORDER BY position"
-        ):
-            yield pickle.loads(item), Outcome(Version(*version), entry and json.loads(entry), cause)
+    def put(self, item: Item, outcome: Outcome) -> None:
+        """The caller commits."""
+        name, (version, entry, cause) = fsencode(item.name), outcome
+        self.database.execute("INSERT OR IGNORE INTO outcomes (name) VALUES (?)", [name])
+        self.database.execute(
+            "UPDATE OR REPLACE outcomes "
+            "SET (path, size, stamp, digest, entry, cause) = (?, ?, ?, ?, ?, ?) WHERE name = ?",
+            [fsencode(item.path), *version, entry and json.dumps(entry), cause, name],
+        )
+
+    def named(self) -> Iterator[str]:
+        """In their order."""
+        rows = self.database.execute("SELECT name FROM named ORDER BY position")
+        return (fsdecode(name) for (name,) in rows)
+
+    def saved(self, names: Iterable[str]) -> Iterator[Saved]:
+        """Of those that are named, and have an outcome."""
+        for name in names:
+            if row := self.database.execute(_SAVED, [fsencode(name)]).fetchone():
+                item, state, *version, entry, cause, digest, text = row
+                outcome = Outcome(Version(*version), entry and json.loads(entry), cause)
+                yield Saved(pickle.loads(item), state == _DONE, outcome, digest, text)
+
+    def names(self) -> Iterator[tuple[str, str]]:
+        """Of each image that is named or has a row: its name in the file, and its name now."""
+        rows = self.database.execute(
+            "SELECT coalesce(row_name, name), name FROM named LEFT JOIN outcomes USING (name) "
+            "UNION SELECT row_name, name FROM outcomes WHERE row_name NOT NULL"
+        )
+        return ((fsdecode(shown), fsdecode(name)) for shown, name in rows)
+
+    def note_row(self, name: str, digest: str | None, text: str | None) -> None:
+        """No `digest` means no row. The caller commits."""
+        query = "UPDATE outcomes SET (row_name, row_digest, row_text) = (?, ?, ?) WHERE name = ?"
+        shown = None if digest is None else fsencode(name)
+        self.database.execute(query, [shown, digest, text, fsencode(name)])
+
+
+def _note_fingerprint(database: sqlite3.Connection, fingerprint: Any) -> None:
+    database.execute("REPLACE INTO facts VALUES ('fingerprint', ?)", [json.dumps(fingerprint)])

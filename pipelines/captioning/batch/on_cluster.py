@@ -1,19 +1,21 @@
 """A batch job on the Ray pool that extraction uses."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from extract.archives import on_disk
 from extract.settings import DEFAULT_BATCH_SIZES
+from extract.store.origins import Version
 from pipelines.captioning.batch.journal import Journal
-from pipelines.captioning.batch.sources import Item, Job, Version
-from pipelines.captioning.batch.worker import Finish, Outcome, Placement, Setup
+from pipelines.captioning.batch.sources import Item, Job, Outcome
 from pipelines.cluster.allocation import allocated, check_request
 from pipelines.cluster.ray_session import runs_without_ray
+from pipelines.cluster.worker import Setup
+
+Placement = tuple[int | None, str, str | None, float | None]  # workers, device, address, GPUs each
 
 _GPU_JOB_FACTOR = DEFAULT_BATCH_SIZES["cuda"] // DEFAULT_BATCH_SIZES["cpu"]
 
@@ -27,11 +29,19 @@ def is_wanted(placement: Placement) -> bool:
 
 
 @dataclass(frozen=True)
-class _CaptionWork:
+class CaptionWork:
     setup: Setup
     needed: list[Path]
     written: Path | None
-    finish: Finish
+    finish: Callable[[Job, Iterable[Outcome]], None]
+
+    def run(self, journal: Journal, size: int, placement: Placement) -> None:
+        """`size` is that of a job on a CPU."""
+        with allocated(*placement) as allocation:
+            from pipelines.cluster.ray_pool import RayPool  # after Ray is confined
+
+            size *= _GPU_JOB_FACTOR if allocation.gpus else 1
+            RayPool(allocation, self).run(journal.jobs(size), math.ceil(journal.counts()[1] / size))
 
     def order(self, job: Job) -> Job:
         return job
@@ -44,21 +54,3 @@ class _CaptionWork:
 
     def give_up(self, job: Job, cause: str) -> None:
         self.finish(job, [Outcome(Version(), None, cause)] * len(job.images))
-
-
-def run(
-    setup: Setup, journal: Journal, todo: int, size: int, finish: Finish, placement: Placement
-) -> None:
-    """`todo` counts images, and `size` is that of a job on a CPU."""
-    first, figures = next(journal.items()), setup.figures and setup.figures.absolute()
-    inputs = [*setup.runs, setup.store or on_disk(first.path)]
-    needed = [path.absolute() for path in inputs if path.exists()]
-    setup = replace(setup, runs=[path.absolute() for path in setup.runs], figures=figures)
-    setup = replace(setup, store=setup.store and setup.store.absolute())
-    with allocated(*placement) as allocation:
-        from pipelines.cluster.ray_pool import RayPool  # after Ray is confined
-
-        size *= _GPU_JOB_FACTOR if allocation.gpus else 1
-        jobs = math.ceil(todo / size)
-        pool = RayPool(allocation, _CaptionWork(setup, needed, figures, finish))
-        pool.run(journal.jobs(size), jobs)

@@ -1,57 +1,117 @@
-"""A caption in a `.txt` beside its image."""
+"""A caption in a `.txt` beside its image. A journal in each folder says which of them are ours."""
 
+import hashlib
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from captioner.data.caption_files.shapes.sidecars import pair
 from extract.base.errors import SettingsError
 from extract.base.files import PARTIAL_SUFFIX, atomic_write
-from pipelines.captioning.batch.sources import Item
+from extract.base.formats import Format, Json
+from extract.base.outputs import OutputError
+from extract.base.paths import stamp_of
+from extract.store.origins import Version
+from pipelines.captioning.batch.journal import Journal, open_database
+from pipelines.captioning.batch.sources import Item, Outcome
+from pipelines.captioning.batch.users_work import UsersWork
 
+JOURNAL_NAME = ".sidecars.journal"
+SIDECARS = Format("captioner-sidecars", remedy="remove it, and these sidecars count as your own")
+
+_SCHEMA = "CREATE TABLE sidecars (image BLOB PRIMARY KEY, record TEXT);"
+_PLAIN = ("txt", "text", "caption")
 _HOLDS_A_CAPTION = re.compile(rb'"(caption|text)\w*"\s*:', re.IGNORECASE)
 _OPEN_FOLDERS = 32  # A list from `find` returns to each folder after those below it.
+_MOST_BLANK = 8  # bytes in a file that may be no more than a byte-order mark and line breaks
+
+
+class _Record(NamedTuple):
+    captions: tuple[str, ...] = ()  # ours; two while one is replacing the other
+    version: Version = Version()  # of the image
+    model: str = ""  # a digest of the job's fingerprint
+    stamp: int = 0  # of the sidecar
 
 
 class Sidecars:
-    def __init__(self, overwrite: bool) -> None:
-        self._overwrite, self._folder = overwrite, lru_cache(_OPEN_FOLDERS)(_Folder)
-        self.kept = 0  # that were there, and may say something else
+    def __init__(self, fingerprint: Json, overwrite: bool, users: UsersWork) -> None:
+        said = sorted(fact for fact in fingerprint.items() if fact[1])
+        self._model = hashlib.sha256(json.dumps(said).encode()).hexdigest()[:16]
+        self._overwrite, self._users = overwrite, users
+        self._folder = lru_cache(_OPEN_FOLDERS)(_Folder)
 
-    def checked(self, items: Iterable[Item], *, only_lacking: bool) -> Iterator[Item]:
-        """Those that can have one. With `only_lacking`, not those whose own will be kept."""
+    def checked(self, items: Iterable[Item], journal: Journal | None) -> Iterator[Item]:
+        """Those that can have one. A `journal` that is new is told what the folders' own know."""
         for item in items:
+            if item.image and item.image.fault:  # It is skipped, and a.txt is not for a.dng.
+                yield item
+                continue
             if not item.image or item.image.member or item.path.suffix == ".txt":
                 raise SettingsError(f"{item.name}: --sidecar needs a plain image file to be beside")
-            if twins := self._folder(item.path.parent).twins.get(self._sidecar(item).name):
+            folder, image = self._folder(item.path.parent), item.path.name
+            if twins := folder.twins.get(folder.sidecar(image).name):
                 raise SettingsError(
                     f"{item.path.parent}: {' and '.join(twins)} would share a sidecar; rename one"
                 )
-            if only_lacking and self._is_kept(item):
-                self.kept += 1
+            record = folder.records.get(image, _Record())
+            if record.model == self._model:
+                if journal:
+                    journal.put(item, Outcome(record.version, {"caption": record.captions[0]}))
+            elif (text := folder.text(image)) in record.captions:
+                if record.model and not self._overwrite:
+                    raise OutputError(
+                        f"{folder.sidecar(image)}: is from another model or other settings; pass "
+                        "--overwrite to caption again all that nobody has corrected"
+                    )
+            elif journal and text != "" and "sidecars" not in self._users.discard:
+                self._users.keeps("sidecars")
+                continue
+            yield item
+
+    def catch_up(self, journal: Journal) -> None:
+        """With the job's journal. A sidecar that has the caption saved there is ours."""
+        for place, group in groupby(journal.saved(journal.named()), lambda s: s.item.path.parent):
+            folder, current, claimed = self._folder(place), {}, {}
+            for item, is_current, (version, entry, _), *_ in group:
+                if entry and item.path.name not in folder.records:
+                    claimed[item.path.name] = _Record((entry["caption"],))
+                if entry and is_current:
+                    current[item.path.name] = version, entry["caption"]
+            folder.note(claimed)
+            self._write(folder, current)
+
+    def write(self, outcomes: Iterable[tuple[Item, Outcome]]) -> None:
+        for place, group in groupby(outcomes, lambda pair: pair[0].path.parent):
+            found = {i.path.name: (v, entry and entry["caption"]) for i, (v, entry, _) in group}
+            self._write(self._folder(place), found)
+
+    def _write(self, folder: "_Folder", captions: dict[str, tuple[Version, str | None]]) -> None:
+        due, settled = {}, {}
+        for image, (version, caption) in captions.items():
+            record, text = folder.records.get(image, _Record()), folder.text(image)
+            if caption is None:
+                if text in record.captions:  # of a picture that is no longer there
+                    folder.sidecar(image).unlink()
+            elif text == caption:
+                settled[image] = _Record((caption,), version, self._model, folder.stamp(image))
+            elif text in ("", *record.captions) or not self._users.keeps("sidecars"):
+                due[image] = _Record((caption, *record.captions))
             else:
-                yield item
-
-    def write(self, item: Item, caption: str) -> bool:
-        """Whether the sidecar now has this caption."""
-        path, content = self._sidecar(item), f"{caption}\n".encode()
-        if path.is_file() and path.read_bytes() == content:
-            return True
-        if self._is_kept(item):
-            return False
-        with atomic_write(path) as file:
-            file.write(content)
-        return True
-
-    def _sidecar(self, item: Item) -> Path:
-        name = self._folder(item.path.parent).plain.get(item.path.name)
-        return item.path.with_name(name) if name else item.path.with_suffix(".txt")
-
-    def _is_kept(self, item: Item) -> bool:
-        in_json = item.path.name in self._folder(item.path.parent).in_json
-        return not self._overwrite and (in_json or os.path.lexists(self._sidecar(item)))
+                if record.version.digest not in ("", version.digest):
+                    self._users.outdated.add(str(folder.path / image))
+                settled[image] = _Record((caption,), version, self._model)
+        folder.note(due)  # first, so that after a kill both the old and the new are known as ours
+        for image, record in due.items():
+            with atomic_write(folder.sidecar(image)) as file:
+                file.write(f"{record.captions[0]}\n".encode())
+            version, stamp = captions[image][0], folder.stamp(image)
+            settled[image] = _Record(record.captions[:1], version, self._model, stamp)
+        folder.note(settled)
 
 
 class _Folder:
@@ -59,15 +119,43 @@ class _Folder:
 
     def __init__(self, path: Path) -> None:
         for partial in path.glob(f".*.????????{PARTIAL_SUFFIX}"):  # what a killed job left
-            if partial.name.split(".")[-3] in ("txt", "text", "caption"):
+            if partial.name.split(".")[-3] in _PLAIN:
                 partial.unlink(missing_ok=True)
-        names = sorted(entry.name for entry in path.iterdir())
-        self.plain: dict[str, str] = {}  # by image
-        self.in_json: set[str] = set()
-        for name, (images, field) in pair(names).items():
-            if field in ("txt", "text", "caption"):
-                self.plain |= dict.fromkeys(images, name)
-            elif field == "json" and _HOLDS_A_CAPTION.search((path / name).read_bytes()):
-                self.in_json.update(images)
+        self.path, names = path, sorted(entry.name for entry in path.iterdir())
+        pairs = [(image, name, f) for name, (images, f) in pair(names).items() for image in images]
+        self._plain = {image: name for image, name, field in pairs if field in _PLAIN}
+        self._json = {image: name for image, name, field in pairs if field == "json"}
         possible = pair([*names, *(f"{Path(name).stem}.txt" for name in names)])
         self.twins = {name: images for name, (images, _) in possible.items() if len(images) > 1}
+        self.records: dict[str, _Record] = {}  # by image
+        if JOURNAL_NAME in names:
+            with open_database(path / JOURNAL_NAME, SIDECARS, _SCHEMA) as database:
+                for image, text in database.execute("SELECT image, record FROM sidecars"):
+                    captions, version, *rest = json.loads(text)
+                    record = _Record(tuple(captions), Version(*version), *rest)
+                    self.records[os.fsdecode(image)] = record
+
+    def sidecar(self, image: str) -> Path:
+        return self.path / self._plain.get(image, f"{Path(image).stem}.txt")
+
+    def stamp(self, image: str) -> int:
+        return stamp_of(self.sidecar(image).stat())
+
+    def text(self, image: str) -> str | None:
+        """Its caption, or "" for none. None is one that cannot be ours, and is left unread."""
+        path, record = self.sidecar(image), self.records.get(image)
+        if not path.is_file():
+            beside = (self.path / self._json[image]).read_bytes() if image in self._json else b""
+            return None if os.path.lexists(path) or _HOLDS_A_CAPTION.search(beside) else ""
+        if record and record.stamp == self.stamp(image):
+            return record.captions[0]
+        if record or path.stat().st_size <= _MOST_BLANK:
+            return path.read_text("utf-8-sig", "replace").strip()
+        return None
+
+    def note(self, records: dict[str, _Record]) -> None:
+        if new := {image: r for image, r in records.items() if r != self.records.get(image)}:
+            with open_database(self.path / JOURNAL_NAME, SIDECARS, _SCHEMA) as database, database:
+                rows = ((os.fsencode(image), json.dumps(r)) for image, r in new.items())
+                database.executemany("REPLACE INTO sidecars VALUES (?, ?)", rows)
+            self.records |= new

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from extract.base.errors import CaptionerError, SettingsError
+from extract.base.formats import Json
 from extract.images import FoundImage
 from extract.images.finding import each_image
 from extract.store import FeatureStore
 from extract.store.manifest import MANIFEST_NAME
-from extract.store.origins import Version, is_unchanged, version_of
+from extract.store.origins import Version, version_of
 
 
 class Item(NamedTuple):
@@ -24,16 +25,19 @@ class Item(NamedTuple):
     def path(self) -> Path:
         return self.image.path if self.image else Path(self.name)
 
-    def version(self) -> Version:
-        """As it is now. A file that cannot be read has none."""
+    def version(self, known: Version = Version()) -> Version:  # noqa: B008 (a tuple)
+        """As it is now. A file is read only if its stamp is not the `known` one."""
         if not self.image:
             return Version(digest=self.digest)
-        return Version() if self.image.fault else version_of(self.image.place)
+        if self.image.fault:
+            return Version()
+        return version_of(self.image.place, {known.stamp: known.digest})
 
-    def is_at(self, version: Version) -> bool:
-        if not self.image:
-            return self.digest == version.digest
-        return is_unchanged(self.image.place, version)
+
+class Outcome(NamedTuple):
+    version: Version
+    entry: Json | None  # from `Caption.to_json`
+    cause: str | None = None  # of there being no entry
 
 
 @dataclass(frozen=True)

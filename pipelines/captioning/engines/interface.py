@@ -1,12 +1,26 @@
-"""What `Captioner` asks of an engine."""
+"""What every engine gives, whichever library runs it."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from PIL.Image import Image
 
+from captioner.evaluation.loading import LoadOptions
+from extract.images import ImageError, load_image
 from pipelines.captioning.caption import Caption
+
+ImageSource = str | os.PathLike[str] | bytes | Image  # bytes are a file's content
+Keep = Callable[[Image], Any]  # makes something small of a picture before it is let go
+Small = TypeVar("Small")
+
+
+class EngineOptions(LoadOptions, total=False):
+    """Here `settings` also takes `VIEW.*` keys, for each view's extractor."""
+
+    preset: str | None  # names the extractor of features that were imported
 
 
 class Pending(NamedTuple):
@@ -15,18 +29,26 @@ class Pending(NamedTuple):
     name: str
     inputs: Any  # from `Engine.prepare`
     size: tuple[int, int]  # width and height of the upright picture
-
-
-class About(NamedTuple):
-    models: list[str]  # one, or an ensemble's
-    stages: list[str]
-    most_candidates: int
-    batch_size: int
-    reads_relations: bool = False
+    kept: Any = None
 
 
 class Engine(Protocol):
-    about: About
+    """Cheap to make and to pickle until it is loaded, so that a finished job loads no network."""
+
+    has_scores: bool = False  # each caption's log-probability and confidence
+    can_use_gpu: bool = False
+    # The rest is known once it is loaded.
+    has_attention: bool = False
+    needs_names: bool = False  # whether it looks each picture up in a file, by its name
+    models: Sequence[str] = ()  # one, or an ensemble's
+    stages: Sequence[str] = ()
+    batch_size: int = 1
+    most_candidates: int = 1
+
+    def fingerprint(self) -> dict[str, str]:
+        """All that decides a caption but the picture, each under the name that a user knows."""
+
+    def load(self, device: str) -> None: ...
 
     def prepare(self, picture: Image) -> Any:
         """All that the networks need of it. Any thread may call this."""
@@ -34,8 +56,28 @@ class Engine(Protocol):
     def captions(self, images: Sequence[Pending], attention: bool) -> list[Caption]:
         """Of one batch."""
 
+    def read(self, image: ImageSource, name: str, keep: Keep | None) -> Pending:
+        def shrink(picture: Image) -> Pending:
+            return Pending(name, self.prepare(picture), picture.size, keep and keep(picture))
+
+        return read_source(image, shrink, name)
+
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         """Sampling inside this is repeatable."""
+        return nullcontext()
 
     def report(self) -> None:
         """Say what has been passed over."""
+        return
+
+
+def read_source(image: ImageSource, shrink: Callable[[Image], Small], name: str = "") -> Small:
+    if isinstance(image, str | os.PathLike):
+        image = Path(image)
+    if not isinstance(image, Path | bytes | Image | ImageError):
+        raise ImageError(
+            name or "image",
+            f"its type is {type(image).__name__}, not a path, bytes or a PIL image. An array may "
+            "be RGB or OpenCV's BGR: make it RGB, and pass Image.fromarray(array)",
+        )
+    return load_image(image, shrink, name)

@@ -1,10 +1,10 @@
 """An ONNX bundle, run without torch."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 from PIL import Image
@@ -21,33 +21,56 @@ from extract.base.settings import with_changes
 from extract.images.resizing import resized
 from extract.images.tones import as_view_began
 from pipelines.captioning.attention import place_attention
-from pipelines.captioning.bundle_manifest import ENCODER_NAME, Bundle, backbone_name, step_name
+from pipelines.captioning.bundle_manifest import (
+    ENCODER_NAME,
+    Bundle,
+    backbone_name,
+    checking,
+    step_name,
+)
 from pipelines.captioning.caption import Caption, make_caption
-from pipelines.captioning.engines.interface import About, Pending
+from pipelines.captioning.engines.fingerprints import digests, fingerprint_of
+from pipelines.captioning.engines.interface import Engine, EngineOptions, Pending
 from pipelines.captioning.engines.onnx_sessions import Arrays, OnnxDecoder, Session
 
 logger = logging.getLogger(__name__)
 
-_BATCH_SIZE = 2  # Each image is computed alone; this only has the next one decoded meanwhile.
-_IN_THE_GRAPHS = ("lookahead", "normalise_lookahead", "weights", "capture")
+_IN_THE_GRAPHS = ("lookahead", "normalise_lookahead", "weights", "capture", "precision")
 
 
-class OnnxEngine:
-    def __init__(
-        self, bundle: Bundle, *, stage: str | None, device: str, settings: Mapping[str, Any]
-    ) -> None:
+class OnnxEngine(Engine):
+    has_scores = True
+    batch_size = 2  # Each image is computed alone; this only has the next one decoded meanwhile.
+
+    def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
         assert bundle.graphs
-        self._graphs = graphs = bundle.graphs
-        self._run, folder = RunFolder(bundle.path), bundle.path
-        changes = {key.removeprefix("decode."): value for key, value in settings.items()}
-        fixed = [k for k in changes if k in (*_IN_THE_GRAPHS, "precision") or "." in k]
-        if fixed := [*fixed, *["--stage"] * (stage not in (None, graphs.stage))]:
-            raise SettingsError(f"{folder}: its {fixed[0]} was fixed when it was exported")
-        if device not in ("auto", "cpu"):
-            raise SettingsError(f"{folder}: an ONNX bundle runs on the CPU; drop --device")
+        self._bundle, self._graphs, self._run = bundle, bundle.graphs, RunFolder(bundle.path)
+        graphs, self._changes = bundle.graphs, options.get("settings") or {}
+        changes = {key.removeprefix("decode."): value for key, value in self._changes.items()}
+        fixed = [key for key in changes if key in _IN_THE_GRAPHS or "." in key]
+        for key, value in options.items():
+            if value and key not in ("device", "settings") and value != graphs.stage:
+                fixed.append(f"--{key.removesuffix('_file')}")
+        if fixed:
+            raise SettingsError(f"{bundle.path}: its {fixed[0]} was fixed when it was exported")
         self._settings = with_changes(DecodeSettings(), graphs.decode | changes)
         self._searched = self._settings.searched(cast(list[Direction], graphs.directions))
-        with activity("Loading the graphs"):
+        self._chance, self._note = np.random.default_rng(), graphs.attention_note
+        self.models, self.stages = [self._run.stored.model], [graphs.stage]
+        self.most_candidates = self._settings.hypotheses * len(self._searched)
+
+    def fingerprint(self) -> dict[str, str]:
+        """Its backbones are those that its record names."""
+        folder = self._bundle.path
+        files = sorted([*folder.glob("encoder.*"), *folder.glob("step.*")])
+        run = f"{digests(files)} {self._graphs.decode}"
+        return fingerprint_of([folder], self._changes) | {"run 1": run}
+
+    def load(self, device: str) -> None:
+        folder, graphs = self._bundle.path, self._graphs
+        if device not in ("auto", "cpu"):
+            raise SettingsError(f"{folder}: an ONNX bundle runs on the CPU; drop --device")
+        with activity("Loading the graphs"), checking([self._bundle]):
             self._backbones = {view: Session(folder / backbone_name(view)) for view in graphs.views}
             self._encoder = Session(folder / ENCODER_NAME, threads=1)
             self._steps = {
@@ -57,9 +80,7 @@ class OnnxEngine:
                 ]
                 for direction in graphs.directions
             }
-        self._chance, self._note = np.random.default_rng(), graphs.attention_note
-        most = self._settings.hypotheses * len(self._searched)
-        self.about = About([self._run.stored.model], [graphs.stage], most, _BATCH_SIZE)
+        self.has_attention = "attention" in self._steps["forward"][0].outputs
 
     def prepare(self, picture: Image.Image) -> Arrays:
         return {
@@ -85,9 +106,6 @@ class OnnxEngine:
         finally:
             self._chance = before
 
-    def report(self) -> None:
-        """It passes nothing over."""
-
     def _caption(self, image: Pending, attention: bool) -> Caption:
         run, graphs, settings = self._run, self._graphs, self._settings
         features = {"size": np.array([image.size], np.float32)}
@@ -97,10 +115,10 @@ class OnnxEngine:
             features |= {name: x.astype(stored).astype(np.float32) for name, x in outputs.items()}
         encoded = self._encoder(features)
         decoders = {
-            direction: OnnxDecoder(direction, encoded, steps[0], steps[-1], graphs.rows)
+            direction: OnnxDecoder(direction, run.codec.special, encoded, steps, graphs.rows)
             for direction, steps in self._steps.items()
         }
-        searched = (decoder for name, decoder in decoders.items() if name in self._searched)
+        searched = (decoders[direction] for direction in self._searched)
         rules = Rules(settings, run.codec.special, graphs.predicts_ahead)
         found = [h for decoder in searched for h in search(decoder, rules, self._chance)]
         cider = run.cider if settings.ranking == "consensus" else None

@@ -1,111 +1,197 @@
-"""Runs on torch, through the extractor that they were trained on."""
+"""Runs on torch, through the extractor that they were trained on. Only loading imports torch."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PIL.Image import Image
 
-from captioner.data.features import stack_records, to_device
-from captioner.evaluation.predictor import Predictor, seeded
-from extract import settings as extract_settings
+from captioner.runs.bundled import NOTICES, bundled_name
+from captioner.runs.folder import RunFolder
+from extract.base.bulk import collector_paused
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.memory import explaining_memory
+from extract.base.paths import as_paths
 from extract.base.settings import flatten
-from extract.extractor import Extractor, Prepared
-from extract.spec import ExtractorSpec
-from extract.store import ViewInfo, ViewRecord
+from extract.images import ImageError
+from extract.settings import DEFAULT_BATCH_SIZES, preset_views
+from extract.store import FeatureStore, ViewInfo, ViewRecord
 from extract.store.records import rounded
 from pipelines.captioning.attention import place_attention
+from pipelines.captioning.bundle_manifest import Bundle, checking
 from pipelines.captioning.caption import Caption, make_caption
-from pipelines.captioning.engines.interface import About, Pending
+from pipelines.captioning.engines.fingerprints import digests, fingerprint_of
+from pipelines.captioning.engines.interface import Engine, EngineOptions, ImageSource, Keep, Pending
+
+if TYPE_CHECKING:
+    from extract.spec import ExtractorSpec
+
+logger = logging.getLogger(__name__)
+
+Records = dict[str, ViewRecord]  # an image's, by view
 
 
-class TorchEngine:
-    def __init__(self, predictor: Predictor, extractor: Extractor) -> None:
-        self.predictor, self._extractor = predictor, extractor
-        self.about = About(
-            [run.record.model for run in predictor.runs],
-            list(predictor.stages),
-            predictor.most_candidates,
-            extract_settings.DEFAULT_BATCH_SIZES[predictor.device.type],
-            reads_relations=bool(predictor.side_input),
-        )
-        for view in predictor.views:
-            extractor.load(view)
+class TorchEngine(Engine):
+    has_scores = can_use_gpu = True
 
-    def prepare(self, picture: Image) -> dict[str, Prepared]:
-        return {view: self._extractor.prepare(view, picture) for view in self.predictor.views}
+    def __init__(self, runs: list[Path], options: EngineOptions) -> None:
+        self._runs, self._options, self._settings = runs, options, options.get("settings") or {}
+
+    def fingerprint(self) -> dict[str, str]:
+        options, found = self._options, fingerprint_of(self._runs, self._settings)
+        found["--preset"] = options.get("preset") or ""
+        found["--model"] = digests(as_paths(options.get("model_file") or ()))
+        found["--relations"] = digests(as_paths(options.get("relations") or ()))
+        for number, run in enumerate(map(RunFolder, self._runs), 1):
+            stage = run.choose_stage(options.get("stage"))
+            parts = [digests([run.weights_path(stage)]), str(run.stored.tuned.get(stage))]
+            if "relations" in run.stored.inputs and not found["--relations"]:
+                parts.append(digests([run.stored.inputs["relations"]]))
+            found[f"run {number}"] = " ".join(parts)
+        return found
+
+    def load(self, device: str) -> None:
+        spec = self.load_models(device)
+        from extract.extractor import Extractor
+
+        for name in filter(None, map(bundled_name, self._runs)):
+            logger.warning(NOTICES[name])
+        self._extractor, self._views = Extractor(spec, self.predictor.device), spec.views
+        self.batch_size = DEFAULT_BATCH_SIZES[self.predictor.device.type]
+        with collector_paused():
+            for view in self._views:
+                self._extractor.load(view)
+
+    def load_models(self, device: str) -> "ExtractorSpec":
+        """All but the extractor's networks, which the result describes."""
+        bundles = [*filter(None, map(Bundle.at, self._runs))]
+        changes = {
+            key: value
+            for key, value in self._settings.items()
+            if key == "precision" or key.rpartition(".")[0] not in ("", "decode", "store")
+        }
+        # The collector would walk torch's objects again and again as they are imported.
+        with checking(bundles), collector_paused():
+            self._load_predictor(
+                device, {k: v for k, v in self._settings.items() if k not in changes}
+            )
+            for bundle in bundles:
+                changes = bundle.settings | changes
+            return self._rebuild_extractor(changes)
+
+    def prepare(self, picture: Image) -> dict[str, Any]:
+        return {view: self._extractor.prepare(view, picture) for view in self._views}
 
     def captions(self, images: Sequence[Pending], attention: bool) -> list[Caption]:
-        predictor, views = self.predictor, self.predictor.views
-        records = {view: self._extract(view, images) for view in views}
-        if side := predictor.side_input:
-            whole = [
-                side.added_to(image.name, {view: records[view][n] for view in views})
-                for n, image in enumerate(images)
-            ]
-            records = {view: [image[view] for image in whole] for view in views}
-        features = to_device(stack_records(records, views), predictor.device)
-        view, captions = predictor.models[0].views[0], []
-        info, codec = self._extractor.spec.views[view], predictor.runs[0].codec
-        explained = predictor.explain(features, attention=attention)
-        for image, record, found in zip(images, records[view], explained, strict=True):
+        predictor, records, captions = self.predictor, self._records(images), []
+        view, codec = predictor.models[0].views[0], predictor.runs[0].codec
+        explained = predictor.explain(predictor.stack(records), attention=attention)
+        for image, own, found in zip(images, records, explained, strict=True):
             placed = None
             if found.attention is not None:
-                placed = place_attention(view, info, found.attention, record.boxes, image.size)
+                info, boxes = self._views[view], own[view].boxes
+                placed = place_attention(view, info, found.attention, boxes, image.size)
             captions.append(make_caption(codec, found.candidates, found.log_probs, placed))
         return captions
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
+        from captioner.evaluation.predictor import seeded
+
         return seeded(seed, self.predictor.device)
 
     def report(self) -> None:
         if self.predictor.side_input:
             self.predictor.side_input.report()
 
-    def _extract(self, view: str, images: Sequence[Pending]) -> list[ViewRecord]:
-        """Rounded as the store rounded them, so that a stored image gets the same caption."""
-        # Numbered, since one file may be given twice.
-        inputs = {f"{w.name} ({n} of its batch)": w.inputs[view] for n, w in enumerate(images, 1)}
-        with explaining_memory(f"the network of {view} needs more; try another --device"):
-            records = self._extractor.run(view, inputs)
-        return [rounded(record, self.predictor.views[view].dtype) for record in records]
+    def _load_predictor(self, device: str, decoding: Mapping[str, Any]) -> None:
+        from captioner.evaluation.predictor import Predictor
 
+        options: Any = {key: value for key, value in self._options.items() if key != "preset"}
+        options |= {"device": device, "settings": decoding}
+        self.predictor = predictor = Predictor.load(self._runs, **options)
+        self.models, self.stages = [run.record.model for run in predictor.runs], predictor.stages
+        self.most_candidates = predictor.most_candidates
+        self.has_attention = predictor.models[0].has_attention
+        self.needs_names = bool(predictor.relating)
 
-def rebuild_extractor(
-    predictor: Predictor, preset: str | None, changes: Mapping[str, Any]
-) -> ExtractorSpec:
-    views, run = predictor.views, predictor.runs[0].path
-    imported = [view for view, info in views.items() if "imported" in info.identity]
-    if preset and not imported:
-        raise SettingsError(f"{run}: knows its own extractor; drop --preset")
-    named: dict[str, Any] = {}
-    for view in imported:
-        if preset and view in extract_settings.preset_views(preset):
-            named |= flatten(extract_settings.preset_views(preset)[view], f"{view}.")
-        elif not any(key.startswith(f"{view}.") for key in changes):
-            raise CaptionerError(
-                f"{run}: its {view} features were imported, so the network that made them is "
-                f"unknown; name it with --preset, and its weights with --set {view}.weights=FILE"
-            )
-    for view, info in views.items():
-        weights = str(changes.get(f"{view}.weights", info.provenance.get("weights", "")))
-        if Path(weights).is_absolute() and not Path(weights).exists():
-            raise CaptionerError(f"{weights}: no such file; pass --set {view}.weights=FILE")
-    spec = ExtractorSpec.resolve(
-        list(views), {**named, **changes}, preset=None, recorded=views, device=predictor.device.type
-    )
-    for view, info in views.items():
-        _check_alike(run, view, info, spec.views[view], only_width=view in imported)
-    return spec
+    def _rebuild_extractor(self, changes: Mapping[str, Any]) -> "ExtractorSpec":
+        from extract.spec import ExtractorSpec
 
-
-def _check_alike(run: Path, view: str, ours: ViewInfo, built: ViewInfo, only_width: bool) -> None:
-    if only_width:
-        ours, built = (ViewInfo(info.width, info.dtype, {}) for info in (ours, built))
-    if differences := ours.differences(built):
-        raise CaptionerError(
-            f"{run}: was trained on another {view} extractor: its {'; '.join(differences)}"
+        views, run, preset = self.predictor.views, self._runs[0], self._options.get("preset")
+        imported = [view for view, info in views.items() if "imported" in info.identity]
+        if preset and not imported:
+            raise SettingsError(f"{run}: knows its own extractor; drop --preset")
+        if idle := [key for key in changes if key.partition(".")[0] not in (*views, "precision")]:
+            raise SettingsError(f"{idle[0]}: {run.name} reads only {' and '.join(views)}")
+        named: dict[str, Any] = {}
+        for view, info in views.items():
+            if view in imported and preset and view in preset_views(preset):
+                named |= flatten(preset_views(preset)[view], f"{view}.")
+            elif view in imported and not any(key.startswith(f"{view}.") for key in changes):
+                raise CaptionerError(
+                    f"{run}: its {view} features were imported, so the network that made them is "
+                    f"unknown; name it with --preset, and its weights by --set {view}.weights=FILE"
+                )
+            weights = str(changes.get(f"{view}.weights", info.provenance.get("weights", "")))
+            if Path(weights).is_absolute() and not Path(weights).exists():
+                raise CaptionerError(f"{weights}: no such file; pass --set {view}.weights=FILE")
+        device = self.predictor.device.type
+        spec = ExtractorSpec.resolve(
+            list(views), {**named, **changes}, preset=None, recorded=views, device=device
         )
+        for view in views:
+            ours, built = views[view], spec.views[view]
+            if view in imported:  # Only its width is known.
+                ours, built = (ViewInfo(info.width, info.dtype, {}) for info in (ours, built))
+            if differences := ours.differences(built):
+                raise CaptionerError(
+                    f"{run}: was trained on another {view} extractor: its {'; '.join(differences)}"
+                )
+        return spec
+
+    def _records(self, images: Sequence[Pending]) -> list[Records]:
+        """Rounded as the store rounded them, so that a stored image gets the same caption."""
+        records: list[Records] = [{} for _ in images]
+        for view, info in self.predictor.views.items():
+            # Numbered, since one file may be given twice.
+            given = {
+                f"{i.name} ({n} of its batch)": i.inputs[view] for n, i in enumerate(images, 1)
+            }
+            with explaining_memory(f"the network of {view} needs more; try another --device"):
+                for own, record in zip(records, self._extractor.run(view, given), strict=True):
+                    own[view] = rounded(record, info.dtype)
+        if side := self.predictor.side_input:
+            return [side.added_to(i.name, own) for i, own in zip(images, records, strict=True)]
+        return records
+
+
+class StoreEngine(TorchEngine):
+    """A store takes the extractor's place, and its keys that of the pictures."""
+
+    def __init__(self, runs: list[Path], options: EngineOptions, store: Path) -> None:
+        if options.get("preset"):
+            raise SettingsError(f"{store}: is a store, and --preset is for images")
+        super().__init__(runs, options)
+        self._path = store
+
+    def load(self, device: str) -> None:
+        self._load_predictor(device, self._settings)
+        self._store, self._views = FeatureStore(self._path), self.predictor.views
+        if lacking := [view for view in self._views if view not in self._store.views]:
+            run = self._runs[0].name
+            raise CaptionerError(f"{self._path}: has no {lacking[0]} view, which {run} reads")
+        self.predictor.check_store(self._store)
+        self._source = self.predictor.records(self._store, [*self._store])
+        self.batch_size = self.predictor.batch_size()
+
+    def read(self, image: ImageSource, name: str, keep: Keep | None) -> Pending:
+        if keep:
+            raise SettingsError(f"{self._path}: is a store, and --attention needs images")
+        if lacking := [view for view in self._views if name not in self._store.entries(view)]:
+            raise ImageError(name, f"the store lacks its {lacking[0]} view")
+        return Pending(name, {v: self._source.read_view(name, v) for v in self._views}, (0, 0))
+
+    def _records(self, images: Sequence[Pending]) -> list[Records]:
+        return [image.inputs for image in images]

@@ -8,8 +8,7 @@ from captioner.decoding import Hypothesis
 from captioner.decoding.attention import attention_weights
 from captioner.decoding.ensemble import encode
 from captioner.models import bitmulv
-from pipelines.captioning.batch.sources import Item
-from pipelines.captioning.batch.stored import StoreWorker
+from pipelines.captioning.loading import open_engine
 from tests.support.models import build, random_features
 from tests.support.tiny import make_image_run
 
@@ -42,8 +41,8 @@ def test_a_photograph_is_encoded_once_by_each_run(run, encoded, members, attenti
 
 
 def test_a_batch_of_stored_images_is_encoded_once(run, encoded):
-    worker = StoreWorker(run.parent / "features", [run], {}, 0, "cpu")
-    captions = [*worker.captions([Item(n, f"00{n}.png", None) for n in range(3)])]
+    (engine := open_engine(run, run.parent / "features")).load("cpu")
+    captions = [*Captioner(engine).caption_all(f"00{n}.png" for n in range(3))]
     assert encoded == [3]
     assert all(caption.confidence for caption in captions)
 
