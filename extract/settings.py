@@ -15,15 +15,13 @@ Filter = Literal["own", "nearest", "box", "bilinear", "hamming", "bicubic", "lan
 
 @dataclass(frozen=True, kw_only=True)
 class GridSettings:
-    """The defaults are what a version 1 store means, so they never change."""
-
     backbone: str = "resnet101.tv_in1k"  # a timm model, OWNER/NAME on the hub, or a folder
     weights: str = ""  # a file, or "random"; empty means the backbone's published weights
     revision: str = ""  # of the hub's files
-    size: int = 224  # the input's side; 0, as in all but a timm `grid`, takes the backbone's own
-    filter: Filter = "bilinear"  # for resizing; `own` in all but a timm `grid`
+    size: int = 0  # the input's side; 0 takes the backbone's own
+    filter: Filter = "own"  # for resizing
     side: int = GRID_SIDE  # of the stored grid; 0 keeps the backbone's own map
-    pooled: bool = False  # also store its vector for the whole image; on in all but a timm `grid`
+    pooled: bool = True  # also store its vector for the whole image
 
     def __post_init__(self) -> None:
         if self.size and not 32 <= self.size <= 4096:
@@ -80,10 +78,14 @@ class ExtractSettings:
             raise ValueError("batch_size must not be negative")
 
 
+PAPERS_GRID = {"size": 224, "filter": "bilinear", "pooled": False}
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
-    "paper": {"grid": {"backbone": "resnet101.tv_in1k"}, "regions": {"detector": "visual-genome"}},
+    "paper": {
+        "grid": {"backbone": "resnet101.tv_in1k", **PAPERS_GRID},
+        "regions": {"detector": "visual-genome"},
+    },
     "light": {
-        "grid": {"backbone": "resnet50.a1_in1k"},
+        "grid": {"backbone": "resnet50.a1_in1k", **PAPERS_GRID},
         "regions": {"detector": "detr", "min_size": 320, "max_size": 533, "proposals": 100},
     },
     "modern": {"siglip": {"backbone": "google/siglip-base-patch16-224"}},

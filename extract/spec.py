@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, make_dataclass, replace
+from dataclasses import dataclass, make_dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,9 +13,9 @@ from extract.base.errors import ExtractError, SettingsError
 from extract.base.plugins import installed_names, load_plugin, names_a_file
 from extract.base.progress import activity
 from extract.base.settings import flatten, with_changes
-from extract.grid.backbone import default_settings
+from extract.grid.from_timm import proper_name
 from extract.interface import Description, ExtractorModule
-from extract.settings import ExtractSettings, preset_views
+from extract.settings import PAPERS_GRID, PRESETS, ExtractSettings, preset_views
 from extract.store import VIEWS, ViewInfo
 from extract.store.views import check_view_name
 
@@ -74,21 +74,21 @@ class ExtractorSpec:
         settings = with_changes(ExtractSettings(), shared)
         for view in set(VIEWS) - set(views):  # unused, but a misspelt key is still an error
             if by_view[view] and "extractor" not in by_view[view]:
-                _choose(view, starts.get(view) or _start_from(view, None, {}), by_view[view])
+                _choose(view, starts.get(view), None, by_view[view])
         infos, extractors = {}, {}
         for view in views:
             record = recorded.get(view)
-            start = starts.get(view) or _start_from(view, record, by_view[view])
-            name, module, origin, chosen = _choose(view, start, by_view[view])
+            record = None if record and "imported" in record.identity else record
+            name, module, origin, chosen = _choose(view, starts.get(view), record, by_view[view])
             if settings.precision == "int8" and name != "backbone":
                 raise SettingsError(f"precision int8 is for transformer backbones, not for {view}")
             with activity(f"Finding the network of {view}"):
-                described = module.describe(_at_recorded_revision(chosen, record))
+                described = module.describe(chosen)
             values = flatten(chosen)
             values |= {key: v for key, v in described.provenance.items() if key in values}
             extractors[view] = ViewSpec(origin.get("file", name), values, described)
             infos[view] = _info(described, name, origin, settings, device).named(view)
-            if not record or record.brightens or "imported" in record.identity:
+            if not record or record.brightens:
                 infos[view].provenance["brightens"] = True
             _warn_of_other_code(view, record, origin)
         return cls(settings, infos, extractors)
@@ -125,60 +125,65 @@ def _split(changes: Changes, views: Sequence[str]) -> tuple[Changes, dict[str, d
     return shared, by_view
 
 
-def _start_from(view: str, record: ViewInfo | None, changes: Changes) -> Changes:
-    """The settings that made a view. A file that it names is never opened for that reason."""
-    if record is None or "imported" in record.identity:
-        return preset_views("paper").get(view, {})
-    start = record.identity | record.provenance | {"recorded": True}
-    start.pop("backend", None)  # Both give the same, and the default needs no further install.
-    name = str(start.get("extractor", ""))
-    unknown = name and name not in (*_BUILT_IN, *installed_names(ENTRY_POINTS))
-    if (unknown or names_a_file(name)) and "extractor" not in changes:
-        origin = record.provenance.get("code", {})
-        source = origin.get("file") or f"the package {origin.get('package', name)}"
-        raise ExtractError(
-            f"the {view} view was made by {source}, which is run only if you name it or have "
-            f"installed it; if you trust it, pass --set {view}.extractor=FILE.py"
-        )
-    return start
-
-
 def _choose(
-    view: str, start: Changes, changes: Changes
+    view: str, preset: Changes | None, record: ViewInfo | None, changes: Changes
 ) -> tuple[str, ExtractorModule, dict[str, str], Any]:
     """The extractor's name, module and origin, and its settings."""
-    changes, given = dict(changes), {**start, **changes}
-    implied = next((name for name in _BUILT_IN if name in given), None)
+    made = _settings_of(record) if record else {}
+    start, changes = preset or made or preset_views("paper").get(view, {}), dict(changes)
+    implied = next((name for name in _BUILT_IN if name in start or name in changes), None)
+    if start is made and "extractor" not in changes:
+        _check_trusted(view, made)
     if not (name := str(changes.pop("extractor", start.get("extractor", implied)) or "")):
         raise SettingsError(
             f"nothing says how to extract the view {view!r}; pass --set {view}.backbone=NAME, "
             f"{view}.detector=NAME or {view}.extractor=FILE.py"
         )
+    if name in _BUILT_IN and (network := changes.get(name, start.get(name))):
+        if name == "backbone" and name in changes:
+            changes[name] = network = _backbone_called(str(network), made)
+        is_recorded = network == made.get(name)
+        if network != start.get(name):  # A preset's settings are for its own network.
+            others = PRESETS["light"]["regions"] if network == "detr" else {}
+            start = made if is_recorded else others or (made if start is made else {})
+        # So that a store can still be added to after a commit to its network's repository.
+        start = {**start, "revision": made.get("revision", "") if is_recorded else ""}
+    elif start is not made:
+        start = {}
     module, origin = find_extractor(name)
     settings = module.Settings()
-    if module is _BUILT_IN["backbone"] and "recorded" not in start:
-        settings = default_settings(replace(settings, backbone=str(given.get(name, ""))), view)
-    if changes.get("detector") == "detr" and start.get("detector") != "detr" and view != "regions":
-        start = preset_views("light")["regions"]
     kept = {key: value for key, value in start.items() if key in flatten(settings)}
-    if name in _BUILT_IN and changes.get(name, start.get(name)) != start.get(name):
-        kept.pop("revision", None)  # It was another repository's.
     return name, module, origin, _changed(view, settings, kept | changes)
+
+
+def _settings_of(record: ViewInfo) -> Changes:
+    """Those that made a view, among its other entries."""
+    made = record.identity | record.provenance
+    made.pop("backend", None)  # Both give the same, and the default needs no further install.
+    return PAPERS_GRID | made if "backbone" in made and "extractor" not in made else made
+
+
+def _backbone_called(name: str, made: Changes) -> str:
+    """A view stays with the variant that it began with."""
+    began = made.get("backbone")
+    return began if began in (name, name.removeprefix("timm/")) else proper_name(name)
+
+
+def _check_trusted(view: str, made: Changes) -> None:
+    """A file that a record names is never opened for that reason."""
+    name, origin = str(made.get("extractor", "")), made.get("code", {})
+    if names_a_file(name) or (name and name not in (*_BUILT_IN, *installed_names(ENTRY_POINTS))):
+        source = origin.get("file") or f"the package {origin.get('package', name)}"
+        raise ExtractError(
+            f"the {view} view was made by {source}, which is run only if you name it or have "
+            f"installed it; if you trust it, pass --set {view}.extractor=FILE.py"
+        )
 
 
 def _changed(view: str, settings: Any, changes: Changes) -> Any:
     """Under the view's name, so that an error spells a key as the caller does."""
     holder = make_dataclass("View", [(view, object)])(settings)
     return getattr(with_changes(holder, {view: changes}), view)
-
-
-def _at_recorded_revision(settings: Any, record: ViewInfo | None) -> Any:
-    """So that a store can still be added to after a commit to its backbone's repository."""
-    if not (record and isinstance(settings, grid.Settings)) or settings.revision:
-        return settings
-    was = record.identity | record.provenance
-    same = settings.backbone.removeprefix("timm/") == was.get("backbone")
-    return replace(settings, revision=was.get("revision", "")) if same else settings
 
 
 def _info(

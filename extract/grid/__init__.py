@@ -1,14 +1,6 @@
-"""Grid features: a backbone's last map, by timm, by transformers or by our own SigLIP."""
+"""The `backbone` extractor: a network's last map, by timm, by transformers or by our own SigLIP."""
 
-from extract.grid.backbone import GridBackbone, build, describe, feature_width, find_weights
-from extract.settings import GRID_SIDE, GridSettings as Settings
+from extract.grid.backbone import GridBackbone as build, describe, find_weights
+from extract.settings import GridSettings as Settings
 
-__all__ = [
-    "GRID_SIDE",
-    "GridBackbone",
-    "Settings",
-    "build",
-    "describe",
-    "feature_width",
-    "find_weights",
-]
+__all__ = ["Settings", "build", "describe", "find_weights"]

@@ -1,8 +1,5 @@
 """What the grid needs of a backbone, whichever library defines it."""
 
-import json
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,7 +7,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from extract.base.errors import ExtractError
-from extract.networks.weights import WEIGHTS_NAME, Weights, hub_file, revision_of
+from extract.networks.weights import Weights
 
 
 class Preprocessing(NamedTuple):
@@ -36,45 +33,6 @@ class Architecture(Protocol):
 
     def network(self, weights: Weights, size: int, pooled: bool) -> nn.Module:
         """Pixels [B, 3, size, size] to a list: the map [B, C, H, W], and then perhaps [B, C']."""
-
-
-@dataclass(frozen=True)
-class Repository:
-    """A model's files: a folder, or a name on the hub."""
-
-    place: str
-    revision: str = ""
-
-    @classmethod
-    def at(cls, name: str, revision: str) -> "Repository":
-        folder = Path(name).expanduser()
-        if folder.is_dir():
-            return cls(str(folder.resolve()))
-        if name.count("/") != 1 or name.startswith((".", "/", "~")):
-            raise ExtractError(
-                f"timm has no model called {name!r}; nor is it a folder, or OWNER/NAME"
-            )
-        return cls(name, revision_of(cls(name, revision).file("config.json")))
-
-    def file(self, name: str) -> Path:
-        if not Path(self.place).is_absolute():
-            remedy = "name its folder as the view's `backbone` setting"
-            return hub_file(self.place, name, self.revision, remedy)
-        if not (path := Path(self.place, name)).is_file():
-            raise ExtractError(f"{self.place}: holds no {name}")
-        return path
-
-    def read_json(self, name: str) -> dict[str, Any]:
-        path = self.file(name)
-        try:
-            return dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise ExtractError(f"{path}: not a JSON object ({error})") from error
-
-    def weights(self) -> Weights:
-        if self.revision:
-            return Weights.from_hub(self.place, self.revision)
-        return Weights.from_file(self.file(WEIGHTS_NAME))
 
 
 def preprocessing_of(processor: Any) -> Preprocessing:

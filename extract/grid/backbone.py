@@ -1,7 +1,6 @@
 """A network's last feature map over the whole image, averaged to a grid."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from extract.base.errors import ExtractError
-from extract.grid.architecture import Architecture, Preprocessing, Repository
+from extract.grid.architecture import Architecture, Preprocessing
 from extract.grid.from_timm import TimmArchitecture, is_timm_name
 from extract.grid.from_transformers import TransformersArchitecture
 from extract.grid.siglip import SiglipArchitecture
@@ -22,7 +21,8 @@ from extract.kernels import torch_private
 from extract.kernels.convolution import pack_convolutions
 from extract.kernels.int8 import check_int8
 from extract.kernels.linear import pack_linears
-from extract.networks.inference import at_precision, exact_inference
+from extract.networks.hub import Repository
+from extract.networks.inference import at_precision
 from extract.networks.weights import Weights
 from extract.settings import GRID_SIDE, GridSettings, Precision
 
@@ -42,7 +42,7 @@ def describe(settings: GridSettings) -> Description:
     if repository:
         provenance |= {"backbone": repository.place, "revision": repository.revision}
     if repository or (steps.filter, side, pooled) != ("bilinear", GRID_SIDE, 0):
-        # More than a version 1 store can say. Without it, the view is what such a store means.
+        # Without these, a view is bilinear, 7x7 and not pooled.
         identity |= {"extractor": "backbone", "filter": steps.filter, "side": side}
         identity |= {"pooled": bool(pooled), "mean": [*steps.mean], "std": [*steps.std]}
     return Description(
@@ -56,10 +56,6 @@ def describe(settings: GridSettings) -> Description:
     )
 
 
-def build(settings: GridSettings, device: torch.device, precision: Precision) -> "GridBackbone":
-    return GridBackbone(settings, find_weights(settings), device, precision)
-
-
 def find_weights(settings: GridSettings) -> Weights:
     if settings.weights:
         return Weights.named(settings.weights)
@@ -69,24 +65,19 @@ def find_weights(settings: GridSettings) -> Weights:
     assert isinstance(architecture, TimmArchitecture)
     if not architecture.repository:
         raise ExtractError(f"{architecture.name} has no published weights; set weights=FILE")
-    return Weights.from_hub(architecture.repository, settings.revision)
-
-
-def feature_width(settings: GridSettings) -> int:
-    architecture, _ = find_architecture(settings)
-    return architecture.outputs(_preprocessing(architecture, settings).size).width
+    return Repository(architecture.repository, settings.revision).weights()
 
 
 class GridNetwork(nn.Module):
     """Bytes [B, size, size, 3] to a list: the cells [B, cells, C], and then perhaps [B, C']."""
 
-    def __init__(self, settings: GridSettings, weights: Weights) -> None:
+    def __init__(self, settings: GridSettings) -> None:
         super().__init__()
         architecture, _ = find_architecture(settings)
         self.steps = _preprocessing(architecture, settings)
         outputs = architecture.outputs(self.steps.size)
         self._side, pooled = settings.side or outputs.side, settings.pooled and outputs.pooled > 0
-        self.network: Any = architecture.network(weights, self.steps.size, pooled)
+        self.network: Any = architecture.network(find_weights(settings), self.steps.size, pooled)
 
     def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
         feature_map, *pooled = self.network(normalised(images, self.steps.mean, self.steps.std))
@@ -95,14 +86,8 @@ class GridNetwork(nn.Module):
 
 
 class GridBackbone:
-    def __init__(
-        self,
-        settings: GridSettings,
-        weights: Weights,
-        device: torch.device,
-        precision: Precision = "float32",
-    ) -> None:
-        whole = GridNetwork(settings, weights).to(device)
+    def __init__(self, settings: GridSettings, device: torch.device, precision: Precision) -> None:
+        whole = GridNetwork(settings).to(device)
         if int8 := precision == "int8":
             if device.type != "cpu" or not torch_private.int8_weight_limit():
                 raise ExtractError(
@@ -122,15 +107,10 @@ class GridBackbone:
         arrays = [part.float().cpu().numpy() for part in outputs]
         return [Grid(*parts) for parts in zip(*arrays, strict=True)]
 
-    def __call__(self, images: Sequence[Image]) -> np.ndarray:
-        """[B, cells, width] float32, row by row."""
-        with exact_inference():
-            return np.stack([grid.features for grid in self.run([*map(self.prepare, images)])])
-
 
 def find_architecture(settings: GridSettings) -> tuple[Architecture, Repository | None]:
     """A name of timm's own needs no files but its weights."""
-    if is_timm_name(name := settings.backbone.removeprefix("timm/")):
+    if is_timm_name(name := settings.backbone):
         return TimmArchitecture(name), None
     repository = Repository.at(settings.backbone, settings.revision)
     saved = repository.read_json("config.json")
@@ -147,10 +127,3 @@ def _preprocessing(architecture: Architecture, settings: GridSettings) -> Prepro
     own = architecture.preprocessing
     resampling = own.filter if settings.filter == "own" else settings.filter
     return own._replace(size=settings.size or own.size, filter=resampling)
-
-
-def default_settings(settings: GridSettings, view: str) -> GridSettings:
-    """A backbone gets its own preprocessing, but `grid` by a timm name stays what it always was."""
-    if view == "grid" and is_timm_name(settings.backbone.removeprefix("timm/")):
-        return settings
-    return replace(settings, size=0, filter="own", pooled=True)

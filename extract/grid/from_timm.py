@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,16 @@ def is_timm_name(name: str) -> bool:
     if "/" in name:
         return False
     return _timm().is_model(name) and ("." not in name or name in _timm().list_pretrained())
+
+
+def proper_name(name: str) -> str:
+    """Without timm's prefixes. Some CLIP weights are right only in its QuickGELU variant."""
+    name = re.sub(r"^(hf[-_]hub|local-dir):", "", name)
+    if not is_timm_name(short := name.removeprefix("timm/")):
+        return name
+    notes = getattr(_timm().get_pretrained_cfg(short), "notes", None)
+    variant = short.replace("_clip_", "_clip_quickgelu_")
+    return variant if "quickgelu" in str(notes) and is_timm_name(variant) else short
 
 
 def _timm() -> Any:
@@ -61,8 +72,8 @@ class TimmArchitecture:
     def network(self, weights: Weights, size: int, pooled: bool) -> nn.Module:
         with seeded_initialisation():
             model = _create(self.name, self._arguments)
-        if weights.path:
-            self._load(model, weights)
+            if weights.path:
+                self._load(model, weights)
         shapes_only, output, _ = self._trace(size)
         return fold_batch_norm(
             _Features(model, _map_reader(shapes_only, output, self.name), pooled)
@@ -81,9 +92,13 @@ class TimmArchitecture:
                 found = f"has shape {list(state[key].shape)}" if key in state else "is missing"
                 raise ExtractError(f"{weights.path}: not weights of {name}: {key} {found}")
         heads = self._config["classifier"] or ()
-        for key in model.load_state_dict(state, strict=False).unexpected_keys:
-            if not key.startswith(heads if isinstance(heads, str) else tuple(heads)):
-                raise ExtractError(f"{weights.path}: not weights of {name}, which has no {key}")
+        heads = heads if isinstance(heads, str) else tuple(heads)
+        unused = model.load_state_dict(state, strict=False).unexpected_keys
+        if others := {key for key in unused if not key.startswith(heads)}:
+            # Without classes, some heads lose more than their last layer.
+            others -= _create(name, self._arguments, classes=1).state_dict().keys()
+        if others:
+            raise ExtractError(f"{weights.path}: not weights of {name}, which has no {min(others)}")
 
 
 class _Features(nn.Module):
@@ -98,8 +113,8 @@ class _Features(nn.Module):
         return [self._read_map(output)]
 
 
-def _create(name: str, arguments: dict[str, Any]) -> Any:
-    return _timm().create_model(name, **arguments | {"num_classes": 0}).eval()
+def _create(name: str, arguments: dict[str, Any], classes: int = 0) -> Any:
+    return _timm().create_model(name, **arguments | {"num_classes": classes}).eval()
 
 
 @functools.cache

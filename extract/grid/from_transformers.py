@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from extract.base.errors import ExtractError
-from extract.grid.architecture import Outputs, Repository, as_map, patch_outputs, preprocessing_of
+from extract.grid.architecture import Outputs, as_map, patch_outputs, preprocessing_of
+from extract.networks.hub import Repository
 from extract.networks.pretrained import load_pretrained, quiet_transformers
 from extract.networks.weights import Weights
 

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from extract.base.errors import ExtractError
-from extract.grid.architecture import Outputs, Repository, as_map, patch_outputs, preprocessing_of
+from extract.grid.architecture import Outputs, as_map, patch_outputs, preprocessing_of
+from extract.networks.hub import Repository
 from extract.networks.inference import seeded_initialisation
 from extract.networks.weights import Weights, read_state_dict
 

@@ -52,13 +52,18 @@ def at_precision(
 @contextmanager
 def exact_inference(precision: Precision = "float32") -> Iterator[None]:
     """No gradients, and TF32 only on request: a GPU's convolutions would use it by default."""
-    kernels = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
-    previous = [kind.fp32_precision for kind in kernels]
-    for kind in kernels:
-        kind.fp32_precision = "tf32" if precision == "tf32" else "ieee"
+    backends: Any = torch.backends
+    cudnn, matmul = backends.cudnn, backends.cuda.matmul
+
+    def choose(*precisions: str) -> None:
+        # By torch's older switches too: while the two kinds disagree, `cudnn.flags()` raises.
+        cudnn.allow_tf32, _, matmul.allow_tf32 = (value == "tf32" for value in precisions)
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision, matmul.fp32_precision = precisions
+
+    previous = [kind.fp32_precision for kind in (cudnn.conv, cudnn.rnn, matmul)]
+    choose(*["tf32" if precision == "tf32" else "ieee"] * 3)
     try:
         with torch.inference_mode():
             yield
     finally:
-        for kind, value in zip(kernels, previous, strict=True):
-            kind.fp32_precision = value
+        choose(*previous)

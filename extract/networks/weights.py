@@ -1,7 +1,8 @@
-"""Where a network's weights are, and what identifies them."""
+"""A network's weights: reading them, and what identifies them."""
 
 import functools
 import hashlib
+import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,16 +17,8 @@ from extract.base.paths import cache_folder, sha256_of, stamp_of
 from extract.base.progress import activity
 from extract.settings import RANDOM_WEIGHTS
 
-WEIGHTS_NAME = "model.safetensors"
+INDEX_SUFFIX = ".index.json"  # of the file that says which shard has each tensor
 _LARGE_BYTES = 200e6
-
-# The weights' digest is part of a view's identity, so an upstream commit must not change them.
-# Any other repository is pinned, in the store and in its runs, at the revision first used.
-_REVISIONS = {
-    "facebook/detr-resnet-50": "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b",
-    "google/siglip-base-patch16-224": "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
-    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
-}
 
 
 @dataclass(frozen=True)
@@ -45,13 +38,14 @@ class Weights:
     def from_file(cls, path: Path) -> "Weights":
         if not path.is_file():
             raise ExtractError(f"{path}: no such weights file")
-        return cls(path.absolute(), _digest(path.absolute(), stamp_of(path.stat())))
+        path = path.absolute()
+        if shards := [cls.from_file(shard).digest for shard in shards_of(path)]:
+            return cls(path, f"sha256:{hashlib.sha256(' '.join(shards).encode()).hexdigest()}")
+        return cls(path, _digest(path, stamp_of(path.stat())))
 
-    @classmethod
-    def from_hub(cls, repository: str, revision: str = "", name: str = WEIGHTS_NAME) -> "Weights":
-        """A model's published weights."""
-        path = hub_file(repository, name, revision, "pass it as the view's `weights` setting")
-        return cls(path, cls.from_file(path).digest, revision_of(path))
+    @property
+    def files(self) -> list[Path]:
+        return [self.path, *shards_of(self.path)] if self.path else []
 
     def provenance(self, setting: str) -> dict[str, str]:
         """What finds them again from another folder, given the setting that found them now."""
@@ -60,40 +54,24 @@ class Weights:
         return {"weights": str(self.path) if setting and self.path else setting}
 
 
-def hub_file(repository: str, name: str, revision: str, remedy: str) -> Path:
-    """A cached copy is used without asking the network."""
-    from huggingface_hub import hf_hub_download
-
-    commit = revision or _REVISIONS.get(repository)
+def shards_of(path: Path) -> list[Path]:
+    """The files beside it that an index names. Any other file has none."""
+    if not path.name.endswith(INDEX_SUFFIX):
+        return []
     try:
-        if not (path := cached_hub_file(repository, name, revision)):
-            with activity(f"Downloading {repository}"):
-                path = hf_hub_download(repository, name, revision=commit)
-    except Exception as error:  # The hub's client raises its HTTP library's errors too.
-        raise ExtractError(
-            f"could not download {name} from huggingface.co/{repository} "
-            f"({type(error).__name__}); check the name, or get it elsewhere and {remedy}"
-        ) from error
-    return Path(path)
-
-
-def cached_hub_file(repository: str, name: str = WEIGHTS_NAME, revision: str = "") -> str | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    path = try_to_load_from_cache(repository, name, revision=revision or _REVISIONS.get(repository))
-    return path if isinstance(path, str) else None
-
-
-def revision_of(cached_file: Path) -> str:
-    return cached_file.parent.name  # The hub's cache keeps snapshots/COMMIT/NAME.
+        names = json.loads(path.read_bytes())["weight_map"].values()
+        shards = sorted({path.with_name(name) for name in names})
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ExtractError(f"{path}: not an index of shards ({error!r})") from error
+    return [shard for shard in shards if not shard.name.endswith(INDEX_SUFFIX)]
 
 
 def read_state_dict(path: Path) -> dict[str, torch.Tensor]:
     """Read a safetensors or torch file without running any code from it."""
-    try:
+    if shards := shards_of(path):
+        return {key: tensor for shard in shards for key, tensor in read_state_dict(shard).items()}
+    with suppress(SafetensorError):
         return load_file(path)
-    except SafetensorError:
-        pass
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # On a damaged file, torch raises whatever it trips over.

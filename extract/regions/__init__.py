@@ -1,45 +1,41 @@
 """The `detector` extractor: an image to 10-100 boxes and their features."""
 
 import importlib
-from typing import cast
+from types import ModuleType
 
 import torch
 
-from extract.interface import Description, Regions
-from extract.regions.detector import Detector, DetectorFamily
+from extract.interface import Description, Network
+from extract.networks.weights import Weights
 from extract.settings import Precision, RegionSettings as Settings
 
-__all__ = ["Detector", "Regions", "Settings", "build", "describe", "detector_family"]
+__all__ = ["Settings", "build", "describe", "find_weights"]
+
+WIDTH = 2048
 
 
-def detector_family(name: str) -> DetectorFamily:
-    """The module of the detector that `regions.detector` names, imported on first use."""
-    return cast(DetectorFamily, importlib.import_module(f"{__name__}.{name.replace('-', '_')}"))
+def find_weights(settings: Settings) -> Weights:
+    return _family(settings).find_weights(settings)
 
 
 def describe(settings: Settings) -> Description:
-    family = detector_family(settings.detector)
-    weights = family.find_weights(settings)
-    identity = {
-        "detector": settings.detector,
-        "weights": weights.digest,
-        "min_size": settings.min_size,
-        "max_size": settings.max_size,
-        "proposals": settings.proposals,
-        "threshold": settings.threshold,
-        "min_boxes": settings.min_boxes,
-        "max_boxes": settings.max_boxes,
-    }
+    weights = find_weights(settings)
+    only_recorded = ("revision", "backend")
+    identity = {key: value for key, value in vars(settings).items() if key not in only_recorded}
     return Description(
         kind="regions",
-        width=family.WIDTH,
-        identity=identity,
+        width=WIDTH,
+        identity=identity | {"weights": weights.digest},
         provenance=weights.provenance(settings.weights) | {"backend": settings.backend},
         regions=(settings.min_boxes, settings.max_boxes),
-        gflop=family.gflop(settings),
+        gflop=_family(settings).gflop(settings),
     )
 
 
-def build(settings: Settings, device: torch.device, precision: Precision) -> Detector:
-    family = detector_family(settings.detector)
-    return family.load(settings, family.find_weights(settings), device, precision)
+def build(settings: Settings, device: torch.device, precision: Precision) -> Network:
+    return _family(settings).build(settings, device, precision)
+
+
+def _family(settings: Settings) -> ModuleType:
+    """Imported on first use. It has `find_weights`, `build`, and `gflop` for one photograph."""
+    return importlib.import_module(f"{__name__}.{settings.detector.replace('-', '_')}")

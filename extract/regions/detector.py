@@ -1,45 +1,8 @@
-"""What every detector gives, and the rule that bounds the number of regions."""
-
-from collections.abc import Sequence
-from typing import Any, Protocol
+"""The rule that bounds every detector's number of regions."""
 
 import torch
-from PIL.Image import Image
 
-from extract.interface import Network, Regions
-from extract.networks.weights import Weights
-from extract.settings import Precision, RegionSettings
-
-
-class Detector(Network, Protocol):
-    def __call__(self, images: Sequence[Image]) -> list[Regions]:
-        """Regions of upright RGB images. No image's result depends on the others."""
-        with torch.inference_mode():
-            return self.run([self.prepare(image) for image in images])
-
-    def run(self, inputs: Sequence[Any]) -> list[Regions]:
-        """Regions of prepared images."""
-
-
-class DetectorFamily(Protocol):
-    """The names that a detector's module defines."""
-
-    WIDTH: int
-
-    def find_weights(self, settings: RegionSettings) -> Weights:
-        """Locate, and if need be download, the weights; refuse a set-up that cannot run."""
-
-    def load(
-        self,
-        settings: RegionSettings,
-        weights: Weights,
-        device: torch.device,
-        precision: Precision = "float32",
-    ) -> Detector:
-        """Build the network, ready for inference."""
-
-    def gflop(self, settings: RegionSettings) -> float:
-        """The work for one typical photograph, from which run times are estimated."""
+from extract.settings import RegionSettings
 
 
 def select_regions(confidence: torch.Tensor, settings: RegionSettings) -> torch.Tensor:

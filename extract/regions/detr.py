@@ -17,13 +17,13 @@ from torchvision.ops import box_convert, roi_align
 from extract.images.resizing import resized
 from extract.images.tensors import IMAGENET_MEAN, IMAGENET_STD, normalised
 from extract.interface import Regions
+from extract.networks.hub import Repository
 from extract.networks.inference import at_precision, fold_batch_norm
 from extract.networks.pretrained import load_pretrained, quiet_transformers
 from extract.networks.weights import Weights
-from extract.regions.detector import Detector, select_regions
+from extract.regions.detector import select_regions
 from extract.settings import Precision, RegionSettings
 
-WIDTH = 2048
 REPOSITORY = "facebook/detr-resnet-50"
 _COCO_CLASSES = 91
 
@@ -31,16 +31,7 @@ _COCO_CLASSES = 91
 def find_weights(settings: RegionSettings) -> Weights:
     if settings.weights:
         return Weights.named(settings.weights)
-    return Weights.from_hub(REPOSITORY, settings.revision)
-
-
-def load(
-    settings: RegionSettings,
-    weights: Weights,
-    device: torch.device,
-    precision: Precision = "float32",
-) -> "Detr":
-    return Detr(settings, weights, device, precision)
+    return Repository(REPOSITORY, settings.revision).weights()
 
 
 def gflop(settings: RegionSettings) -> float:
@@ -52,16 +43,12 @@ class _Input(NamedTuple):
     size: tuple[int, int]  # the picture's own width and height
 
 
-class Detr(Detector):
+class Detr:
     def __init__(
-        self,
-        settings: RegionSettings,
-        weights: Weights,
-        device: torch.device,
-        precision: Precision = "float32",
+        self, settings: RegionSettings, device: torch.device, precision: Precision
     ) -> None:
         self._settings, self._device = settings, device
-        self._network = build_network(weights)
+        self._network = build_network(find_weights(settings))
         encoder = self._network.model.backbone
         encoder.model = fold_batch_norm(_with_plain_batch_norm(encoder.model))
         encoder.model.forward = at_precision(encoder.model.forward, device, precision)
@@ -120,6 +107,9 @@ class Detr(Detector):
             )
             for n, keep in enumerate(kept)
         ]
+
+
+build = Detr
 
 
 def build_network(weights: Weights) -> Any:

@@ -18,7 +18,6 @@ from captioner.data.packing import Packing
 from captioner.decoding.contexts import map_tensors
 from captioner.evaluation.predictor import Predictor
 from captioner.models.interface import CaptionModel, Decoder, StepOptions
-from extract import grid
 from extract.base.errors import CaptionerError
 from extract.base.formats import Json
 from extract.base.progress import activity
@@ -43,7 +42,7 @@ def export_graphs(predictor: Predictor, spec: ExtractorSpec, folder: Path, int8:
     views, features = {}, {"size": torch.tensor([[640.0, 480.0]])}
     for view in model.stored_views:
         its = spec.extractors[view].open(view)[1]
-        network = GridNetwork(its, grid.find_weights(its))
+        network = GridNetwork(its)
         size = network.steps.size
         pixels = torch.zeros(1, size, size, 3, dtype=torch.uint8)
         outputs = dict(zip((f"{view}.cells", f"{view}.pooled"), network(pixels), strict=False))

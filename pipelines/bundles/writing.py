@@ -98,11 +98,12 @@ def _copy_extractor(spec: ExtractorSpec, folder: Path) -> None:
                 for name in _CONFIGURATIONS[: 1 if is_timm else 2]:
                     shutil.copyfile(repository.file(name), place / name)
         else:
-            weights = regions.detector_family(settings.detector).find_weights(settings)
+            weights = regions.find_weights(settings)
         if weights.path:
             files[f"{view}.weights"] = f"extractors/{view}/{weights.path.name}"
             with activity(f"Copying the weights of {view}"):
-                shutil.copyfile(weights.path, place / weights.path.name)
+                for file in weights.files:
+                    shutil.copyfile(file, place / file.name)
         values |= flatten(its.settings | {"revision": ""}, f"{view}.")
     write_manifest(folder, {k: v for k, v in values.items() if k not in files}, files, None)
 

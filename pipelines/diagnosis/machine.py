@@ -10,13 +10,14 @@ from typing import Literal
 
 import psutil
 import torch
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from captioner.devices import nvidia_card, pick_device
 from captioner.metrics.java import find_java, official_file
 from captioner.metrics.spice import spice_command
 from extract.base.errors import CaptionerError
 from extract.base.paths import cache_folder
-from extract.networks.weights import cached_hub_file
+from extract.networks.hub import Repository
 from extract.regions.detr import REPOSITORY as DETR
 from extract.regions.visual_genome.published import FILE_NAME as DETECTOR
 from extract.settings import PRESETS
@@ -95,7 +96,8 @@ def weights() -> Iterator[Finding]:
 def disks(folder: Path) -> Iterator[Finding]:
     needs = (
         (folder, _GB_FOR_COCO, "all of COCO takes about {} GB; put stores on a larger disk"),
-        (cache_folder(), _GB_FOR_WEIGHTS, "weights take up to {} GB; set CAPTIONER_CACHE"),
+        (Path(HF_HUB_CACHE), _GB_FOR_WEIGHTS, "the hub's weights take about {} GB; set HF_HOME"),
+        (cache_folder(), _GB_FOR_WEIGHTS, "other downloads take up to {} GB; set CAPTIONER_CACHE"),
     )
     for path, needed, advice in needs:
         path = path.absolute()
@@ -118,4 +120,4 @@ def _is_cached(settings: dict[str, str]) -> bool:
     if settings.get("detector") == "visual-genome":
         return (cache_folder() / DETECTOR).is_file()
     name = settings.get("backbone", DETR)
-    return cached_hub_file(name if "/" in name else f"timm/{name}") is not None
+    return Repository(name if "/" in name else f"timm/{name}").has_cached_weights()

@@ -21,8 +21,8 @@ from extract.base.errors import CaptionerError, SettingsError, examples
 from extract.base.paths import PathLike
 from extract.base.progress import counted
 from extract.extractor import Extractor, Prepared
-from extract.grid.architecture import Repository
 from extract.images import find_images, load_image
+from extract.networks.hub import Repository
 from extract.settings import DEFAULT_BATCH_SIZES
 from extract.spec import ExtractorSpec
 from extract.store import FeatureStore, KeyMatcher, ViewInfo

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from extract.base.errors import ExtractError
 from extract.base.progress import activity, counting
-from extract.grid.architecture import Repository
+from extract.networks.hub import Repository
 from extract.networks.inference import exact_inference
 from extract.networks.pretrained import load_pretrained, quiet_transformers
 

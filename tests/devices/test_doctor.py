@@ -25,13 +25,13 @@ def test_it_reports_on_everything_and_advises_on_what_is_lacking(tmp_path, monke
         assert bool(finding["advice"]) == (finding["status"] != "ok")
     assert f"torch {torch.__version__.split('+')[0]}" in report["findings"][0]["found"]
     assert statuses["java"] == ["note", "note"] and statuses["weights"][0] == "note"
-    assert (statuses["disk"], statuses["trial"]) == (["note", "ok"], ["ok", "ok"])
+    assert (statuses["disk"], statuses["trial"]) == (["note", "ok", "ok"], ["ok", "ok"])
     assert not (tmp_path / "cache").exists()
 
 
 def test_cached_weights_are_found(tmp_path, monkeypatch):
     monkeypatch.setenv("CAPTIONER_CACHE", str(tmp_path))
-    monkeypatch.setattr(machine, "cached_hub_file", {"timm/resnet101.tv_in1k": tmp_path}.get)
+    monkeypatch.setattr(machine.Repository, "has_cached_weights", lambda r: "resnet101" in r.place)
     assert next(machine.weights()).found == "preset paper: none cached for regions"
     (tmp_path / FILE_NAME).touch()
     assert next(machine.weights()).found == "preset paper: cached"

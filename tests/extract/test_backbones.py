@@ -11,9 +11,11 @@ from torch.nn import functional
 
 from extract.base.errors import ExtractError
 from extract.extractor import Extractor
+from extract.grid.from_timm import proper_name
 from extract.kernels import torch_private
 from extract.kernels.int8 import Int8Forward
 from extract.spec import ExtractorSpec
+from extract.store import ViewInfo
 
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION = TINY | {"intermediate_size": 24, "image_size": 48, "patch_size": 8}
@@ -224,31 +226,25 @@ def test_a_moved_folder_is_the_same_extractor(tmp_path):
     assert before.differences(after) == []
 
 
-def test_grid_by_a_timm_name_keeps_version_1s_preprocessing():
-    old, new = (resolve("test_vit", v, weights="random", size=160).views[v] for v in ("grid", "b"))
-    assert old.identity == {
-        "backbone": "test_vit",
-        "weights": "random",
-        "size": 160,
-        "preprocessing": 1,
-    }
-    assert old.pooled == 0
-    assert (new.identity["filter"], new.pooled) == ("bicubic", 64)
+def test_a_backbone_has_its_own_preprocessing_in_any_view():
+    grid, other = (resolve("test_vit", v, weights="random").views[v] for v in ("grid", "b"))
+    assert grid.identity == other.identity
+    assert (grid.identity["size"], grid.identity["filter"], grid.pooled) == (160, "bicubic", 64)
 
 
-def test_a_view_stays_at_the_revision_that_it_began_with(tmp_path, monkeypatch):
-    import huggingface_hub
+@pytest.mark.parametrize("name", ["test_resnet", "vit_base_patch32_clip_224.openai"])
+def test_a_store_and_its_runs_keep_the_preprocessing_and_variant_that_they_began_with(name):
+    identity = {"backbone": name, "weights": "random", "size": 224, "preprocessing": 1}
+    old = {"grid": ViewInfo(1, "float16", identity, kind="grid")}
+    named = {"grid.backbone": f"timm/{name}", "grid.weights": "random"}
+    for preset, changes in (("paper", named), (None, {})):
+        spec = ExtractorSpec.resolve(["grid"], changes, preset=preset, recorded=old)
+        assert (spec.views["grid"].identity, spec.views["grid"].pooled) == (identity, 0)
 
-    commits = ["a" * 40]
 
-    def download(repository, name, revision=None):
-        return tmp_path / (revision or commits[-1]) / name
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    saved("siglip", tmp_path / commits[0])
-    first = resolve("someone/tiny").views
-    commits.append("b" * 40)
-    saved("vit", tmp_path / commits[1])
-    assert resolve("someone/tiny").views["mine"].identity["backbone"] == "vit"
-    for changes in ({}, {"mine.backbone": "someone/tiny"}):
-        assert ExtractorSpec.resolve(["mine"], changes, recorded=first).views == first
+def test_clip_weights_get_the_activation_that_they_were_trained_with():
+    assert (
+        proper_name("hf-hub:timm/vit_base_patch16_clip_224.openai")
+        == "vit_base_patch16_clip_quickgelu_224.openai"
+    )
+    assert proper_name("vit_base_patch16_clip_224.laion2b") == "vit_base_patch16_clip_224.laion2b"

@@ -11,7 +11,7 @@ from extract.base.errors import ExtractError
 from extract.extractor import Extractor
 from extract.images import decode_image
 from extract.images.tensors import IMAGENET_MEAN, IMAGENET_STD
-from extract.networks.inference import fold_batch_norm
+from extract.networks.inference import exact_inference, fold_batch_norm
 from extract.regions import detr
 from extract.regions.detector import select_regions
 from extract.settings import RegionSettings
@@ -61,6 +61,7 @@ def trained_looking(backbone, path):
 def test_the_grid_equals_the_plain_network_on_one_image_at_a_time(backbone, size, images, tmp_path):
     model = trained_looking(backbone, tmp_path / "weights")
     changes = {"grid.backbone": backbone, "grid.weights": tmp_path / "weights", "grid.size": size}
+    changes["grid.filter"] = "bilinear"
     config = model.pretrained_cfg
     for record in extractor("grid", changes)("grid", images):
         with torch.no_grad():
@@ -69,6 +70,38 @@ def test_the_grid_equals_the_plain_network_on_one_image_at_a_time(backbone, size
         assert (
             relative_error(record.features, cells.permute(1, 2, 0).reshape(49, -1).numpy()) < 1e-4
         )
+
+
+@pytest.mark.parametrize("precision", ["float32", "tf32"])
+def test_a_network_may_set_cudnns_flags(precision):
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.allow_tf32, cudnn.conv.fp32_precision, matmul.fp32_precision
+    with exact_inference(precision):
+        with cudnn.flags(enabled=False):
+            pass
+        assert cudnn.allow_tf32 == matmul.allow_tf32 == (precision == "tf32")
+    assert (cudnn.allow_tf32, cudnn.conv.fp32_precision, matmul.fp32_precision) == before
+
+
+def test_timms_weights_load_where_the_head_is_more_than_a_classifier(images, tmp_path):
+    model = trained_looking("repvit_m0_9", tmp_path / "weights")
+    built = extractor(
+        "a",
+        {"a.backbone": "repvit_m0_9", "a.weights": tmp_path / "weights", "a.filter": "bilinear"},
+    )
+    [record] = built("a", {"a": images["000.png"]})
+    expected = model.forward_features(plain_pixels(images["000.png"], (224, 224)))[0].flatten(1).T
+    assert relative_error(record.features, expected.detach().numpy()) < 1e-3
+
+
+def test_detr_has_its_own_settings_in_any_view():
+    changes = {view: {"detector": "detr", "weights": "random"} for view in ("regions", "boxes")}
+    views = ExtractorSpec.resolve([*changes], changes).views
+    assert views["regions"].identity == views["boxes"].identity
+    assert (views["regions"].identity["proposals"], views["regions"].identity["min_size"]) == (
+        100,
+        320,
+    )
 
 
 def test_folding_leaves_no_batch_norm():
@@ -107,7 +140,10 @@ def test_a_pickle_that_would_run_code_is_refused(images, tmp_path):
 
 def test_the_record_rebuilds_the_settings():
     made = ExtractorSpec.resolve(["grid", "regions"], EXTRACT_SETTINGS, preset="light")
-    assert ExtractorSpec.resolve(["grid", "regions"], preset=None, recorded=made.views) == made
+    assert (
+        ExtractorSpec.resolve(["grid", "regions"], preset=None, recorded=made.views).views
+        == made.views
+    )
 
 
 @pytest.mark.parametrize(

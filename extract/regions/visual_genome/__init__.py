@@ -12,18 +12,16 @@ from collections.abc import Callable
 import torch
 
 from extract.base.errors import ExtractError
+from extract.networks.hub import Repository
 from extract.networks.weights import Weights
 from extract.regions.visual_genome.checkpoint import Checkpoint, read_checkpoint
 from extract.regions.visual_genome.detector import BottomUpDetector, Network
-from extract.regions.visual_genome.labels import LabelHeads
-from extract.regions.visual_genome.layouts import ANCHORS_KEY, MILVLG, WIDTH
+from extract.regions.visual_genome.layouts import ANCHORS_KEY, MILVLG
 from extract.regions.visual_genome.native import NativeNetwork
 from extract.regions.visual_genome.preprocess import input_size
 from extract.regions.visual_genome.published import HUB_FILE, HUB_NAME, published_checkpoint
 from extract.regions.visual_genome.seeded import seeded_state
 from extract.settings import Precision, RegionSettings
-
-__all__ = ["WIDTH", "find_weights", "gflop", "load"]
 
 _GFLOP_PER_MEGAPIXEL = 312.5  # backbone and proposal head
 _GFLOP_PER_PROPOSAL = 5.86  # res5
@@ -34,7 +32,7 @@ logger = logging.getLogger(__name__)
 def find_weights(settings: RegionSettings) -> Weights:
     _network_type(settings)  # A missing back end is reported before any download.
     if settings.weights == HUB_NAME:
-        weights = Weights.from_hub(HUB_NAME, settings.revision, HUB_FILE)
+        weights = Repository(HUB_NAME, settings.revision).weights(HUB_FILE)
     elif settings.weights:
         weights = Weights.named(settings.weights)
     else:
@@ -55,19 +53,11 @@ def _check_once(weights: Weights) -> None:
         )
 
 
-def load(
-    settings: RegionSettings,
-    weights: Weights,
-    device: torch.device,
-    precision: Precision = "float32",
-) -> BottomUpDetector:
-    network_type = _network_type(settings)
-    if weights.path is None:
-        checkpoint = Checkpoint(MILVLG, seeded_state(MILVLG))
-    else:
-        checkpoint = read_checkpoint(weights.path)
-    network = network_type(checkpoint, settings.proposals, device)
-    return BottomUpDetector(network, LabelHeads(checkpoint, device), settings, device, precision)
+def build(settings: RegionSettings, device: torch.device, precision: Precision) -> BottomUpDetector:
+    path = find_weights(settings).path
+    checkpoint = read_checkpoint(path) if path else Checkpoint(MILVLG, seeded_state(MILVLG))
+    network = _network_type(settings)(checkpoint, settings.proposals, device)
+    return BottomUpDetector(network, checkpoint, settings, device, precision)
 
 
 def gflop(settings: RegionSettings) -> float:

@@ -11,7 +11,8 @@ from torchvision.ops import clip_boxes_to_image
 
 from extract.interface import Regions
 from extract.networks.inference import at_precision
-from extract.regions.detector import Detector, select_regions
+from extract.regions.detector import select_regions
+from extract.regions.visual_genome.checkpoint import Checkpoint
 from extract.regions.visual_genome.confidence import box_confidence
 from extract.regions.visual_genome.labels import LabelHeads
 from extract.regions.visual_genome.layouts import STRIDE
@@ -54,11 +55,11 @@ class _Proposals(NamedTuple):
     attribute_ids: torch.Tensor | None  # [P]
 
 
-class BottomUpDetector(Detector):
+class BottomUpDetector:
     def __init__(
         self,
         network: Network,
-        heads: LabelHeads,
+        checkpoint: Checkpoint,
         settings: RegionSettings,
         device: torch.device,
         precision: Precision = "float32",
@@ -66,7 +67,7 @@ class BottomUpDetector(Detector):
         self.network = network
         # Only convolutions are reduced: bfloat16 would move a box's corners by pixels.
         self._reduced = functools.partial(at_precision, device=device, precision=precision)
-        self._heads = heads
+        self._heads = LabelHeads(checkpoint, device)
         self._settings = settings
         self._device = device
 

@@ -21,7 +21,6 @@ from PIL import Image
 
 from extract.regions.visual_genome.checkpoint import Checkpoint
 from extract.regions.visual_genome.detector import BottomUpDetector
-from extract.regions.visual_genome.labels import LabelHeads
 from extract.regions.visual_genome.layouts import AIRSPLAY, MILVLG
 from extract.regions.visual_genome.native import NativeNetwork
 from extract.regions.visual_genome.seeded import seeded_tensor
@@ -41,9 +40,12 @@ def detect_each_case():
         settings = RegionSettings(min_size=144, proposals=8, min_boxes=min_boxes)
         checkpoint = Checkpoint(layout, {k: seeded(k, s) for k, s in layout.shapes().items()})
         network = NativeNetwork(checkpoint, settings.proposals, cpu)
-        detector = BottomUpDetector(network, LabelHeads(checkpoint, cpu), settings, cpu)
+        detector = BottomUpDetector(network, checkpoint, settings, cpu)
         squares = np.random.default_rng(seed).integers(0, 256, (9, 12, 3), np.uint8)
-        [regions] = detector([Image.fromarray(squares.repeat(20, 0).repeat(20, 1))])
+        with torch.inference_mode():
+            [regions] = detector.run(
+                [detector.prepare(Image.fromarray(squares.repeat(20, 0).repeat(20, 1)))]
+            )
         found[layout.name] = vars(regions) | {"features": regions.features[:, ::128]}
     return found
 

@@ -74,11 +74,10 @@ def check_case(reference, case, layout, settings, device="cpu"):
         max_size=limits["max_size"],
         proposals=limits["post_nms_topk"],
     )
-    weights = visual_genome.find_weights(settings)
-    detector = visual_genome.load(settings, weights, torch.device(device))
+    detector = visual_genome.build(settings, torch.device(device), "float32")
     seen = detector.network = Recorder(detector.network)
-    with Image.open(reference / limits["image"]) as image:
-        (regions,) = detector([image.convert("RGB")])
+    with Image.open(reference / limits["image"]) as image, torch.inference_mode():
+        (regions,) = detector.run([detector.prepare(image.convert("RGB"))])
 
     errors = {}
 

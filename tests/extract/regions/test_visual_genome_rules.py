@@ -8,7 +8,6 @@ import torch
 from PIL import Image
 from torchvision.ops import box_iou
 
-from extract.networks.weights import Weights
 from extract.regions import visual_genome
 from extract.regions.detector import select_regions
 from extract.regions.visual_genome.anchors import caffe_anchors
@@ -92,8 +91,12 @@ def test_the_work_of_one_photograph():
     assert visual_genome.gflop(RegionSettings()) == pytest.approx(132 + 18 + 1757, rel=0.01)
 
 
+@torch.inference_mode()
 def detect(settings, images):
-    return visual_genome.load(settings, Weights.named("random"), torch.device("cpu"))(images)
+    detector = visual_genome.build(
+        replace(settings, weights="random"), torch.device("cpu"), "float32"
+    )
+    return detector.run([*map(detector.prepare, images)])
 
 
 def noise(width, height):
