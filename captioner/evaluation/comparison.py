@@ -6,6 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
@@ -53,6 +54,7 @@ def compare(
     samples: int = SAMPLES,
     seed: int = 0,
     group: bool = False,
+    results_column: str | None = None,
     **options: Unpack[EvaluateOptions],
 ) -> list[Compared]:
     """Score run folders and results files on the same images.
@@ -78,7 +80,7 @@ def compare(
     source, features = None, options.get("features")
     if runs:
         for path in files:
-            read_for(metrics, path)  # So that a bad file is refused before any run is decoded.
+            read_for(metrics, path, results_column)  # to refuse a bad one before any decoding
         split = split or "test"
         done, sources = zip(*for_each_run(runs, split, _evaluate, **options), strict=True)
         scored, source = dict(zip(runs, done, strict=True)), sources[0]
@@ -88,10 +90,9 @@ def compare(
         source = read_captions(Path(captions), image_column=image, caption_column=caption)
     elif any(map(needs_references, metrics)):
         raise SettingsError("to compare results files, give their references with --captions")
+    score = partial(score_results, captions=source, split=split, metrics=metrics, language=language)
     for path in files:
-        scored[path] = score_results(
-            path, source, split=split, metrics=metrics, language=language, features=features
-        )
+        scored[path] = score(path, features=features, results_column=results_column)
         scored[path].record["leakage"] = UNKNOWN_MAKER
     images = {path: dict.fromkeys(found.scores.per_image) for path, found in scored.items()}
     for path in paths:

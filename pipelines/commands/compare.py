@@ -29,6 +29,9 @@ if TYPE_CHECKING:
     "--samples", type=click.IntRange(100, 1_000_000), default=2000, help="Resamplings (2000)."
 )
 @click.option("--seed", type=click.IntRange(0), default=0, help="Seed of the resampling (0).")
+@click.option(
+    "--results-column", metavar="NAME", help="Which column of the results files to score."
+)
 @_scoring.data_options
 def command(systems: tuple[Path, ...], as_json: bool, **options: Any) -> None:
     """Compare runs or results files, with intervals and a paired test against the first.

@@ -38,39 +38,30 @@ class Gallery:
             ranked = sorted(evaluation.captions, key=lambda i: self._score(evaluation, i) or 0)
             self._images = evenly_spaced(ranked[::-1], self._limit)
             reading = counted(self._images, "Reading the gallery's pictures")
-            self.cards = [self._card(store, evaluation, image) for image in reading]
+            self.cards = [self._card(evaluator, evaluation.keys[image]) for image in reading]
         keys = [evaluation.keys[image] for image in self._images]
-        candidates = [evaluation.candidates[image] for image in self._images]
-        looked = _stored_attention(evaluator, keys, [found[0] for found in candidates])
+        best = [evaluation.candidates[image][0] for image in self._images]
+        looked = counted(_stored_attention(evaluator, keys, best), "Tracing attention", len(keys))
         view = predictor.models[0].views[0]
-        for image, card, key, found, weights in zip(
-            counted(self._images, "Tracing attention"),
-            self.cards,
-            keys,
-            candidates,
-            looked,
-            strict=True,
-        ):
+        for weights, image, card, key in zip(looked, self._images, self.cards, keys, strict=True):
+            found = evaluation.candidates[image]
             width, height = store.image_size(key)
             size = (width, height) if width and height else card["size"]
             changed = self._pictures.has_changed(key, store.entries(view)[key].origin)
             boxes, attention = store.read_view(key, view).boxes, None
-            if not changed:
+            if weights is not None and not changed:
                 attention = place_attention(view, store.views[view], weights, boxes, size)
             shown = _best_of_each_direction(predictor, found, attention).to_json()
             shown |= {"width": size[0], "height": size[1], "changed": changed}
             card["runs"].append(shown | {"score": self._score(evaluation, image)})
 
-    def _card(self, store: FeatureStore, evaluation: Evaluation, image: ImageId) -> dict[str, Any]:
-        key = evaluation.keys[image]
-        picture = self._pictures.read(key)
+    def _card(self, evaluator: Evaluator, key: str) -> dict[str, Any]:
+        picture = self._pictures.read(evaluator.store, key, evaluator.images[key])
         return {
             "name": key,
             "picture": picture.thumbnail if picture else None,
-            "size": (picture.width, picture.height)
-            if picture
-            else _size_without_picture(store, key),
-            "references": evaluation.references.get(image, ()),
+            "size": picture.size if picture else _size_without_picture(evaluator.store, key),
+            "references": evaluator.images[key].captions,
             "runs": [],
         }
 
@@ -86,9 +77,12 @@ def evenly_spaced(ranked: Sequence[ImageId], limit: int) -> list[ImageId]:
 
 def _stored_attention(
     evaluator: Evaluator, keys: list[str], captions: list[Hypothesis]
-) -> Iterator[np.ndarray]:
+) -> Iterator[np.ndarray | None]:
+    """Only the scores say which images are shown. To trace all while decoding would cost more."""
     predictor, store, size = evaluator.predictor, evaluator.records, evaluator.batch_size
-    model = predictor.models[0]
+    if not (model := predictor.models[0]).has_attention:
+        yield from [None] * len(keys)
+        return
     spans = [slice(start, start + size) for start in range(0, len(keys), size)]
     groups = [keys[span] for span in spans]
     batches = load_batches(store, groups, model.stored_views, predictor.device)

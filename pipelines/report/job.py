@@ -64,7 +64,7 @@ def write_report(
 
     def add_run(evaluator: Evaluator) -> Evaluation:
         if not facts:
-            pictures.locate(evaluator.store, evaluator.images)
+            pictures.check(evaluator.store, evaluator.images)
         facts.append(_facts(evaluator.predictor))  # now, since training may yet replace the weights
         shown.add_run(evaluator, evaluation := evaluator.evaluate())
         return evaluation

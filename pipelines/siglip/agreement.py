@@ -1,6 +1,5 @@
 """How well captions fit their images in SigLIP's eyes (Zhai et al. 2023), without references."""
 
-import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -136,16 +135,15 @@ class Siglip(Metric):
 
 
 def _read(pictures: Sequence[Picture], extractor: Extractor, ahead: int) -> Iterator[Prepared]:
-    def decode(named: tuple[Path | io.BytesIO, str]) -> Prepared:
+    def decode(named: tuple[Path | bytes, str]) -> Prepared:
         return load_image(named[0], partial(extractor.prepare, _VIEW), named[1])
 
-    def opened(picture: Picture) -> tuple[Path | io.BytesIO, str]:
-        if isinstance(picture, Path):
-            return picture, str(picture)
-        return io.BytesIO(reader.read(picture)), str(picture.archive.path / picture.name)
-
     with closing(MemberReader()) as reader:
-        for _, decoding in read_ahead(decode, map(opened, pictures), _READERS, ahead):
+        sources = (
+            (p, str(p)) if isinstance(p, Path) else (reader.read(p), str(p.archive.path / p.name))
+            for p in pictures
+        )
+        for _, decoding in read_ahead(decode, sources, _READERS, ahead):
             yield decoding.result()
 
 

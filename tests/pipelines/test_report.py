@@ -17,6 +17,7 @@ from captioner.metrics.significance import bootstrap_intervals
 from extract.extractor import Extractor
 from extract.store import StoreWriter, ViewInfo, ViewRecord
 from pipelines.commands import main
+from pipelines.report import pictures
 from pipelines.report.curves import chart_runs, round_ticks
 from pipelines.report.gallery import evenly_spaced
 from pipelines.report.pictures import Pictures
@@ -160,9 +161,22 @@ def test_moved_namesakes_are_told_apart_by_their_folders(tmp_path):
         (tmp_path / folder).mkdir()
         Image.new("RGB", (width, 10)).save(tmp_path / folder / "001.png")
     store = SimpleNamespace(image_path=lambda key: Path("/gone", names[key], "001.png"))
-    pictures = Pictures(tmp_path)
-    pictures.locate(store, {key: CaptionedImage(key, key, "val", ()) for key in names})
-    assert [pictures.read(key).width for key in names] == [10, 11]
+    found, images = Pictures(tmp_path), [CaptionedImage(key, key, "val", ()) for key in names]
+    assert [found.read(store, image.name, image).size[0] for image in images] == [10, 11]
+
+
+def test_a_picture_is_read_once_for_all_runs_and_attention_may_be_absent(
+    image_run, out, monkeypatch
+):
+    data = image_run.parent / "features", image_run.parent / "captions.jsonl"
+    other = train_tiny(*data, out.parent / "other", "lstm-a", model__views="grid", xe__epochs=1).run
+    read, real = [], pictures.load_image
+    monkeypatch.setattr(
+        pictures, "load_image", lambda *given: read.append(given[0]) or real(*given)
+    )
+    assert write_report([image_run, other], out).shown == len(read) == len(set(read)) == 2
+    for card in report_data(out)["cards"]:
+        assert ["attention" in shown for shown in card["runs"]] == [True, False]
 
 
 @pytest.mark.parametrize("boxes", [None, np.array([[0, 0, 30, 20], [5, 5, 90, 60]])])

@@ -117,6 +117,13 @@ def test_a_name_that_is_not_utf_8_is_printed_escaped(request):
     assert r"caf\udce9.json" in run(f"compare {name} --captions captions.csv --samples 100").stdout
 
 
+def test_compare_takes_one_column_of_several(tmp_path):
+    rows = [f"{image},a thing,{text}" for image, text in TEST.items()]
+    (tmp_path / "both.csv").write_text("\n".join(["image_id,old,new", *rows]))
+    line = "compare both.csv --captions captions.csv --results-column new --samples 100 --json"
+    assert json.loads(run(line).stdout)["systems"][0]["scores"]["ROUGE_L"]["value"] == 1
+
+
 def test_compare_needs_references_and_the_same_images():
     write_results("fewer.json", {10: "a"})
     line = "compare results.json fewer.json"

@@ -12,7 +12,7 @@ import captioner
 from captioner import CaptionerError, FeatureStore
 from extract.store import StoreWriter, ViewInfo, ViewRecord
 from pipelines.study import tasks
-from pipelines.study.latex import latex_text
+from pipelines.study.latex import CODE_POINT, latex_text
 from tests.support.commands import error_of, run_command
 from tests.support.tiny import make_data, tiny_settings, train_tiny
 
@@ -201,9 +201,7 @@ def test_pdflatex_sets_any_text():
     every = latex_text("".join(map(chr, [*range(0x500), *range(0x2000, 0x2220), 0x1F600])))
     body = rf"\input{{out/table-val}} \input{{out/table-val}} {every}"
     start = r"\documentclass{article}\usepackage{booktabs}\begin{document}\listoftables"
-    Path("paper.tex").write_text(
-        rf"{start}\newcommand{{\codepoint}}[1]{{U+#1}}{body}\end{{document}}"
-    )
+    Path("paper.tex").write_text(rf"{start}{CODE_POINT}{body}\end{{document}}")
     for _ in range(2):  # The second reads the list of tables.
         subprocess.run(["pdflatex", "-halt-on-error", "paper"], check=True, input=b"")
     assert "Missing character" not in Path("paper.log").read_text("latin-1")
