@@ -1,6 +1,7 @@
 """Finding COCO's 80 objects in an English sentence.
 
-The table is model-written for this project. It is not that of CHAIR's authors.
+The table has the names that CHAIR's authors list (Rohrbach et al. 2018, in LisaAnne/Hallucination),
+and further ones that are model-written.
 """
 
 from collections.abc import Iterator, Sequence
@@ -8,8 +9,7 @@ from functools import cache
 
 from captioner.text.tokenizer import tokenize
 
-# Each object's other names, in the singular. A word that as often means something else, such as
-# "glass", "seat", "bag", "calf" or "screen", names nothing.
+# Each object's other names, in the singular. People's misspellings are among them.
 SYNONYMS = {
     "person": (
         "man, woman, boy, girl, child, kid, baby, toddler, infant, teen, teenager, youngster, "
@@ -20,22 +20,32 @@ SYNONYMS = {
         "swimmer, rider, jockey, cowboy, cyclist, bicyclist, biker, motorcyclist, driver, pilot, "
         "passenger, pedestrian, traveler, tourist, hiker, spectator, onlooker, shopper, customer, "
         "vendor, worker, chef, baker, waiter, farmer, student, teacher, doctor, soldier, officer, "
-        "policeman, cop, fireman, firefighter, businessman, photographer"
+        "policeman, cop, fireman, firefighter, businessman, photographer, foreigner, caller, "
+        "offender, coworker, trespasser, patient, politician, grandchild, serviceman, walker, "
+        "drinker, thief, buyer, camper, solider, hunter, villager"
     ),
-    "bicycle": "bike, mountain bike, tricycle",
-    "car": "automobile, sedan, taxi, taxicab, cab, suv, jeep, van, minivan, limousine, hatchback",
+    "bicycle": "bike, mountain bike, tricycle, unicycle, minibike, trike",
+    "car": (
+        "automobile, sedan, taxi, taxicab, cab, suv, jeep, van, minivan, limousine, hatchback, "
+        "coupe, limo"
+    ),
     "motorcycle": "motorbike, motor bike, motor cycle, dirt bike, dirtbike, moped, scooter",
-    "airplane": "plane, aeroplane, air plane, aircraft, airliner, jet, jetliner, biplane, seaplane",
-    "bus": "minibus, schoolbus, double decker",
-    "train": (
-        "locomotive, tram, streetcar, trolley, caboose, boxcar, train car, rail car, cable car"
+    "airplane": (
+        "plane, aeroplane, air plane, aircraft, airliner, jet, jetliner, biplane, seaplane, "
+        "monoplane, airbus"
     ),
-    "truck": "pickup, lorry, firetruck, fire engine, semi truck, tractor trailer",
+    "bus": "minibus, schoolbus, double decker, trolley",
+    "train": (
+        "locomotive, tram, streetcar, caboose, boxcar, train car, rail car, cable car, tramway"
+    ),
+    "truck": "pickup, lorry, firetruck, fire engine, semi truck, tractor trailer, hauler",
     "boat": (
         "ship, sailboat, motorboat, speedboat, rowboat, tugboat, houseboat, canoe, kayak, yacht, "
-        "ferry, barge, gondola, dinghy, raft"
+        "ferry, barge, gondola, dinghy, raft, liner, powerboat, skiff, catamaran, pontoon, vessel, "
+        "trawler, ferryboat, watercraft, schooner, sailboard, paddleboat, lifeboat, freighter, "
+        "steamboat, riverboat, battleship, steamship"
     ),
-    "traffic light": "traffic signal, stoplight, stop light",
+    "traffic light": "traffic signal, stoplight, stop light, street light, streetlight",
     "fire hydrant": "hydrant, firehydrant, fire plug",
     "stop sign": "",
     "parking meter": "meter",
@@ -43,26 +53,34 @@ SYNONYMS = {
     "bird": (
         "duck, duckling, goose, swan, gull, seagull, pigeon, dove, parrot, parakeet, owl, eagle, "
         "hawk, falcon, crow, raven, sparrow, finch, robin, hummingbird, woodpecker, pelican, "
-        "heron, egret, stork, flamingo, penguin, peacock, ostrich, vulture, rooster, hen"
+        "heron, egret, stork, flamingo, penguin, peacock, ostrich, vulture, rooster, hen, "
+        "waterfowl, mallard, seabird, osprey, blackbird, fowl, shorebird, chickadee, quail, "
+        "bluebird, kingfisher, buzzard, willet, bluejay, cormorant, loon, gosling, waterbird, "
+        "pheasant, sandpiper, turkey, oriole, cowbird, warbler, magpie, cockatiel, lorikeet, "
+        "puffin, condor, macaw, peafowl, cockatoo, songbird"
     ),
     "cat": "kitten, kitty, feline, tabby",
     "dog": (
         "puppy, pup, doggy, doggie, canine, hound, terrier, retriever, labrador, poodle, pug, "
         "bulldog, bull dog, pit bull, pitbull, beagle, collie, husky, spaniel, dachshund, "
-        "chihuahua, corgi, greyhound, dalmatian, rottweiler, german shepherd, sheep dog, sheepdog"
+        "chihuahua, corgi, greyhound, dalmatian, rottweiler, german shepherd, sheep dog, sheepdog, "
+        "schnauzer, doberman, mutt, weimaraner, cocker, brindle, whippet"
     ),
-    "horse": "pony, foal, colt, mare, stallion, racehorse, horseback",
-    "sheep": "lamb, ram, ewe",
-    "cow": "cattle, bull, ox, heifer, steer",
+    "horse": (
+        "pony, foal, colt, mare, stallion, racehorse, horseback, equine, palomino, mustang, "
+        "clydesdale, bronc, bronco"
+    ),
+    "sheep": "lamb, ram, ewe, goat",
+    "cow": "cattle, bull, ox, heifer, steer, calf, holstein, buffalo, zebu, bison",
     "elephant": "",
     "bear": "grizzly, panda",
     "zebra": "",
     "giraffe": "",
     "backpack": "back pack, rucksack, knapsack, book bag",
     "umbrella": "parasol",
-    "handbag": "hand bag, purse",
-    "tie": "necktie, bowtie",
-    "suitcase": "suit case, luggage, baggage, briefcase",
+    "handbag": "hand bag, purse, wallet, briefcase",
+    "tie": "necktie, bowtie, bow, bow tie",
+    "suitcase": "suit case, luggage, baggage",
     "frisbee": "frisbe, flying disc",
     "skis": "ski",
     "snowboard": "snow board",
@@ -70,8 +88,10 @@ SYNONYMS = {
     "kite": "",
     "baseball bat": "bat",
     "baseball glove": "mitt, glove",
-    "skateboard": "skate board, longboard",
-    "surfboard": "surf board, boogie board, paddle board",
+    "skateboard": "skate board",
+    "surfboard": (
+        "surf board, boogie board, paddle board, longboard, skimboard, shortboard, wakeboard"
+    ),
     "tennis racket": "racket, racquet",
     "bottle": "",
     "wine glass": "wineglass, glass of wine, glasses of wine, champagne glass, goblet",
@@ -79,7 +99,7 @@ SYNONYMS = {
     "fork": "",
     "knife": "pocketknife",
     "spoon": "teaspoon, tablespoon",
-    "bowl": "",
+    "bowl": "container",
     "banana": "",
     "apple": "",
     "sandwich": "burger, hamburger, cheeseburger, sub, panini, hoagie",
@@ -88,20 +108,22 @@ SYNONYMS = {
     "carrot": "",
     "hot dog": "hotdog, chili dog, frankfurter",
     "pizza": "",
-    "donut": "doughnut",
-    "cake": "cupcake, cup cake, cheesecake",
-    "chair": "armchair, highchair, recliner, stool",
-    "couch": "sofa, loveseat, love seat, futon",
+    "donut": "doughnut, bagel",
+    "cake": "cupcake, cup cake, cheesecake, shortcake, coffeecake, pancake",
+    "chair": "armchair, highchair, stool, seat",
+    "couch": "sofa, loveseat, love seat, futon, recliner, settee, chesterfield",
     "potted plant": "houseplant, house plant, pot plant",
     "bed": "mattress",
     "dining table": "table, desk",
-    "toilet": "urinal, commode, toilet bowl",
-    "tv": "television, monitor, computer screen",
-    "laptop": "lap top, macbook, netbook, notebook computer",
+    "toilet": "urinal, commode, toilet bowl, lavatory, potty, toilet seat",
+    "tv": "television, monitor, computer screen, televison",
+    "laptop": (
+        "lap top, macbook, netbook, notebook computer, computer, notebook, lenovo, laptop computer"
+    ),
     "mouse": "",
     "remote": "controller, wiimote",
     "keyboard": "key board",
-    "cell phone": "phone, cellphone, smartphone, iphone",
+    "cell phone": "phone, cellphone, smartphone, iphone, mobile phone, telephone, phon",
     "microwave": "microwave oven",
     "oven": "stove, stovetop, stove top oven, toaster oven",
     "toaster": "",
@@ -134,9 +156,9 @@ _IRREGULAR = {
 # Before another name these only describe it: a baby elephant, a passenger train, an apple laptop.
 _QUALIFIERS = frozenset(
     {"baby", "adult", "mother", "male", "female", "passenger", "jet", "pickup", "apple", "teddy"}
-    | {"taxi", "kitty", "tabby", "puppy", "grizzly", "panda"}
+    | {"taxi", "kitty", "tabby", "puppy", "grizzly", "panda", "computer", "brindle", "turkey"}
 )
-_QUALIFIED = frozenset({"animal", "animals", "calf", "cub", "goat", "polar", "computer"})
+_QUALIFIED = frozenset({"animal", "animals", "cub", "polar"})
 _COLOURS = frozenset(
     {"red", "yellow", "green", "blue", "purple", "pink", "brown", "black", "white", "gray", "grey"}
 )
