@@ -3,19 +3,17 @@
 import gzip
 import io
 import json
-import unicodedata
 import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
+from unicodedata import normalize
 
 import numpy as np
 
 from extract.base.errors import CaptionerError
-
-__all__ = ["read_glove"]
 
 _PAPER_SIZE = "300d"  # glove.6B.zip holds four sizes.
 
@@ -30,7 +28,7 @@ def read_glove(path: Path, words: Collection[str]) -> dict[str, np.ndarray]:
     try:
         with _open_lines(path) as lines:
             return _read_vectors(lines, frozenset(words), path)
-    except (OSError, EOFError, UnicodeError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         cause = getattr(error, "strerror", None) or f"damaged or cut short ({error})"
         raise CaptionerError(f"{path}: {cause}") from error
 
@@ -45,9 +43,7 @@ def _open_lines(path: Path) -> Iterator[IO[str]]:
             stream = stack.enter_context(archive.open(_member(archive, path, in_archive)))
         elif stream.peek(2).startswith(b"\x1f\x8b"):
             stream = stack.enter_context(gzip.open(stream))
-        encoding = json.detect_encoding(stream.peek(4)[:4])
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
-        yield io.TextIOWrapper(stream, encoding, errors)
+        yield io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), "replace")
 
 
 def _member(archive: zipfile.ZipFile, path: Path, is_named: bool) -> str:
@@ -78,7 +74,7 @@ def _read_vectors(lines: Iterable[str], words: frozenset[str], path: Path) -> di
                 continue
             width = _count_numbers(fields, place)
         # Most lines are of no interest, and their first word is enough to tell.
-        if _clean_token(head[0]).lower() not in words and head[0] not in words:
+        if normalize("NFC", head[0]).lower() not in words and head[0] not in words:
             continue
         token, vector = _parse(line, width, place)
         if token in words:
@@ -88,14 +84,6 @@ def _read_vectors(lines: Iterable[str], words: frozenset[str], path: Path) -> di
     if not width:
         raise CaptionerError(f"{path}: it holds no word vectors")
     return recased | exact
-
-
-def _clean_token(token: str) -> str:
-    if token.isascii():
-        return token
-    if any("\udc80" <= character <= "\udcff" for character in token):  # Bytes that are not UTF-8.
-        token = token.encode(errors="surrogateescape").decode("cp1252", errors="replace")
-    return unicodedata.normalize("NFC", token)
 
 
 def _is_number(field: str) -> bool:
@@ -125,4 +113,4 @@ def _parse(line: str, width: int, place: str) -> tuple[str, np.ndarray]:
         vector = np.array(values, dtype=np.float32)
     if not np.isfinite(vector).all():
         raise CaptionerError(f"{place}: the vector of {token!r} is not finite")
-    return _clean_token(token), vector
+    return normalize("NFC", token), vector

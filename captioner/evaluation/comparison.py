@@ -19,8 +19,8 @@ from captioner.metrics.significance import (
     SAMPLES,
     Difference,
     Interval,
-    seeded_intervals,
-    seeded_test,
+    bootstrap_intervals,
+    paired_test,
 )
 from captioner.runs import RunFolder
 from captioner.text.languages import ENGLISH
@@ -142,8 +142,8 @@ def side_by_side(
             Compared(
                 f"{name} and {len(more)} more" if more else name,
                 first.record | {"leakage": leakage},
-                seeded_intervals(seeds, samples=samples, seed=seed),
-                seeded_test(baseline, seeds, samples=samples, seed=seed) if compared else {},
+                bootstrap_intervals(seeds, samples=samples, seed=seed),
+                paired_test(baseline, seeds, samples=samples, seed=seed) if compared else {},
                 {metric: why for scores in seeds for metric, why in scores.failures.items()},
                 [*members],
             )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from captioner.evaluation.evaluator import Evaluation
-from captioner.metrics.results import write_per_image, write_results
+from captioner.metrics.results import write_results
 from captioner.runs import RunFolder
 from extract.base.formats import Format
 from extract.base.paths import PathLike
@@ -45,7 +45,7 @@ def claim_evaluation(
             _SCORES.write(partial, evaluation.scores.overall | evaluation.record)
         if per_image:
             with replacing(Path(per_image)) as partial:
-                write_per_image(partial, evaluation.captions, evaluation.scores)
+                write_results(partial, evaluation.captions, evaluation.scores)
         return results
 
     with claim_results(results, scores, per_image, inputs=inputs):

@@ -3,12 +3,7 @@
 from captioner.metrics.chair import Chair
 from captioner.metrics.contract import Scores
 from captioner.metrics.diversity import Diversity
-from captioner.metrics.scoring import (
-    DEFAULT_METRICS,
-    METRICS,
-    check_metrics,
-    score_captions,
-)
+from captioner.metrics.scoring import DEFAULT_METRICS, METRICS, check_metrics, score_captions
 
 __all__ = [
     "DEFAULT_METRICS",

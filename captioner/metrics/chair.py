@@ -4,20 +4,13 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from captioner.data.caption_files import CaptionedImage
 from captioner.metrics.coco_objects import object_called, objects_in
-from captioner.metrics.contract import (
-    ImageSet,
-    Metric,
-    NBest,
-    Scorer,
-    Scores,
-    require_english,
-)
+from captioner.metrics.contract import ImageSet, Metric, NBest, Scorer, Scores, require_english
 from extract.base.bulk import collector_paused
 from extract.base.errors import CaptionerError, examples
 from extract.base.paths import PathLike, as_paths
@@ -28,10 +21,7 @@ logger = logging.getLogger(__name__)
 
 KEYS = ("CHAIRs", "CHAIRi")
 
-
-class _Annotated(NamedTuple):
-    image_id: Any
-    objects: set[str]
+_Annotated = tuple[Any, set[str]]  # an image's id, and its objects
 
 
 class Chair(Metric):
@@ -68,13 +58,13 @@ class Chair(Metric):
 
         annotated = self._by_file_name
         matcher = KeyMatcher(dict.fromkeys(annotated))
-        by_id = {str(entry.image_id): [name] for name, entry in annotated.items()}
+        by_id = {str(image_id): [name] for name, (image_id, _) in annotated.items()}
         objects, lacking = {}, []
         for image in images:
             # An id alone decides only where it is the name: other data sets count from 0 too.
             names = by_id.get(image.name) or matcher.match(image.name)
             if len(names) == 1:
-                objects[image.image_id] = annotated[names[0]].objects
+                objects[image.image_id] = annotated[names[0]][1]
             else:
                 lacking.append(image.name)
         if lacking:
@@ -134,6 +124,6 @@ def _read_instances(path: Path) -> dict[str, _Annotated]:
             "%s: CHAIR lacks %d of its categories (%s)", path, len(others), examples(others)
         )
     return {
-        files[image]: _Annotated(image, {known[name] for name in found if name in known})
+        files[image]: (image, {known[name] for name in found if name in known})
         for image, found in objects.items()
     }

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import chain, repeat
 from operator import add
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -18,8 +18,6 @@ from captioner.metrics.ngram_index import NgramIndex
 from captioner.text.encoded import ORDERS
 from extract.base.bulk import changes
 from extract.base.errors import CaptionerError
-
-__all__ = ["CiderD", "Prepared", "corpus_cider"]
 
 Token = TypeVar("Token", bound=Hashable)
 
@@ -69,14 +67,6 @@ def _ngrams(sentence: str) -> Iterable[str]:
     return chain(sentence, pairs, map(add, pairs, sentence[2:]), map(add, pairs, pairs[2:]))
 
 
-class Prepared(NamedTuple):
-    """One image's references. The other two fields are unused, and kept for compatibility."""
-
-    sentences: Sequence[Sequence[Any]]
-    inverse_norms: Sequence[float] = ()
-    stutters: bool = False
-
-
 class CiderD(Generic[Token]):
     """Document frequencies, and scores against them. Build one with `from_corpus`."""
 
@@ -117,14 +107,13 @@ class CiderD(Generic[Token]):
         for gram, weight in self._weights.items():
             yield tuple(map(tokens.__getitem__, gram)), self._frequency_of_weight[weight]
 
-    def prepare(self, references: Sequence[Sequence[Token]]) -> Prepared:
-        """One image's references, as `score` takes them."""
-        _require_references([references])
-        return Prepared(tuple(map(tuple, references)))
+    def prepare(self, references: Sequence[Sequence[Token]]) -> Sequence[Sequence[Token]]:
+        """One image's references, as `score` takes them: unchanged."""
+        return references
 
-    def score(self, candidate: Sequence[Token], prepared: Prepared) -> float:
+    def score(self, candidate: Sequence[Token], references: Sequence[Sequence[Token]]) -> float:
         """Of one candidate. For several, `score_batch` is much faster."""
-        return float(self.score_batch([[candidate]], [prepared.sentences])[0])
+        return float(self.score_batch([[candidate]], [references])[0])
 
     def score_batch(
         self,
@@ -135,7 +124,8 @@ class CiderD(Generic[Token]):
 
         Tokens are plain values: pass `tensor.tolist()`, not a tensor.
         """
-        _require_references(references)
+        if not all(references):
+            raise CaptionerError("CIDEr-D needs at least one reference for each image")
         groups = [*candidates, *references]
         sizes = np.array([*map(len, groups)])
         image = np.repeat(np.arange(len(groups)) % len(references), sizes)  # [sentences]
@@ -185,8 +175,3 @@ class CiderD(Generic[Token]):
         """The squared weights of [n-grams, n] code points."""
         spelled = grams.view(f"<U{grams.shape[1]}")[:, 0].tolist()
         return [*map(self._weights.get, spelled, repeat(self._rare_weight))]
-
-
-def _require_references(images: Iterable[Sequence[object]]) -> None:
-    if not all(images):
-        raise CaptionerError("CIDEr-D needs at least one reference for each image")

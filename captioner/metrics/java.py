@@ -9,16 +9,16 @@ import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO
 
 from extract.base.errors import CaptionerError
+from extract.base.paths import stamp_of
 from extract.base.progress import activity
 
 _VERSION_TIMEOUT = 60
 _ERROR_CHARACTERS = 400
-
-_versions: dict[tuple[Path, int, int, int], int] = {}  # asking starts a virtual machine
 
 
 def official_file(relative_path: str, metric: str) -> Path:
@@ -41,15 +41,12 @@ def find_java(metric: str, variable: str = "CAPTIONER_JAVA") -> tuple[str, int]:
         cause = f"{named} is not a program" if named else "there is none on the PATH"
         raise CaptionerError(f"{metric} needs Java, and {cause}; install it or set {variable}")
     path = Path(program).absolute()
-    status = path.stat()
-    installed = path, status.st_ino, status.st_size, status.st_mtime_ns
-    if installed not in _versions:
-        _versions[installed] = _ask_version(path, metric)
-    return str(path), _versions[installed]
+    return str(path), _version(path, stamp_of(path.stat()))
 
 
-def _ask_version(program: Path, metric: str) -> int:
-    with running([str(program), "-version"], metric, _VERSION_TIMEOUT) as java:
+@cache  # Asking starts a virtual machine.
+def _version(program: Path, stamp: int) -> int:
+    with running([str(program), "-version"], str(program), _VERSION_TIMEOUT) as java:
         java.wait()
         version = re.search(r'version "(?:1\.)?(\d+)', java.messages())
         if not version:

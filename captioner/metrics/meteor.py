@@ -23,13 +23,13 @@ def meteor_command() -> list[str]:
 
 
 def meteor(
-    candidates: Sequence[str], references: Sequence[Sequence[str]], timeout: float
+    images: Sequence[Sequence[str]], timeout: float
 ) -> tuple[float, list[float], np.ndarray]:
-    """The corpus score, each image's, and [images, 23] statistics. Captions come tokenized."""
+    """The corpus score, each image's, and [images, 23] statistics. An image is as for `spice`."""
     with running(meteor_command(), "METEOR", timeout) as java:
         lines = []
-        for candidate, sentences in zip(candidates, references, strict=True):
-            lines += java.ask(_request("SCORE", *sentences, candidate))
+        for candidate, *references in images:
+            lines += java.ask(_request("SCORE", *references, candidate))
         replies = java.ask(_request("EVAL", *lines), answers=len(lines) + 1)
         try:
             *per_image, overall = map(float, replies)

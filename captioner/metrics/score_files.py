@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from captioner.data.caption_files import CaptionedImage, CaptionFile, ImageId, read_captions
-from captioner.metrics.contract import ImageSet, NBest, Scores
+from captioner.metrics.contract import ImageSet, Scores
 from captioner.metrics.diversity import Diversity
 from captioner.metrics.results import match_results, read_results
 from captioner.metrics.scoring import (
@@ -68,15 +68,21 @@ def score_results(
         source = captions
     else:
         source = read_captions(captions, image_column=image_column, caption_column=caption_column)
-    lists = _match({image.image_id: image.captions for image in listed}, source, results)
+    lists = match_results({image.image_id: image.captions for image in listed}, source, results)
     if split is None:
         splits = {image.split for image in source.images if image.image_id in lists}
         split = splits.pop() if len(splits) == 1 else None
     expected = source.in_split(split)
-    lists = _only_of(expected, lists, results, split)
-    images = [image for image in expected if image.image_id in lists]
-    if need_references:
-        _check_references(images, source.path)
+    if not (images := [image for image in expected if image.image_id in lists]):
+        raise CaptionerError(f"{results}: none of its images is in the {split} split")
+    if others := len(lists) - len(images):
+        logger.warning("%s: left out %d result(s) outside the %s split", results, others, split)
+        lists = {image.image_id: lists[image.image_id] for image in images}
+    if need_references and (bare := [image.image_id for image in images if not image.captions]):
+        raise CaptionerError(
+            f"{source.path}: {len(bare):,} of the images to score have no reference captions "
+            f"({examples(bare)}); only COCO's server can score its test sets"
+        )
     if missing := [image.image_id for image in expected if image.image_id not in lists]:
         logger.warning(
             "%s is missing %s of the %s images %s (%s); the scores are of the other %s",
@@ -114,34 +120,3 @@ def read_for(metrics: Metrics, results: Path, column: str | None = None) -> list
     """Several captions for an image are a fault, unless a metric reads n-best lists."""
     n_best = any(isinstance(metric, Diversity) for metric in further_metrics(metrics))
     return read_results(results, column, n_best)
-
-
-def _match(given: NBest, source: CaptionFile, path: Path) -> NBest:
-    candidates, extra = match_results(given, source.images, path)
-    if extra:
-        known = examples([image.image_id for image in source.images])
-        raise CaptionerError(
-            f"{path}: {len(extra):,} extra image id(s) of {len(given):,} ({examples(extra)}) are "
-            f"not in {source.path}, which has {known}"
-        )
-    return candidates
-
-
-def _only_of(
-    images: list[CaptionedImage], candidates: NBest, path: Path, split: str | None
-) -> NBest:
-    ids = {image.image_id for image in images}
-    kept = {key: caption for key, caption in candidates.items() if key in ids}
-    if not kept:
-        raise CaptionerError(f"{path}: none of its images is in the {split} split")
-    if others := len(candidates) - len(kept):
-        logger.warning("%s: left out %d result(s) outside the %s split", path, others, split)
-    return kept
-
-
-def _check_references(images: list[CaptionedImage], path: Path) -> None:
-    if bare := [image.image_id for image in images if not image.captions]:
-        raise CaptionerError(
-            f"{path}: {len(bare):,} of the images to score have no reference captions "
-            f"({examples(bare)}); only COCO's server can score its test sets"
-        )

@@ -2,10 +2,9 @@
 
 import difflib
 import logging
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +28,7 @@ from extract.base.progress import activity
 
 logger = logging.getLogger(__name__)
 
-Id = TypeVar("Id", bound=Hashable)
+Image = list[list[str]]  # the tokens of its candidate, and then of each reference
 Metrics = Sequence[str | Metric]
 
 METRICS = ("bleu", "rouge", "cider", "meteor", "spice")  # coco-caption's
@@ -72,14 +71,14 @@ def needs_references(metric: str | Metric) -> bool:
 
 
 def score_captions(
-    candidates: Mapping[Id, str],
-    references: Mapping[Id, Sequence[str]],
+    candidates: Mapping[Any, str],
+    references: NBest,
     metrics: Metrics = DEFAULT_METRICS,
     *,
     frequencies: CiderD[str] | PathLike | None = None,
     timeout: float | None = None,
     language: str = ENGLISH,
-    runners_up: Mapping[Id, Sequence[str]] | None = None,
+    runners_up: NBest | None = None,
 ) -> Scores:
     """Score each candidate against its image's references. All text is raw.
 
@@ -90,11 +89,23 @@ def score_captions(
     image's n-best list, for "diversity".
     """
     check_metrics(metrics, language)
-    runners_up = runners_up or {}
-    _check_input(candidates, references, runners_up, any(map(needs_references, metrics)))
-    ids: list[Any] = [*candidates]
-    images = [CaptionedImage(str(i), i, None, tuple(references.get(i, ()))) for i in ids]
-    lists = {image: [best, *runners_up.get(image, ())] for image, best in candidates.items()}
+    if not candidates:
+        raise CaptionerError("there are no captions to score")
+    lacking = [image for image in candidates if not references.get(image)]
+    if lacking and any(map(needs_references, metrics)):
+        raise CaptionerError(
+            f"{len(lacking):,} of {len(candidates):,} images have no reference captions, "
+            f"such as {lacking[0]!r}"
+        )
+    images, lists = [], {}
+    for image, best in candidates.items():
+        given, others = references.get(image, ()), (runners_up or {}).get(image, ())
+        if not isinstance(best, str) or isinstance(given, str) or isinstance(others, str):
+            raise CaptionerError(
+                f"image {image!r} needs one caption, a list of references and a list of runners-up"
+            )
+        images.append(CaptionedImage(str(image), image, None, tuple(given)))
+        lists[image] = [best, *others]
     return score_lists(lists, ImageSet(images, language), metrics, frequencies, timeout)
 
 
@@ -126,16 +137,19 @@ def prepare_scorer(
 ) -> Scorer:
     """Read what the metrics need besides the captions, and give what scores those."""
     further = [metric.prepare(scored) for metric in further_metrics(metrics)]
-    official = [name for name in METRICS if name in metrics]
     references = {image.image_id: image.captions for image in scored.images}
+    tokenize = tokenizer_for(scored.language).split
 
     def score(captions: NBest) -> Scores:
+        def tokens() -> Iterator[Image]:
+            """Keeping them all is slower."""
+            for image, texts in captions.items():
+                yield [*map(tokenize, (texts[0], *references[image]))]
+
         scores = Scores({}, {image: {} for image in captions})
         with activity("Scoring"):
-            if official:
-                best = {image: texts[0] for image, texts in captions.items()}
-                options = frequencies, timeout, scored.language
-                scores = compute_scores(best, references, official, *options)
+            if any(name in metrics for name in METRICS):
+                scores = _official_scores([*captions], tokens, metrics, frequencies, timeout)
             for scorer in further:
                 scores |= scorer(captions)
         return scores
@@ -153,22 +167,13 @@ def warn_of_few_images(images: int) -> None:
         )
 
 
-def compute_scores(
-    candidates: Mapping[Id, str],
-    references: Mapping[Id, Sequence[str]],
-    metrics: Sequence[str] = DEFAULT_METRICS,
-    frequencies: CiderD[str] | None = None,
-    timeout: float | None = None,
-    language: str = ENGLISH,
+def _official_scores(
+    images: list[Any],
+    tokens: Callable[[], Iterator[Image]],
+    metrics: Metrics,
+    frequencies: CiderD[str] | None,
+    timeout: float | None,
 ) -> Scores:
-    """coco-caption's scores, of input that is known to be sound: no checks and no warnings."""
-    tokenize = tokenizer_for(language).split
-
-    def tokens() -> Iterator[list[list[str]]]:
-        """For each image, the candidate and then its references. Keeping them all is slower."""
-        for image, caption in candidates.items():
-            yield [*map(tokenize, (caption, *references[image]))]
-
     encoded, words = EncodedCaptions.of(tokens())
     whole = NgramIndex(encoded)
     corpus = whole if split_joined(words) == words else NgramIndex(encoded.split(words))
@@ -190,56 +195,24 @@ def compute_scores(
         overall["CIDEr"] = float(np.mean(columns["CIDEr"]))
 
     failures: dict[str, str] = {}
-    timeout = timeout or 600 + len(candidates)
-    if "meteor" in metrics:
-        with _recording_failure("meteor", failures):
-            overall["METEOR"], columns["METEOR"], statistics["meteor"] = meteor(
-                *_as_text(tokens()), timeout
-            )
-    if "spice" in metrics:
-        with _recording_failure("spice", failures):
-            overall["SPICE"], columns["SPICE"] = spice(*_as_text(tokens()), timeout)
+    for name in (name for name in ("meteor", "spice") if name in metrics):
+        texts = [[*map(" ".join, sentences)] for sentences in tokens()]
+        seconds = timeout or 600 + len(images)
+        try:
+            if name == "meteor":
+                overall["METEOR"], columns["METEOR"], statistics[name] = meteor(texts, seconds)
+            else:
+                overall["SPICE"], columns["SPICE"] = spice(texts, seconds)
+        except (CaptionerError, OSError) as error:
+            failures[name] = str(error)
 
     per_image = {
         image: {key: column[row] for key, column in columns.items()}
-        for row, image in enumerate(candidates)
+        for row, image in enumerate(images)
     }
     return Scores(overall, per_image, failures, statistics)
 
 
-def _check_input(
-    candidates: Mapping[Id, str],
-    references: Mapping[Id, Sequence[str]],
-    runners_up: Mapping[Id, Sequence[str]],
-    need_references: bool,
-) -> None:
-    if not candidates:
-        raise CaptionerError("there are no captions to score")
-    if need_references and (lacking := [i for i in candidates if not references.get(i)]):
-        raise CaptionerError(
-            f"{len(lacking):,} of {len(candidates):,} images have no reference captions, "
-            f"such as {lacking[0]!r}"
-        )
-    for image, caption in candidates.items():
-        if not isinstance(caption, str) or isinstance(references.get(image), str):
-            raise CaptionerError(f"image {image!r} needs one caption and a list of references")
-        if isinstance(runners_up.get(image), str):
-            raise CaptionerError(f"image {image!r} needs a list of runners-up")
-
-
-@contextmanager
-def _recording_failure(metric: str, failures: dict[str, str]) -> Iterator[None]:
-    try:
-        yield
-    except (CaptionerError, OSError) as error:
-        failures[metric] = str(error)
-
-
-def _as_text(tokens: Iterable[list[list[str]]]) -> tuple[list[str], list[list[str]]]:
-    texts = [list(map(" ".join, sentences)) for sentences in tokens]
-    return [sentences[0] for sentences in texts], [sentences[1:] for sentences in texts]
-
-
-def _stored_cider(tokens: Iterable[list[list[str]]], stored: CiderD[str]) -> np.ndarray:
+def _stored_cider(tokens: Iterable[Image], stored: CiderD[str]) -> np.ndarray:
     images = [[*map(split_joined, sentences)] for sentences in tokens]
     return stored.score_batch([image[:1] for image in images], [image[1:] for image in images])

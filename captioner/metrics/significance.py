@@ -1,8 +1,7 @@
 """Confidence intervals and a paired test, by resampling the images.
 
 That measures the luck of the test set. The luck of training, which can be greater, is counted only
-by the functions that take several seeds. CIDEr-D's document frequencies stay those of the whole
-set.
+where several seeds are given. CIDEr-D's document frequencies stay those of the whole set.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,19 +16,11 @@ from captioner.metrics.contract import Scores
 from captioner.metrics.meteor import meteor_from_statistics
 from extract.base.errors import CaptionerError, SettingsError
 
-__all__ = [
-    "Difference",
-    "Interval",
-    "bootstrap_intervals",
-    "paired_test",
-    "seeded_intervals",
-    "seeded_test",
-]
-
 SAMPLES = 2000
-FEWEST_SAMPLES = 100
-CONFIDENCE = 0.95
+Seeds = Scores | Sequence[Scores]  # one run's, or those of several seeds of one model
 
+_CONFIDENCE = 0.95
+_FEWEST_SAMPLES = 100
 _SAMPLES_AT_ONCE = 100
 _ROUNDING = 1e-12
 
@@ -57,113 +48,64 @@ class _Pooled(NamedTuple):
 
 
 def bootstrap_intervals(
-    scores: Scores, *, samples: int = SAMPLES, confidence: float = CONFIDENCE, seed: int = 0
+    scores: Seeds, *, samples: int = SAMPLES, seed: int = 0
 ) -> dict[str, Interval]:
-    """A percentile interval for each score."""
-    _check(samples, confidence)
-    pooled = _pooled(scores)
-    sums = _weighted_sums([rows for rows, _ in pooled.values()], _with_replacement, samples, seed)
+    """A 95% percentile interval for each score, or for its mean over a list of seeds."""
     return {
-        key: Interval(scores.overall[key], *_bounds(metric.score(total), confidence))
-        for (key, metric), total in zip(pooled.items(), sums, strict=True)
+        key: Interval(float(values.mean()), *_bounds(draws + _seed_noise([values], samples, seed)))
+        for key, (values, draws) in _resampled(_listed(scores), samples, seed).items()
     }
 
 
 def paired_test(
-    baseline: Scores,
-    system: Scores,
-    *,
-    samples: int = SAMPLES,
-    confidence: float = CONFIDENCE,
-    seed: int = 0,
+    baseline: Seeds, system: Seeds, *, paired: bool = False, samples: int = SAMPLES, seed: int = 0
 ) -> dict[str, Difference]:
     """`system` minus `baseline` for each score that both have, on the same images.
 
     The interval is the paired bootstrap's. The p-value is from a two-sided randomization test,
     which swaps the two systems' captions image by image and, unlike the bootstrap, stays valid
     on a handful of images.
+
+    Of lists of seeds, which may be `paired` by position, it tests the means. To each resampling of
+    the images it adds a draw from Student's t for the seeds' mean, and the p-value is from those.
+    How the seeds differ on single images is in both, so it errs towards "within noise".
     """
-    _check(samples, confidence)
-    _check_same_images([baseline, system])
-    first, second = _pooled(baseline), _pooled(system)
-    keys = [key for key in first if key in second]
-    changes = [second[key].rows - first[key].rows for key in keys]
-    resampled = _weighted_sums([first[key].rows for key in keys], _with_replacement, samples, seed)
-    resampled_changes = _weighted_sums(changes, _with_replacement, samples, seed)
-    swapped = _weighted_sums(changes, _coin_tosses, samples, seed)
-    differences = {}
-    for i, key in enumerate(keys):
-        score = first[key].score
-        before, after = first[key].rows.sum(axis=0), second[key].rows.sum(axis=0)
-        by_chance = abs(score(after - swapped[i]) - score(before + swapped[i]))  # [samples]
-        as_large = int(np.sum(by_chance >= abs(score(after) - score(before)) - _ROUNDING))
-        p_value = (as_large + 1) / (samples + 1)
-        differences[key] = Difference(
-            system.overall[key] - baseline.overall[key],
-            *_bounds(score(resampled[i] + resampled_changes[i]) - score(resampled[i]), confidence),
-            p_value=p_value,
-            within_noise=p_value > 1 - confidence,
-        )
-    return differences
-
-
-def seeded_intervals(
-    seeds: Sequence[Scores],
-    *,
-    samples: int = SAMPLES,
-    confidence: float = CONFIDENCE,
-    seed: int = 0,
-) -> dict[str, Interval]:
-    """For each score's mean over the seeds of one model. See `seeded_test`."""
-    if len(seeds) == 1:
-        return bootstrap_intervals(seeds[0], samples=samples, confidence=confidence, seed=seed)
-    _check(samples, confidence)
-    intervals = {}
-    for key, (values, resampled) in _by_seed(seeds, samples, seed).items():
-        draws = resampled + _seed_noise([values], samples, seed)
-        intervals[key] = Interval(float(values.mean()), *_bounds(draws, confidence))
-    return intervals
-
-
-def seeded_test(
-    baseline: Sequence[Scores],
-    system: Sequence[Scores],
-    *,
-    paired: bool = False,
-    samples: int = SAMPLES,
-    confidence: float = CONFIDENCE,
-    seed: int = 0,
-) -> dict[str, Difference]:
-    """`paired_test` of the means over each side's seeds, which may be `paired` by position.
-
-    To each resampling of the images it adds a draw from Student's t for the seeds' mean. How the
-    seeds differ on single images is in both, so it errs towards "within noise".
-    """
-    if len(baseline) == len(system) == 1:
-        return paired_test(*baseline, *system, samples=samples, confidence=confidence, seed=seed)
-    _check(samples, confidence)
-    _check_same_images([*baseline, *system])
-    first, second = (_by_seed(side, samples, seed) for side in (baseline, system))
+    sides = _listed(baseline), _listed(system)
+    _check_same_images(runs := [*sides[0], *sides[1]])
+    first, second = (_resampled(side, samples, seed) for side in sides)
+    swapped = _by_swapping(runs[0], runs[1], samples, seed) if len(runs) == 2 else {}
     differences = {}
     for key in (key for key in first if key in second):
         (theirs, before), (ours, after) = first[key], second[key]
         noise = _seed_noise([ours - theirs] if paired else [ours, theirs], samples, seed)
         draws = after - before + noise
         across = min(np.sum(draws <= _ROUNDING), np.sum(draws >= -_ROUNDING))
-        p_value = min(1.0, 2 * (int(across) + 1) / (samples + 1))
-        differences[key] = Difference(
-            float(ours.mean() - theirs.mean()),
-            *_bounds(draws, confidence),
-            p_value=p_value,
-            within_noise=p_value > 1 - confidence,
-        )
+        p_value = swapped.get(key, min(1.0, 2 * (int(across) + 1) / (samples + 1)))
+        value = float(ours.mean() - theirs.mean())
+        differences[key] = Difference(value, *_bounds(draws), p_value, p_value > 1 - _CONFIDENCE)
     return differences
 
 
-def _by_seed(
+def _by_swapping(baseline: Scores, system: Scores, samples: int, seed: int) -> dict[str, float]:
+    """The randomization test's p-values."""
+    first, second, p_values = _pooled(baseline), _pooled(system), {}
+    changes = {key: second[key].rows - first[key].rows for key in first if key in second}
+    sums = _weighted_sums([*changes.values()], _coin_tosses, samples, seed)
+    for key, swapped in zip(changes, sums, strict=True):
+        score = first[key].score
+        before, after = first[key].rows.sum(axis=0), second[key].rows.sum(axis=0)
+        by_chance = abs(score(after - swapped) - score(before + swapped))  # [samples]
+        as_large = int(np.sum(by_chance >= abs(score(after) - score(before)) - _ROUNDING))
+        p_values[key] = (as_large + 1) / (samples + 1)
+    return p_values
+
+
+def _resampled(
     seeds: Sequence[Scores], samples: int, seed: int
 ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """For each score: its values [seeds], and their mean in each resampling [samples]."""
+    if samples < _FEWEST_SAMPLES:
+        raise SettingsError(f"use at least {_FEWEST_SAMPLES} samples")
     _check_same_images(seeds)
     pooled, found = [*map(_pooled, seeds)], {}
     keys = [key for key in pooled[0] if all(key in other for other in pooled)]
@@ -177,23 +119,21 @@ def _by_seed(
 
 def _seed_noise(groups: Sequence[np.ndarray], samples: int, seed: int) -> np.ndarray:
     """[samples]: the error of a group's mean, or of the difference of two with one spread."""
-    freedom = sum(len(values) - 1 for values in groups)
+    if not (freedom := sum(len(values) - 1 for values in groups)):
+        return np.zeros(samples)
     variance = sum(len(values) * values.var() for values in groups) / freedom
     error = np.sqrt(variance * sum(1 / len(values) for values in groups))
     return error * np.random.default_rng([seed, 1]).standard_t(freedom, samples)
 
 
+def _listed(seeds: Seeds) -> Sequence[Scores]:
+    return [seeds] if isinstance(seeds, Scores) else seeds
+
+
 def _check_same_images(systems: Sequence[Scores]) -> None:
     for system in systems[1:]:
-        if unshared := systems[0].per_image.keys() ^ system.per_image.keys():
-            raise CaptionerError(
-                f"a paired test needs the same images, and {len(unshared):,} differ"
-            )
-
-
-def _check(samples: int, confidence: float) -> None:
-    if samples < FEWEST_SAMPLES or not 0 < confidence < 1:
-        raise SettingsError(f"use at least {FEWEST_SAMPLES} samples, and a confidence below 1")
+        if unshared := len(systems[0].per_image.keys() ^ system.per_image.keys()):
+            raise CaptionerError(f"a paired test needs the same images, and {unshared:,} differ")
 
 
 def _pooled(scores: Scores) -> dict[str, _Pooled]:
@@ -249,6 +189,6 @@ def _weighted_sums(
     return np.split(np.vstack(blocks), ends[:-1], axis=1)
 
 
-def _bounds(values: np.ndarray, confidence: float) -> tuple[float, float]:
-    low, high = np.quantile(values, [(1 - confidence) / 2, (1 + confidence) / 2])
+def _bounds(values: np.ndarray) -> tuple[float, float]:
+    low, high = np.quantile(values, [(1 - _CONFIDENCE) / 2, (1 + _CONFIDENCE) / 2])
     return float(low), float(high)

@@ -93,17 +93,12 @@ def spice_command() -> list[str]:
     return [java, "-Xmx8G", "-cp", os.pathsep.join(map(str, jars)), "edu.anu.spice.SpiceScorer"]
 
 
-def spice(
-    candidates: Sequence[str], references: Sequence[Sequence[str]], timeout: float
-) -> tuple[float, list[float]]:
-    """The mean F-score, and each image's. Captions come tokenized."""
-    images = [
-        {"image_id": number, "test": candidate, "refs": list(sentences)}
-        for number, (candidate, sentences) in enumerate(zip(candidates, references, strict=True))
-    ]
+def spice(images: Sequence[Sequence[str]], timeout: float) -> tuple[float, list[float]]:
+    """The mean F-score, and each image's, of its tokenized candidate and then its references."""
+    items = [{"image_id": n, "test": texts[0], "refs": texts[1:]} for n, texts in enumerate(images)]
     with tempfile.TemporaryDirectory() as folder:
         request, reply = Path(folder, "captions.json"), Path(folder, "scores.json")
-        request.write_text(json.dumps(images), encoding="ascii")
+        request.write_text(json.dumps(items), encoding="ascii")
         # Without -cache, SPICE does not load its native LMDB library, which often fails.
         command = [*spice_command(), str(request), "-out", str(reply), "-subset", "-silent"]
         with running(command, "SPICE", timeout) as java:

@@ -3,7 +3,7 @@
 An archive counts as a folder: the image `a.jpg` of `0.tar` has the path `0.tar/a.jpg`.
 """
 
-from extract.archives.members import ArchiveError, Member, is_archive, shards_among, split_path
+from extract.archives.members import ArchiveError, Member, is_archive, split_path
 from extract.archives.reading import MemberReader, find_member, list_images, on_disk
 
 __all__ = [
@@ -14,6 +14,5 @@ __all__ = [
     "is_archive",
     "list_images",
     "on_disk",
-    "shards_among",
     "split_path",
 ]

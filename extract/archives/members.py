@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,12 +49,6 @@ def is_archive(name: str) -> bool:
 
 def is_parquet(name: str) -> bool:
     return name.lower().endswith(".parquet")
-
-
-def shards_among(names: Sequence[str]) -> list[str]:
-    """The tars, or else the Parquet files: img2dataset puts a Parquet index beside each tar."""
-    archives = list(filter(is_archive, names))
-    return [name for name in archives if not is_parquet(name)] or archives
 
 
 def split_path(path: str) -> tuple[str, str] | None:

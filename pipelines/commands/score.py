@@ -40,15 +40,15 @@ def command(
     RESULTS is any file with one caption an image: COCO results, or the output of `caption`.
     Scores are printed times 100; in JSON they are not.
     """
-    from captioner.metrics.results import write_per_image
+    from captioner.metrics.results import write_results
     from captioner.metrics.score_files import score_results
-    from extract.base.outputs import claim_output
+    from extract.base.results import claim_results, replacing
 
     del options["device"]  # which the metric that needs it has taken
     metrics = options["metrics"]
     if options["features"] and "siglip" not in [getattr(m, "name", m) for m in metrics]:
         raise click.UsageError("--features is for siglip; add that to --metrics")
-    with claim_output(per_image, inputs=[results, captions, frequencies, *inputs_of(metrics)]):
+    with claim_results(per_image, inputs=[results, captions, frequencies, *inputs_of(metrics)]):
         scored = score_results(results, captions, frequencies=frequencies, **options)
         scores, record = scored.scores, scored.record
         if as_json:
@@ -57,5 +57,6 @@ def command(
             click.echo(images_of(record))
             echo_scores(scores.overall, record)
         if per_image:
-            write_per_image(per_image, scored.captions, scores)
+            with replacing(per_image) as partial:
+                write_results(partial, scored.captions, scores)
     fail_for(scores.failures.values())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from captioner.evaluation.leakage import joined_leakage
 from captioner.metrics import Scores
-from captioner.metrics.significance import Difference, seeded_test
+from captioner.metrics.significance import Difference, paired_test
 from extract.base.formats import Json
 from pipelines.study.folder import RowResult, StudyFolder
 from pipelines.study.plan import Row
@@ -51,7 +51,7 @@ def summarise(folder: StudyFolder, split: str) -> Summary:
         pairs = zip(ours, theirs, strict=True) if paired else ()
         return Gain(
             (name, other),
-            seeded_test(theirs, ours, paired=paired, samples=_SAMPLES)["CIDEr"],
+            paired_test(theirs, ours, paired=paired, samples=_SAMPLES)["CIDEr"],
             [first.overall["CIDEr"] - second.overall["CIDEr"] for first, second in pairs],
             len(ours) + len(theirs) > 2,
         )

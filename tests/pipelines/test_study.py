@@ -11,7 +11,7 @@ import pytest
 
 import captioner
 from captioner.metrics import Scores
-from captioner.metrics.significance import Difference, paired_test, seeded_intervals, seeded_test
+from captioner.metrics.significance import Difference, bootstrap_intervals, paired_test
 from captioner.runs import Run
 from extract.base.errors import CaptionerError, SettingsError
 from pipelines.study import job, tasks
@@ -197,7 +197,7 @@ def test_seeds_of_one_model_are_seldom_told_apart_and_a_real_gain_is(paired):
         return not test(*sides)["CIDEr"].within_noise
 
     def with_seeds(first, second):
-        return seeded_test(first, second, paired=paired, samples=200)
+        return paired_test(first, second, paired=paired, samples=200)
 
     def by_images_alone(first, second):
         return paired_test(first[0], second[0], samples=200)
@@ -210,7 +210,7 @@ def test_seeds_of_one_model_are_seldom_told_apart_and_a_real_gain_is(paired):
 
 def test_where_all_images_agree_the_interval_is_student_s():
     seeds = [Scores({"CIDEr": v}, {n: {"CIDEr": v} for n in range(5)}) for v in (1.0, 2.0, 3.0)]
-    found = seeded_intervals(seeds, samples=20_000)["CIDEr"]
+    found = bootstrap_intervals(seeds, samples=20_000)["CIDEr"]
     assert (found.value, found.high - found.low) == pytest.approx((2, 2 * 4.303 / 3**0.5), rel=0.04)
 
 

@@ -1,26 +1,25 @@
 """Folders: of images with metadata files or sidecar files, or of shards."""
 
-import os
 import re
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from captioner.data.caption_files.collector import Collector
-from captioner.data.caption_files.shapes import parquet, read_file, sidecars
+from captioner.data.caption_files.shapes import read_file, sidecars
 from captioner.data.caption_files.splits import WORD_BREAK, by_folders
-from extract.archives import shards_among
-from extract.archives.members import is_parquet
+from extract.archives import parquet
+from extract.archives.members import is_archive, is_parquet
 from extract.base.errors import CaptionerError, examples
 from extract.base.progress import counted
 from extract.base.text_files import read_text
+from extract.base.walking import walk
 
 _METADATA = re.compile(r"(.*/)?metadata\.(jsonl|csv|parquet)")
 _CAPTION_FILE = re.compile(r".*\.(txt|csv|tsv|jsonl?|xlsx)")
 
 
 def read_folder(root: Path, into: Collector) -> str:
-    names = sorted(_walk(root))
+    names = sorted(walk(root))
     layout, files = _layout(root, names)
     if layout == "sidecars":
         with into.images_in(root):
@@ -41,7 +40,7 @@ def read_folder(root: Path, into: Collector) -> str:
 
 
 def caption_files_in(root: Path) -> list[str]:
-    return _layout(root, sorted(_walk(root)))[1]
+    return _layout(root, sorted(walk(root)))[1]
 
 
 def _layout(root: Path, names: list[str]) -> tuple[str, list[str]]:
@@ -53,8 +52,9 @@ def _layout(root: Path, names: list[str]) -> tuple[str, list[str]]:
         return "metadata", files
     if files := list(sidecars.pair(names) or sidecars.pair_apart(names)):
         return "sidecars", files
-    if files := shards_among(names):
-        return "shards", files
+    if files := list(filter(is_archive, names)):
+        has_tars = not all(map(is_parquet, files))
+        return "shards", [name for name in files if not has_tars or _holds_images(root / name)]
     others = list(filter(_CAPTION_FILE.fullmatch, names))
     raise CaptionerError(
         f"{root}: found no metadata.jsonl or metadata.csv, no image with a .txt beside it, and no "
@@ -68,23 +68,14 @@ def _read_part(name: str, layout: str, into: Collector) -> str:
         with into.images_in(into.path.parent):
             return read_file(into.path, into)
     # Shards that hold images often number them afresh.
-    holds_images = not is_parquet(name) or parquet.holds_images(into.path)
-    into.folder = f"{name}/" if holds_images else ""
+    into.folder = f"{name}/" if _holds_images(into.path) else ""
     return read_file(into.path, into)
 
 
-def _walk(root: Path) -> Iterator[str]:
-    """Follows links, but into no folder twice and none above the root. Hidden names are left."""
-
-    def refuse(error: OSError) -> None:
-        raise CaptionerError(f"{error.filename}: {error.strerror}") from error
-
-    visited = set(root.resolve().parents)
-    for folder, subfolders, files in os.walk(root, onerror=refuse, followlinks=True):
-        if (real := Path(folder).resolve()) in visited:
-            subfolders.clear()
-            continue
-        visited.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
-        yield from (prefix + name for name in files if not name.startswith("."))
+def _holds_images(shard: Path) -> bool:
+    if not is_parquet(shard.name):
+        return True
+    if shard.with_suffix(".tar").exists():  # img2dataset's index of that tar
+        return False
+    with parquet.opened(shard) as file:
+        return bool(parquet.picture_columns(file))

@@ -97,7 +97,10 @@ def test_webdataset(tmp_path, mode):
 def test_shards_that_number_their_images_afresh(tmp_path):
     write_tar(tmp_path / "pets-test-0.tar", SAMPLES)
     write_tar(tmp_path / "train/0.tar", {"0.jpg": "", "0.json": json.dumps({"caption": CAT})})
+    write_parquet(tmp_path / "train/0.parquet", [{"key": "0", "caption": CAT}])  # its index
+    write_parquet(tmp_path / "more.parquet", [{"image": picture(b"1", "0.jpg"), "text": DOG}])
     assert contents(tmp_path) == [
+        ("more.parquet/0.jpg", None, DOG),
         ("pets-test-0.tar/0.jpg", "test", DOG),
         ("train/0.tar/0.jpg", "train", CAT),
     ]

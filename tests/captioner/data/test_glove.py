@@ -23,7 +23,7 @@ def read(path, words=(*EXPECTED, "absent", ".")):
         TEXT.encode(),
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
-        TEXT.encode("cp1252"),
+        b"\xff\xe9 1 1\n".join([b"a 1 1\n", TEXT.encode()]),
         TEXT.replace("\n", " \r\n\r\n").encode(),
         TEXT.replace("\n", "\r").encode(),
         TEXT.replace("é", "e\u0301").encode(),
@@ -31,7 +31,7 @@ def read(path, words=(*EXPECTED, "absent", ".")):
         f"new york 9 9\n{TEXT}".encode(),
         gzip.compress(TEXT.encode(), mtime=0),
     ],
-    ids="plain bom utf16 cp1252 padded cr nfd word2vec spaces-first gzip".split(),  # noqa: SIM905
+    ids="plain bom utf16 stray-bytes padded cr nfd word2vec spaces-first gzip".split(),  # noqa: SIM905
 )
 def test_files_as_people_have_them(tmp_path, content):
     (tmp_path / "vectors").write_bytes(content)

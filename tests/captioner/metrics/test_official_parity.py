@@ -72,7 +72,7 @@ def test_the_reward_scorer_on_token_ids(seed):
     official = pytest.approx(list(Cider().compute_score(truth, guesses)[1]), abs=1e-12)
     assert scorer.score_batch(candidates, references).tolist() == official
     pairs = zip(candidates, references, strict=True)
-    assert [scorer.score(words, scorer.prepare(image)) for [words], image in pairs] == official
+    assert [scorer.score(words, image) for [words], image in pairs] == official
 
 
 def real_scores(shared_data, metrics):

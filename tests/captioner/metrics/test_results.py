@@ -1,9 +1,10 @@
 import json
+from pathlib import Path
 
 import pytest
 from pycocotools.coco import COCO
 
-from captioner.data.caption_files import CaptionedImage
+from captioner.data.caption_files import CaptionedImage, CaptionFile
 from captioner.metrics.results import match_results, write_results
 from captioner.metrics.score_files import read_for
 from extract.base.errors import CaptionerError
@@ -69,11 +70,13 @@ IMAGES = [
     CaptionedImage(name, image_id, None, ())
     for name, image_id in [("val/5.jpg", 1), ("a/x.jpg", "a/x.jpg"), ("b/x.jpg", "b/x.jpg")]
 ] + [CaptionedImage("77.jpg", "77.jpg", None, ())]
+SOURCE = CaptionFile(Path("references.csv"), "csv", IMAGES)
 
 
 def test_results_may_name_their_images_but_an_id_is_never_taken_for_a_name(tmp_path):
-    matched, extra = match_results({"5.jpg": "p", 77: "q", 5: "r"}, IMAGES, tmp_path)
-    assert (matched, extra) == ({1: "p", "77.jpg": "q"}, [5])
+    assert match_results({"5.jpg": "p", 77: "q"}, SOURCE, tmp_path) == {1: "p", "77.jpg": "q"}
+    with pytest.raises(CaptionerError, match="1 extra image id"):
+        match_results({5: "r"}, SOURCE, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -81,4 +84,4 @@ def test_results_may_name_their_images_but_an_id_is_never_taken_for_a_name(tmp_p
 )
 def test_unclear_matches(tmp_path, results, message):
     with pytest.raises(CaptionerError, match=message):
-        match_results(results, IMAGES, tmp_path)
+        match_results(results, SOURCE, tmp_path)

@@ -5,7 +5,7 @@ import pytest
 
 from captioner.metrics import check_metrics, score_captions
 from captioner.metrics.cider import CiderD
-from captioner.metrics.frequencies import count_frequencies, load_frequencies, save_frequencies
+from captioner.metrics.frequencies import load_frequencies, write_frequencies
 from extract.base.errors import CaptionerError, SettingsError
 
 REFERENCES = {
@@ -58,9 +58,14 @@ def test_a_small_corpus_is_warned_of_and_a_large_one_is_not(caplog):
     assert "only 1 image" in caplog.text
 
 
-def test_stored_frequencies_give_one_image_its_score_in_the_corpus(tmp_path):
-    path = tmp_path / "frequencies.json"
-    save_frequencies(path, count_frequencies(REFERENCES.values()))
+@pytest.fixture
+def path(tmp_path):
+    (captions := tmp_path / "captions.json").write_text(json.dumps(REFERENCES))
+    write_frequencies(captions, tmp_path / "frequencies.json")
+    return tmp_path / "frequencies.json"
+
+
+def test_stored_frequencies_give_one_image_its_score_in_the_corpus(path):
     alone = score_captions({1: CANDIDATES[1]}, REFERENCES, frequencies=path).overall["CIDEr"]
     assert alone == pytest.approx(score_captions(CANDIDATES, REFERENCES).per_image[1]["CIDEr"])
     assert alone > 1
@@ -69,15 +74,13 @@ def test_stored_frequencies_give_one_image_its_score_in_the_corpus(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": "other"}, "not a file of document frequencies"),
-        ({"version": 3}, "another format or tokenizer version"),
-        ({"tokenizer_version": 0}, "another format or tokenizer version"),
+        ({"format": "other"}, "not a captioner-frequencies file"),
+        ({"version": 3}, "from a later release"),
+        ({"tokenizer_version": 0}, "tokenizer .version 0"),
         ({"ngrams": {"a": 4}}, "damaged"),
     ],
 )
-def test_unusable_frequencies(tmp_path, change, message):
-    path = tmp_path / "frequencies.json"
-    save_frequencies(path, count_frequencies(REFERENCES.values()))
+def test_unusable_frequencies(path, change, message):
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(CaptionerError, match=message):
         load_frequencies(path)
@@ -86,7 +89,7 @@ def test_unusable_frequencies(tmp_path, change, message):
 def test_a_reward_does_not_depend_on_what_was_scored_before():
     corpus = [[[1, 2, 3, 0]], [[1, 4, 0]], [[5, 2, 3, 0]]]
     fresh, used = CiderD.from_corpus(corpus), CiderD.from_corpus(corpus)
-    used.score(range(1000, 0, -1), used.prepare([[9, 8]]))
+    used.score(range(1000, 0, -1), [[9, 8]])
     used = pickle.loads(pickle.dumps(used))
-    first, second = (s.score([1, 2, 3, 7], s.prepare([[7, 1, 2, 3]])) for s in (fresh, used))
+    first, second = (s.score([1, 2, 3, 7], [[7, 1, 2, 3]]) for s in (fresh, used))
     assert first == second > 0

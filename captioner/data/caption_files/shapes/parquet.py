@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from itertools import zip_longest
-from pathlib import Path
 from typing import Any
 
 from captioner.data.caption_files.choosing import choose_roles
@@ -14,17 +12,11 @@ from captioner.data.caption_files.records import read_records
 from captioner.data.caption_files.roles import Roles, only_value
 from captioner.data.caption_files.source import Source
 from extract.archives import parquet
-from extract.base.paths import is_image_name
 from extract.base.progress import counted
 
 
 def recognises(source: Source) -> bool:
     return source.head.startswith(b"PAR1\x15")
-
-
-def holds_images(path: Path) -> bool:
-    with parquet.opened(path) as file:
-        return bool(parquet.picture_columns(file))
 
 
 def read(source: Source, into: Collector) -> str:
@@ -33,13 +25,12 @@ def read(source: Source, into: Collector) -> str:
         task, total = f"Reading {source.path.name}", file.metadata.num_rows
         records = list(counted(parquet.rows(file, wanted), task, total, "rows"))
         pictures = parquet.picture_columns(file)
-        downloaded = any(parquet.is_binary(c) and is_image_name(f".{c.path}") for c in file.schema)
     members = [] if into.chosen.image or into.results else parquet.scan(source.path)
-    if not any(members) and (into.chosen.image or into.results or not downloaded):
+    if not members or (pictures and not any(members)):
         read_records(list(enumerate(records, 1)), "row", into)
         return "parquet"
     numbered: list[tuple[int, Record]] = []
-    for number, (record, member) in enumerate(zip_longest(records, members), 1):
+    for number, (record, member) in enumerate(zip(records, members, strict=True), 1):
         if member:
             numbered.append((number, record | {pictures[0]: member.name}))
         else:
