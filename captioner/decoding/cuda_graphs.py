@@ -134,7 +134,7 @@ def _step_in_place(search: Search) -> None:
     layouts = [{k: (t.shape, t.dtype) for k, t in tensors.items()} for tensors in (before, after)]
     if layouts[0] != layouts[1]:
         raise SettingsError(
-            "decode.capture: this model's state changes shape from word to word; turn the setting "
+            "decode.capture: this model's state changes shape from step to step; turn the setting "
             "off, or have its decoder `reserve` the room"
         )
     # A state may hand an old tensor on under another name, and that one is about to be overwritten.

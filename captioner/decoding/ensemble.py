@@ -21,7 +21,7 @@ from captioner.text.vocabulary import SpecialIds
 
 @dataclass(frozen=True)
 class Ensemble:
-    """Decoders that have seen a batch of images. Their word probabilities are averaged."""
+    """Decoders that have seen a batch of images. Their probabilities are averaged."""
 
     direction: Direction
     members: list[tuple[Decoder, Any]]  # each with its context
@@ -101,7 +101,7 @@ class SearchState:
     """An ensemble's progress through [images, k] hypotheses.
 
     On a CPU it computes only the hypotheses that are still alive. On an accelerator it computes
-    them all, since finding out which are alive would make the host wait at every word. There, if it
+    them all, since finding out which are alive would make the host wait at every step. There, if it
     is told the most `steps` that it will take, every step has the same shapes.
     """
 
@@ -121,7 +121,7 @@ class SearchState:
             self.unshare()
 
     def advance(self, tokens: Tensor, alive: Tensor, parents: Tensor | None = None) -> Tensor:
-        """Log-probabilities [rows, vocabulary] of the next word, for the hypotheses in `rows`.
+        """Log-probabilities [rows, vocabulary] of the next token, for the hypotheses in `rows`.
 
         The arguments are [images, k]. `parents` says which of the image's hypotheses each one
         continues; by default, itself.

@@ -49,7 +49,7 @@ def consensus_scores(sentences: Sequence[TokenIds], cider: CiderD) -> list[float
     if len(sentences) == 1:
         return [0.0]
     # CIDEr-D is a mean over references, so a sentence's own part can be taken out again.
-    groups, count = [sentences, *([words] for words in sentences)], len(sentences)
+    groups, count = [sentences, *([ids] for ids in sentences)], len(sentences)
     scores = cider.score_batch(groups, groups)
     expected = (count * scores[:count] - scores[count:]) / (count - 1)
     return expected.round(12).tolist()  # so that probability settles a tie, not rounding error

@@ -34,6 +34,7 @@ class Search(ABC):
         self.tokens = torch.full((*shape, self.steps), self.end, device=device)
         self.newest = torch.full(shape, ensemble.special.start, device=device)
         self.alive = torch.ones(shape, dtype=torch.bool, device=device)
+        self._back = torch.arange(-2, 0, device=device)  # to the last two tokens
         if not self.state.skips_dead:
             # The host does not know the position, so the device looks the rules up in a table.
             self._bars = torch.zeros(3, ensemble.models[0].vocabulary_size, device=device)
@@ -73,7 +74,7 @@ class Search(ABC):
             log_probs += self._bars.index_select(0, self._row_at.index_select(0, self.position))
         if self.settings.block_trigrams and self.steps > 3:
             history = self.state.rows.pack(self.tokens)
-            places = torch.cat([self.position - 2, self.position - 1]).clamp_min(0)
+            places = (self.position + self._back).clamp_min(0)
             tokens, repeats = self.rules.repeats(history, history.index_select(1, places))
             log_probs.scatter_add_(1, tokens, torch.where(repeats, -math.inf, 0.0))
         return log_probs

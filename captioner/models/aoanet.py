@@ -9,14 +9,8 @@ from torch import Tensor, nn
 from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
 from captioner.models import CaptionModel, ModelSettings, Sizes, layers
-from captioner.models.interface import (
-    Count,
-    Heads,
-    Rate,
-    State,
-    StepOptions,
-)
-from captioner.models.layers import Context, Recurrence
+from captioner.models.interface import Count, Heads, Rate, State, StepOptions
+from captioner.models.layers import Context, Dropout, Linear, Recurrence, projection
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +26,7 @@ class Model(CaptionModel):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
         shape = sizes.features[self.views[0]], settings.width
-        self.projection = layers.projection(*shape, settings.dropout, settings.feature_norm)
+        self.projection = projection(*shape, settings.dropout, settings.feature_norm)
         layer = _RefinerLayer(settings)  # As in the authors' code, all start alike.
         self.refiner = nn.Sequential(
             *(copy.deepcopy(layer) for _ in range(settings.encoder_layers))
@@ -66,7 +60,7 @@ class _RefinerLayer(nn.Module):
         self.norm = _UnbiasedLayerNorm(settings.width)
         self.attention = _attention(settings)
         self.gate = layers.AttentionOnAttention(settings.width, settings.gate_dropout)
-        self.dropout = layers.Dropout(settings.attention_dropout)
+        self.dropout = Dropout(settings.attention_dropout)
 
     def forward(self, vectors: Vectors) -> Vectors:
         normed = vectors.with_rows(self.norm(vectors.rows))
@@ -80,13 +74,13 @@ class _Decoder(layers.LstmDecoder):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__(width := settings.width)
         self.embedding = layers.rectified(layers.WordEmbedding(sizes, width), settings.dropout)
-        self.word_gates = layers.Linear(width, 4 * width)
-        self.recurrent_gates = layers.Linear(2 * width, 4 * width)
+        self.word_gates = Linear(width, 4 * width)
+        self.recurrent_gates = Linear(2 * width, 4 * width)
         nn.init.uniform_(self.recurrent_gates.weight, -(width**-0.5), width**-0.5)  # as LSTMCell
         self.norm = _UnbiasedLayerNorm(width)
         self.attention = _attention(settings)
         self.gate = layers.AttentionOnAttention(width)
-        self.dropout = layers.Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout)
         self.output = layers.WordScores(width, sizes.vocabulary)
 
     def prepare(self, memory: Vectors) -> Context:

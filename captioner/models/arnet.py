@@ -14,16 +14,8 @@ from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
 from captioner.data.sentences import Sentences
 from captioner.models import CaptionModel, ModelSettings, Sizes, layers
-from captioner.models.interface import (
-    Count,
-    Prediction,
-    Rate,
-    State,
-    StepOptions,
-    Views,
-    Weight,
-)
-from captioner.models.layers import Context, Recurrence
+from captioner.models.interface import Count, Prediction, Rate, State, StepOptions, Views, Weight
+from captioner.models.layers import Context, Dropout, Linear, Recurrence, projection
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,9 +33,7 @@ class Model(CaptionModel):
         width, features = settings.width, sizes.features[self.views[0]]
         self.projection: nn.Module = nn.Identity()
         if settings.project:
-            self.projection = layers.projection(
-                features, width, settings.dropout, settings.feature_norm
-            )
+            self.projection = projection(features, width, settings.dropout, settings.feature_norm)
         self.decoders.append(_Decoder(settings, sizes, width if settings.project else features))
 
     def encode(self, features: Features) -> Vectors:
@@ -54,8 +44,8 @@ class Model(CaptionModel):
 class _Reconstructor(nn.Module):
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
-        self.lstm, self.dropout = layers.LstmCell(width, width), layers.Dropout(dropout)
-        self.output = layers.Linear(width, width)
+        self.lstm, self.dropout = layers.LstmCell(width, width), Dropout(dropout)
+        self.output = Linear(width, width)
 
     def forward(self, present: Tensor, state: State) -> tuple[Tensor, State]:
         """The squared error [rows, 1] of its guess at the past. A first word has no past."""
@@ -77,13 +67,13 @@ class _Decoder(layers.LstmDecoder):
         super().__init__(width := settings.width)
         self.embedding = layers.WordEmbedding(sizes, width)
         self.attention = layers.AdditiveAttention(width, settings.attention_width, features)
-        self.from_word = layers.Linear(width, 4 * width)
-        self.from_hidden = layers.Linear(width, 4 * width)
-        self.from_image = layers.Linear(features, 4 * width)
-        self.dropout = layers.Dropout(settings.dropout)
+        self.from_word = Linear(width, 4 * width)
+        self.from_hidden = Linear(width, 4 * width)
+        self.from_image = Linear(features, 4 * width)
+        self.dropout = Dropout(settings.dropout)
         self.output = layers.WordScores(width, sizes.vocabulary)
         self._weight = settings.reconstruction_weight
-        self.first_state = layers.Linear(features, width)
+        self.first_state = Linear(features, width)
         self.reconstructor = _Reconstructor(width, settings.dropout)
 
     def prepare(self, memory: Vectors) -> Context:

@@ -8,12 +8,8 @@ from torch import Tensor, nn
 from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
 from captioner.models import CaptionModel, ModelSettings, Sizes, layers
-from captioner.models.interface import (
-    Count,
-    State,
-    StepOptions,
-)
-from captioner.models.layers import Context, Recurrence
+from captioner.models.interface import Count, State, StepOptions
+from captioner.models.layers import Context, Dropout, Linear, Recurrence, projection
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +22,7 @@ class Model(CaptionModel):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
         shape = sizes.features[self.views[0]], settings.width
-        self.projection = layers.projection(*shape, 0, settings.feature_norm, relu=False)
+        self.projection = projection(*shape, 0, settings.feature_norm, relu=False)
         self.decoders.append(_Decoder(settings, sizes))
 
     def encode(self, features: Features) -> Vectors:
@@ -48,11 +44,11 @@ class _Decoder(layers.LstmDecoder):
         self.everywhere = settings.attend_everywhere
         self.embedding = layers.WordEmbedding(sizes, width)
         self.attention = layers.AdditiveAttention(width, settings.attention_width)
-        self.from_word = layers.Linear(width, 5 * width)
-        self.from_hidden = layers.Linear(width, 5 * width, bias=False)
-        self.from_image = layers.Linear(width, (5 if self.everywhere else 2) * width, bias=False)
+        self.from_word = Linear(width, 5 * width)
+        self.from_hidden = Linear(width, 5 * width, bias=False)
+        self.from_image = Linear(width, (5 if self.everywhere else 2) * width, bias=False)
         self.update = _MaxoutUpdate()
-        self.dropout = layers.Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout)
         self.output = layers.WordScores((2 if self.everywhere else 1) * width, sizes.vocabulary)
 
     def prepare(self, memory: Vectors) -> Context:

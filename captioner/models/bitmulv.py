@@ -12,17 +12,9 @@ from torch import Tensor, nn
 from captioner.data.features import Features
 from captioner.data.packing import Vectors
 from captioner.models import CaptionModel, ModelSettings, Sizes, layers
-from captioner.models.interface import (
-    Count,
-    Heads,
-    Rate,
-    Views,
-)
-from captioner.models.layers import Attend
-from captioner.models.layers.lookahead import (
-    ForwardPredictingDecoder,
-    SecondHead,
-)
+from captioner.models.interface import Count, Heads, Rate, Views
+from captioner.models.layers import Attend, projection
+from captioner.models.layers.lookahead import ForwardPredictingDecoder, SecondHead
 from extract.base.settings import require
 
 
@@ -54,10 +46,7 @@ class Model(CaptionModel):
         super().__init__(settings, sizes)
         width, dropout, norm = settings.width, settings.feature_dropout, settings.feature_norm
         self.projections = nn.ModuleDict(
-            {
-                v: layers.projection(sizes.features[v], width, dropout, norm, relu=False)
-                for v in self.views
-            }
+            {v: projection(sizes.features[v], width, dropout, norm, relu=False) for v in self.views}
         )
         self.encoder = layers.TransformerEncoder(
             _EncoderLayer(settings) for _ in range(settings.encoder_layers)

@@ -13,9 +13,8 @@ from torch.nn import functional
 from captioner.data.features import Features, View
 from captioner.data.packing import Vectors
 from captioner.models import CaptionModel, ModelSettings, Sizes, layers
-from captioner.models.interface import (
-    Count,
-)
+from captioner.models.interface import Count
+from captioner.models.layers import Dropout, Linear, TopDownMemory, projection
 from extract.base.errors import CaptionerError, SettingsError
 
 SPATIAL_LABELS = 11
@@ -49,15 +48,13 @@ class Model(CaptionModel):
             )
         self.projection: nn.Module = nn.Identity()
         if settings.project:
-            self.projection = layers.projection(
-                features, width, settings.dropout, settings.feature_norm
-            )
+            self.projection = projection(features, width, settings.dropout, settings.feature_norm)
             features = width
         labels = settings.predicate_count or SPATIAL_LABELS
         self.graph = _GraphConvolution(features, labels, settings.mean_messages, settings.dropout)
         self.embedding = layers.rectified(layers.WordEmbedding(sizes, width), settings.dropout)
         self.output = nn.Sequential(
-            layers.Dropout(settings.dropout), layers.WordScores(width, sizes.vocabulary)
+            Dropout(settings.dropout), layers.WordScores(width, sizes.vocabulary)
         )
         decoder = layers.TopDownDecoder(
             self.embedding.forward,
@@ -70,11 +67,11 @@ class Model(CaptionModel):
         )
         self.decoders.append(decoder)
 
-    def encode(self, features: Features) -> layers.TopDownMemory:
+    def encode(self, features: Features) -> TopDownMemory:
         view = features[self.views[0]]
         labels = _semantic_labels(view) if self._semantic else self._spatial_labels(view)
         vectors = view.with_rows(self.graph(view.with_rows(self.projection(view.rows)), labels))
-        return layers.TopDownMemory(vectors, vectors.mean())
+        return TopDownMemory(vectors, vectors.mean())
 
     def _spatial_labels(self, view: View) -> Tensor:
         if view.kind == "grid" and self._grid:
@@ -132,13 +129,13 @@ class _GraphConvolution(nn.Module):
     def __init__(self, width: int, labels: int, mean_messages: bool, dropout: float) -> None:
         super().__init__()
         self._mean_messages = mean_messages
-        self.own, self.own_gate = layers.Linear(width, width), layers.Linear(width, 1)
+        self.own, self.own_gate = Linear(width, width), Linear(width, 1)
         # One for the edges that leave a region, and one for those that reach it.
-        self.messages = nn.ModuleList(layers.Linear(width, width, bias=False) for _ in range(2))
-        self.gates = nn.ModuleList(layers.Linear(width, 1, bias=False) for _ in range(2))
+        self.messages = nn.ModuleList(Linear(width, width, bias=False) for _ in range(2))
+        self.gates = nn.ModuleList(Linear(width, 1, bias=False) for _ in range(2))
         self.label_vectors = nn.Parameter(torch.zeros(labels, width))
         self.label_gates = nn.Parameter(torch.zeros(labels))
-        self.dropout = layers.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, regions: Vectors, labels: Tensor) -> Tensor:
         """[rows, width]. `labels` is [images, n, n], with 0 for no edge."""

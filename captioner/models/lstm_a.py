@@ -15,15 +15,8 @@ from torch.nn import functional
 from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
 from captioner.models import CaptionModel, ModelSettings, Sizes, layers
-from captioner.models.interface import (
-    Count,
-    Examples,
-    OwnLoss,
-    State,
-    StepOptions,
-    Views,
-)
-from captioner.models.layers import Context, Recurrence
+from captioner.models.interface import Count, Examples, OwnLoss, State, StepOptions, Views
+from captioner.models.layers import Context, Dropout, Linear, Recurrence, projection
 
 _USUAL_REGIONS = 36
 _RAREST = 1e-6  # share of the images
@@ -51,7 +44,7 @@ class Model(CaptionModel):
         features, view = sizes.features[self.views[0]], sizes.views.get(self.views[0])
         self._instances = math.prod(view.shape) if view and view.shape else _USUAL_REGIONS
         self.words = layers.CommonWords(sizes.vocabulary, settings.common_words)
-        self.detector = layers.Linear(features, settings.common_words)
+        self.detector = Linear(features, settings.common_words)
         nn.init.normal_(self.detector.weight, std=0.001)
         nn.init.constant_(self.detector.bias, -6.58)
         self.decoders.append(_Decoder(settings, sizes, features))
@@ -83,14 +76,14 @@ class _Decoder(layers.LstmDecoder):
     def __init__(self, settings: Settings, sizes: Sizes, features: int) -> None:
         super().__init__(width := settings.width)
         self.from_attributes, self.from_image = (
-            layers.projection(inputs, width, 0, settings.feature_norm, relu=False)
+            projection(inputs, width, 0, settings.feature_norm, relu=False)
             for inputs in (settings.common_words, features)
         )
         self.embedding = layers.rectified(layers.WordEmbedding(sizes, width), settings.dropout)
-        self.input_gates = layers.Linear(width, 4 * width)
-        self.hidden_gates = layers.Linear(width, 4 * width)
+        self.input_gates = Linear(width, 4 * width)
+        self.hidden_gates = Linear(width, 4 * width)
         self.hidden_gates.bias.data[width : 2 * width] += settings.forget_bias
-        self.dropout = layers.Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout)
         self.output = layers.WordScores(width, sizes.vocabulary)
 
     def prepare(self, memory: _Memory) -> Context:

@@ -13,12 +13,8 @@ from torch.nn import functional
 from captioner.data.features import Features
 from captioner.data.packing import Vectors
 from captioner.models import CaptionModel, ModelSettings, Sizes, layers
-from captioner.models.interface import (
-    Count,
-    Heads,
-    Rate,
-)
-from captioner.models.layers import Attend
+from captioner.models.interface import Count, Heads, Rate
+from captioner.models.layers import Attend, KeysValues, Linear, projection
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,14 +33,13 @@ class Model(CaptionModel):
         super().__init__(settings, sizes)
         width = settings.width
         shape = sizes.features[self.views[0]], width
-        self.projection = layers.projection(*shape, settings.dropout, settings.feature_norm)
+        self.projection = projection(*shape, settings.dropout, settings.feature_norm)
         self.norm = nn.LayerNorm(width)
         self.encoder = nn.ModuleList(
             _EncoderLayer(settings) for _ in range(settings.encoder_layers)
         )
-        self.embedding = layers.WordEmbedding(
-            sizes, width, std=(2 / (sizes.vocabulary + width)) ** 0.5
-        )
+        xavier = (2 / (sizes.vocabulary + width)) ** 0.5
+        self.embedding = layers.WordEmbedding(sizes, width, std=xavier)
         stack = [_DecoderLayer(settings) for _ in range(settings.decoder_layers)]
         output = layers.WordScores(width, sizes.vocabulary, bias=settings.output_bias)
         parts = self.embedding.forward, stack, output
@@ -69,13 +64,13 @@ class _MemoryAttention(layers.MultiHeadAttention):
         shape = 2, settings.memories, settings.width
         self.memories = nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
 
-    def keys_values(self, source: Vectors) -> layers.KeysValues:
+    def keys_values(self, source: Vectors) -> KeysValues:
         """The memories follow the regions, and are never masked."""
         keys, values, mask = super().keys_values(source)
         count = self.memories.shape[1]
         learned = self.memories.unflatten(2, (self.heads, -1)).transpose(1, 2).to(keys.dtype)
         learned = learned[:, None].expand(-1, len(keys), -1, -1, -1)
-        return layers.KeysValues(
+        return KeysValues(
             torch.cat([keys, math.sqrt(keys.shape[-1]) * learned[0]], 2),
             torch.cat([values, math.sqrt(count) * learned[1]], 2),
             None if mask is None else functional.pad(mask, (0, count), value=True),
@@ -104,17 +99,15 @@ class _MeshedAttention(layers.MultiHeadAttention):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings.width, settings.heads, 0, project_output=False)
         self._levels = settings.encoder_layers
-        self.level_output = layers.Linear(settings.width, settings.width)
+        self.level_output = Linear(settings.width, settings.width)
 
-    def keys_values(self, source: Vectors) -> layers.KeysValues:
+    def keys_values(self, source: Vectors) -> KeysValues:
         by_level = super().keys_values
         levels = [by_level(source.with_rows(rows)) for rows in source.rows.unbind(1)]
         keys, values = (torch.cat([level[part] for level in levels], 1) for part in range(2))  # type: ignore[misc]
-        return layers.KeysValues(keys, values, levels[0].mask)
+        return KeysValues(keys, values, levels[0].mask)
 
-    def forward(
-        self, queries: Vectors, source: layers.KeysValues, *, causal: bool = False
-    ) -> Tensor:
+    def forward(self, queries: Vectors, source: KeysValues, *, causal: bool = False) -> Tensor:
         """[rows x levels, width]."""
         return self.level_output(super().forward(queries, source).reshape(-1, self.width))
 
@@ -127,9 +120,7 @@ class _DecoderLayer(layers.DecoderLayer):
         super().__init__(settings.width, settings.heads, 0)
         width = settings.width
         self.image_attention = _MeshedAttention(settings)
-        self.gates = nn.ModuleList(
-            layers.Linear(2 * width, width) for _ in range(settings.encoder_layers)
-        )
+        self.gates = nn.ModuleList(Linear(2 * width, width) for _ in range(settings.encoder_layers))
         self.feed_forward = layers.FeedForward(width, settings.inner_width, settings.dropout)
         self.adds = nn.ModuleList(layers.AddAndNorm(width, settings.dropout) for _ in range(3))
 

@@ -14,16 +14,8 @@ from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
 from captioner.data.sentences import Sentences
 from captioner.models import CaptionModel, ModelSettings, Sizes, layers
-from captioner.models.interface import (
-    Count,
-    Prediction,
-    Rate,
-    State,
-    StepOptions,
-    Views,
-    Weight,
-)
-from captioner.models.layers import Context, Recurrence
+from captioner.models.interface import Count, Prediction, Rate, State, StepOptions, Views, Weight
+from captioner.models.layers import Context, Dropout, Linear, Recurrence, projection
 from extract.base.settings import require
 
 
@@ -76,13 +68,13 @@ class Model(CaptionModel):
         )
         widths = [sizes.features[view] for view in self.views]
         self.projections = nn.ModuleList(
-            layers.projection(n, width, settings.dropout, settings.feature_norm, relu=False)
+            projection(n, width, settings.dropout, settings.feature_norm, relu=False)
             if settings.project
             else nn.Identity()
             for n in widths
         )
         widths = [width] * count if settings.project else widths
-        self.starts = nn.ModuleList(layers.Linear(n, width) for n in widths)
+        self.starts = nn.ModuleList(Linear(n, width) for n in widths)
         # No weights are shared between steps or views.
         self.first_stage = nn.ModuleList(
             nn.ModuleList(_Review(settings, count * width, [n]) for n in widths)
@@ -135,12 +127,12 @@ class _Review(nn.Module):
     def __init__(self, settings: Settings, inputs: int, sources: Sequence[int]) -> None:
         super().__init__()
         width = settings.width
-        self.from_states = layers.Linear(inputs, 4 * width)
+        self.from_states = Linear(inputs, 4 * width)
         self.from_states.bias.data[width : 2 * width] += settings.forget_bias
         self.attentions = nn.ModuleList(
             layers.AdditiveAttention(width, settings.attention_width, n) for n in sources
         )
-        self.from_sources = nn.ModuleList(layers.Linear(n, 4 * width) for n in sources)
+        self.from_sources = nn.ModuleList(Linear(n, 4 * width) for n in sources)
         self.update = layers.LstmUpdate()
 
     def forward(self, states: Tensor, own: _Reviewed, sources: Sequence[Vectors]) -> _Reviewed:
@@ -162,15 +154,15 @@ class _Decoder(layers.LstmDecoder):
         super().__init__(width := settings.width)
         self.embedding = layers.WordEmbedding(sizes, width)
         self.attention = layers.AdditiveAttention(width, settings.attention_width)
-        self.from_word = layers.Linear(width, 4 * width)
-        self.from_hidden = layers.Linear(width, 4 * width)
-        self.from_image = layers.Linear(width, 4 * width)
-        self.dropout = layers.Dropout(settings.dropout)
+        self.from_word = Linear(width, 4 * width)
+        self.from_hidden = Linear(width, 4 * width)
+        self.from_image = Linear(width, 4 * width)
+        self.dropout = Dropout(settings.dropout)
         self.output = layers.WordScores(width, sizes.vocabulary)
         self._margin_weight = settings.margin_weight
         self.words = layers.CommonWords(sizes.vocabulary, settings.common_words)
         self.heads = nn.ModuleList(
-            layers.Linear(width, settings.common_words) for _ in range(len(settings.view_names) + 1)
+            Linear(width, settings.common_words) for _ in range(len(settings.view_names) + 1)
         )
 
     def prepare(self, memory: _Memory) -> Context:

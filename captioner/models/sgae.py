@@ -15,11 +15,8 @@ from captioner.data.features import Features
 from captioner.data.graphs.scene_graphs import SceneGraphs
 from captioner.data.packing import Packing, Vectors
 from captioner.models import CaptionModel, ModelSettings, Sizes, layers
-from captioner.models.interface import (
-    Count,
-    Examples,
-    OwnLoss,
-)
+from captioner.models.interface import Count, Examples, OwnLoss
+from captioner.models.layers import Dropout, Linear, TopDownMemory, projection
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,17 +37,15 @@ class Model(CaptionModel):
         width, dropout = settings.width, settings.dropout
         features, norm = sizes.features[self.views[0]], settings.feature_norm
         self._vocabulary = sizes.vocabulary
-        self.embedding, self.dropout = layers.WordEmbedding(sizes, width), layers.Dropout(dropout)
-        self.output = nn.Sequential(
-            layers.Dropout(dropout), layers.WordScores(width, sizes.vocabulary)
-        )
-        self.summary = layers.projection(features, width, dropout, norm)
+        self.embedding, self.dropout = layers.WordEmbedding(sizes, width), Dropout(dropout)
+        self.output = nn.Sequential(Dropout(dropout), layers.WordScores(width, sizes.vocabulary))
+        self.summary = projection(features, width, dropout, norm)
         self.dictionary = nn.Parameter(torch.rand(settings.dictionary_size, width) / 100)
-        self.regions = layers.projection(features, width, dropout, norm)
+        self.regions = projection(features, width, dropout, norm)
         self.transfer = nn.Sequential(
-            *(layers.Linear(width, width), nn.LeakyReLU(0.1), layers.Dropout(dropout)),
-            *(layers.Linear(width, width), nn.LeakyReLU(0.1), layers.Dropout(dropout)),
-            layers.Linear(width, width),
+            *(Linear(width, width), nn.LeakyReLU(0.1), Dropout(dropout)),
+            *(Linear(width, width), nn.LeakyReLU(0.1), Dropout(dropout)),
+            Linear(width, width),
         )
         self.decoders.append(self._decoder(_TwoAttentions(settings), width, 2 * width))
         # Only the first two stages use these.
@@ -58,12 +53,12 @@ class Model(CaptionModel):
         attention = layers.AdditiveAttention(width, settings.attention_width)
         self.graph_decoder = self._decoder(attention, width, width)
 
-    def encode(self, features: Features) -> layers.TopDownMemory:
+    def encode(self, features: Features) -> TopDownMemory:
         view = features[self.views[0]]
         regions = self.regions(view.rows)
         recalled = self._recall(self.transfer(regions))
         both = view.with_rows(recalled), view.with_rows(regions)
-        return layers.TopDownMemory(both, self.summary(view.mean()))
+        return TopDownMemory(both, self.summary(view.mean()))
 
     def own_loss(self, name: str, examples: Examples) -> Tensor:
         """The captions' cross-entropy, from their own graph: as it is, or as it is recalled."""
@@ -71,7 +66,7 @@ class Model(CaptionModel):
         assert graphs is not None
         nodes = self.graph_encoder(graphs, *map(self._embed_labels, _labels_of(graphs)))
         vectors = Vectors(self._recall(nodes) if name == "dictionary" else nodes, graphs.packing)
-        memory = layers.TopDownMemory(vectors, self.summary(features[self.views[0]].mean()))
+        memory = TopDownMemory(vectors, self.summary(features[self.views[0]].mean()))
         logits, _ = self.graph_decoder(self.graph_decoder.prepare(memory), sentences)
         return functional.cross_entropy(logits.float(), sentences.targets, reduction="sum")
 
@@ -110,11 +105,9 @@ class _GraphEncoder(nn.Module):
     def __init__(self, width: int, labels: int, dropout: float) -> None:
         super().__init__()
         self.labels = nn.Embedding(labels, width) if labels else None
-        self.alone, self.attribute = (
-            layers.projection(n * width, width, dropout, False) for n in (1, 2)
-        )
+        self.alone, self.attribute = (projection(n * width, width, dropout, False) for n in (1, 2))
         self.as_subject, self.as_object, self.relation = (
-            layers.projection(3 * width, width, dropout, False) for _ in range(3)
+            projection(3 * width, width, dropout, False) for _ in range(3)
         )
 
     def forward(

@@ -7,16 +7,9 @@ from torch import Tensor, nn
 from captioner.data.features import Features
 from captioner.data.packing import Vectors
 from captioner.models import CaptionModel, ModelSettings, Sizes, layers
-from captioner.models.interface import (
-    Count,
-    Heads,
-    Rate,
-)
-from captioner.models.layers import Attend
-from captioner.models.layers.lookahead import (
-    ForwardPredictingDecoder,
-    SecondHead,
-)
+from captioner.models.interface import Count, Heads, Rate
+from captioner.models.layers import Attend, Dropout, projection
+from captioner.models.layers.lookahead import ForwardPredictingDecoder, SecondHead
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,14 +29,13 @@ class Model(CaptionModel):
         super().__init__(settings, sizes)
         width = settings.width
         shape = sizes.features[self.views[0]], width
-        self.projection = layers.projection(*shape, settings.feature_dropout, settings.feature_norm)
+        self.projection = projection(*shape, settings.feature_dropout, settings.feature_norm)
         self.encoder = layers.TransformerEncoder(
             _EncoderLayer(settings) for _ in range(settings.encoder_layers)
         )
         self.norm = nn.LayerNorm(width)
-        self.embedding = layers.WordEmbedding(
-            sizes, width, std=(2 / (sizes.vocabulary + width)) ** 0.5
-        )
+        xavier = (2 / (sizes.vocabulary + width)) ** 0.5
+        self.embedding = layers.WordEmbedding(sizes, width, std=xavier)
         stack = [_DecoderLayer(settings) for _ in range(settings.decoder_layers)]
         output = nn.Sequential(nn.LayerNorm(width), layers.WordScores(width, sizes.vocabulary))
         parts = self.embedding.forward, stack, output, settings.dropout
@@ -67,7 +59,7 @@ class _EncoderLayer(layers.EncoderLayer):
             settings.width, settings.inner_width, settings.dropout
         )
         self.norms = nn.ModuleList(nn.LayerNorm(settings.width) for _ in range(2))
-        self.dropout = layers.Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout)
 
     def forward(self, rows: Tensor, attend: Attend) -> Tensor:
         rows = rows + self.dropout(attend(self.norms[0](rows)))
@@ -81,7 +73,7 @@ class _DecoderLayer(layers.DecoderLayer):
             settings.width, settings.inner_width, settings.dropout
         )
         self.norms = nn.ModuleList(nn.LayerNorm(settings.width) for _ in range(3))
-        self.dropout = layers.Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout)
 
     def forward(self, rows: Tensor, attend_to_tokens: Attend, attend_to_image: Attend) -> Tensor:
         blocks: list[Attend] = [attend_to_tokens, attend_to_image, self.feed_forward]

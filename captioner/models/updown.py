@@ -13,19 +13,9 @@ from captioner.data.features import Features
 from captioner.data.packing import Packing
 from captioner.data.sentences import Sentences
 from captioner.models import CaptionModel, ModelSettings, Sizes, layers
-from captioner.models.interface import (
-    Count,
-    Prediction,
-    State,
-    Step,
-    StepOptions,
-)
-from captioner.models.layers import Context, Recurrence
-from captioner.models.layers.lookahead import (
-    count_later,
-    loss_ahead,
-    mixed,
-)
+from captioner.models.interface import Count, Prediction, State, Step, StepOptions
+from captioner.models.layers import Context, Dropout, Linear, Recurrence, TopDownMemory, projection
+from captioner.models.layers.lookahead import count_later, loss_ahead, mixed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,22 +34,22 @@ class UpDownDecoder(layers.LstmDecoder):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__(width := settings.width)
         self.embedding = layers.rectified(layers.WordEmbedding(sizes, width), settings.dropout)
-        self.word_gates = layers.Linear(width, 4 * width, bias=False)
-        self.mean_gates = layers.Linear(width, 4 * width)
-        self.recurrent_gates = layers.Linear(2 * width, 4 * width)
+        self.word_gates = Linear(width, 4 * width, bias=False)
+        self.mean_gates = Linear(width, 4 * width)
+        self.recurrent_gates = Linear(2 * width, 4 * width)
         nn.init.uniform_(self.recurrent_gates.weight, -(width**-0.5), width**-0.5)  # as LSTMCell
         self.attention = layers.AdditiveAttention(width, settings.attention_width)
         self.language_lstm = layers.LstmCell(2 * width, width)
-        self.dropout = layers.Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout)
         self.logit1 = layers.WordScores(width, sizes.vocabulary)
         self.predicts_ahead, self.start_token = settings.predict_forward, sizes.special.start
         if settings.predict_forward:
             self.logit2 = layers.WordScores(width, sizes.vocabulary)
         self.look_back = None
         if settings.look_back:
-            self.look_back = layers.Linear(width, settings.attention_width, bias=False)
+            self.look_back = Linear(width, settings.attention_width, bias=False)
 
-    def prepare(self, memory: layers.TopDownMemory) -> Context:
+    def prepare(self, memory: TopDownMemory) -> Context:
         return Context(self.attention.source(memory.vectors), self.mean_gates(memory.summary))
 
     def inputs(self, context: Context, tokens: Tensor, images: Tensor) -> Tensor:
@@ -123,11 +113,11 @@ class Model(CaptionModel):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
         shape = sizes.features[self.views[0]], settings.width
-        self.projection = layers.projection(*shape, settings.dropout, settings.feature_norm)
-        self.mean_projection = layers.projection(*shape, settings.dropout, settings.feature_norm)
+        self.projection = projection(*shape, settings.dropout, settings.feature_norm)
+        self.mean_projection = projection(*shape, settings.dropout, settings.feature_norm)
         self.decoders.append(self.decoder_type(settings, sizes))
 
-    def encode(self, features: Features) -> layers.TopDownMemory:
+    def encode(self, features: Features) -> TopDownMemory:
         vectors = features[self.views[0]]
         mean = self.mean_projection(vectors.mean())
-        return layers.TopDownMemory(vectors.with_rows(self.projection(vectors.rows)), mean)
+        return TopDownMemory(vectors.with_rows(self.projection(vectors.rows)), mean)

@@ -16,7 +16,7 @@ from captioner.metrics.cider import CiderD
 from captioner.recipes import model_names
 from captioner.text.directions import oriented
 from captioner.text.vocabulary import END, UNKNOWN
-from extract.base.errors import SettingsError
+from extract.base.errors import CaptionerError, SettingsError
 from tests.support.models import build, random_features, stepwise
 
 
@@ -197,3 +197,10 @@ def test_backward_attention_is_given_in_reading_order():
 def test_a_direction_that_the_model_lacks_is_refused():
     with pytest.raises(SettingsError, match="no backward decoder"):
         generate([build("updown")], random_features(), DecodeSettings(direction="backward"))
+
+
+def test_attention_is_refused_of_a_model_that_has_none():
+    model, features = build("lstm-a"), random_features(keep=[0])
+    [found] = generate([model], features, DecodeSettings(max_words=3))
+    with pytest.raises(CaptionerError, match="has no attention"):
+        attention_weights(ensemble.encode([model], features), features, found[:1])

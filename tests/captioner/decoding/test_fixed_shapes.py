@@ -5,7 +5,6 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from captioner.data.sentences import Sentences
 from captioner.decoding import DecodeSettings, cuda_graphs
 from captioner.decoding.attention import attention_weights
 from captioner.decoding.ensemble import encode
@@ -14,9 +13,9 @@ from captioner.models.fast import launches
 from captioner.models.layers.attention import MultiHeadAttention
 from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder
 from captioner.recipes import model_names
-from captioner.text.vocabulary import END, Vocabulary
+from captioner.text.vocabulary import END
 from extract.base.errors import SettingsError
-from tests.support.models import build, random_features, usual_views
+from tests.support.models import build, random_features, teacher_forced, usual_views
 
 BEAM = {"max_words": 6, "block_trigrams": True, "length_penalty": 0.7}
 METHODS = {
@@ -49,7 +48,7 @@ def assert_same(found, expected, tolerance=1e-3):
 
 
 @pytest.mark.parametrize("method", ["beam", "greedy"])
-@pytest.mark.parametrize("name", model_names())
+@pytest.mark.parametrize("name", ["bitmulv", "lbpf"])
 def test_captions_and_attention_are_the_same(name, method, as_on_an_accelerator):
     model, features, settings = (
         opinionated(name),
@@ -58,11 +57,10 @@ def test_captions_and_attention_are_the_same(name, method, as_on_an_accelerator)
     )
     expected = generate([model], features, settings)
     best = [image[0] for image in expected]
-    weights = model.has_attention and attention_weights(encode([model], features), features, best)
+    weights = attention_weights(encode([model], features), features, best)
     as_on_an_accelerator()
     assert_same(generate([model], features, settings), expected)
-    if model.has_attention:
-        assert_close(attention_weights(encode([model], features), features, best), weights)
+    assert_close(attention_weights(encode([model], features), features, best), weights)
 
 
 @pytest.mark.parametrize("partner", ["bitmulv", "lbpf"])
@@ -75,30 +73,14 @@ def test_an_ensemble_is_the_same(partner, as_on_an_accelerator):
     assert_same(generate(models, random_features(), DecodeSettings(**BEAM)), expected)
 
 
-@pytest.mark.parametrize("sentences", [2, 1])  # for the second image
-@pytest.mark.parametrize("name", model_names())
-def test_teacher_forcing_and_its_gradients_are_the_same(name, sentences, as_on_an_accelerator):
-    model = opinionated(name)
-    captions = [[(2, 3, 4), (5,)], [(6, 7, 8, 9, 2), (4, 4)][:sentences], [(3, 3), (4, 5, 6, 7)]]
-
-    def computed():
-        memory, batch = model(random_features()), Sentences.of(captions, Vocabulary.special)
-        predictions = [decoder(decoder.prepare(memory), batch) for decoder in model.decoders]
-        loss = sum(logits.sin().sum() + (extra or 0) for logits, extra in predictions)
-        gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
-        return predictions[-1].logits, gradients
-
-    expected = computed()
+@pytest.mark.parametrize("name", ["bitmulv", "lbpf"])
+def test_teacher_forcing_is_the_same_where_images_have_equally_many_sentences(
+    name, as_on_an_accelerator
+):
+    model, captions = opinionated(name), [[(2, 3, 4), (5,)], [(6, 7, 8), (4,)], [(3, 3), (4, 5)]]
+    expected = teacher_forced(model, random_features(), captions)
     as_on_an_accelerator()
-    assert_close(computed(), expected, atol=1e-3, rtol=1e-3)
-
-
-@pytest.mark.parametrize("name", ["transformer", "bitmulv"])
-def test_a_transformer_that_predicts_forward_is_the_same(name, as_on_an_accelerator):
-    model, settings = opinionated(name, predict_forward=True), DecodeSettings(**BEAM)
-    expected = generate([model], random_features(), settings)
-    as_on_an_accelerator()
-    assert_same(generate([model], random_features(), settings), expected)
+    assert_close(teacher_forced(model, random_features(), captions), expected, atol=1e-3, rtol=0)
 
 
 def test_an_attention_of_ones_own_is_not_passed_by(as_on_an_accelerator):

@@ -217,3 +217,14 @@ def test_a_layer_of_ones_own_is_served_by_an_override_or_reported(tmp_path, capl
 def test_sizes_may_be_given_by_width_alone(tmp_path):
     model = load_recipe(write_model(tmp_path), "small").new_model(Sizes(5, {"grid": 7}))
     assert model.projection.in_features == 7
+
+
+@pytest.mark.parametrize("recipe", ["updown", "lbpf"])
+def test_the_manuals_change_to_up_downs_decoder_needs_nothing_private(recipe, tmp_path):
+    [source] = re.findall(r"```python\n([^`]*UpDownDecoder[^`]*)```", MANUAL)
+    assert not re.search(r"\b_[A-Za-z]", source)
+    file = write_model(tmp_path, source, f'extends = "{recipe}"')
+    check_model(file, settings={"model.width": 16})  # which fails if its gate does not learn
+    model = load_recipe(file, "small").new_model(Sizes(5, {"grid": 7}))
+    assert "decoders.0.gate.weight" in model.state_dict()
+    assert model.decoders[0].predicts_ahead == (recipe == "lbpf")

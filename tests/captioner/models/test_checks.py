@@ -96,3 +96,16 @@ def test_exactly_the_saved_weights_are_loaded():
         model.load_saved_weights({})
     model.load_saved_weights(saved)
     assert all(w.equal((before | saved)[name]) for name, w in model.state_dict().items())
+
+
+def test_a_model_may_have_no_attention_if_it_says_so(tmp_path):
+    source, file = (
+        EXAMPLE.read_text().replace("hidden, weights)", "hidden, None)"),
+        tmp_path / "a.py",
+    )
+    file.write_text(source)
+    with pytest.raises(ModelCheckError, match="has_attention") as caught:
+        check_model(file, settings=SETTINGS)
+    assert [*caught.value.failures] == ["attention_covers_the_first_view"]
+    (file := tmp_path / "b.py").write_text(f"{source}\nModel.has_attention = False\n")
+    check_model(file, settings=SETTINGS)

@@ -10,7 +10,7 @@ from captioner.data.packing import Packing, Vectors
 from captioner.models.fast import recurrent, speed_up
 from captioner.models.fast.elementwise import FastDropout
 from captioner.models.fast.linear import FastLinear, one_cast, repeated_calls
-from captioner.models.layers.attention import MultiHeadAttention
+from captioner.models.layers.attention import DotProductAttention, KeysValues, MultiHeadAttention
 from captioner.runs import Run
 from extract.kernels import torch_private
 from tests.support.models import build, random_features, stepwise, teacher_forced
@@ -195,13 +195,14 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean(probability):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_attention_in_training_equals_the_fused_kernel(causal):
+def test_dot_product_attention_is_torchs(causal):
     torch.manual_seed(0)
-    layer = MultiHeadAttention(16, 4, 0.0)
-    rows = Vectors(torch.randn(9, 16), Packing.of_counts([2, 6, 1]))
-    with torch.no_grad():
-        fused = layer(rows, layer.keys_values(rows), causal=causal)
-    assert_close(layer(rows, layer.keys_values(rows), causal=causal), fused)
+    queries, keys, values = torch.randn(3, 2, 4, 5, 8)
+    mask = None if causal else torch.arange(5) < torch.tensor([2, 5])[:, None, None, None]
+    expected = functional.scaled_dot_product_attention(queries, keys, values, mask, 0.0, causal)
+    assert_close(
+        DotProductAttention(0.0)(queries, KeysValues(keys, values, mask), causal), expected
+    )
 
 
 @pytest.mark.slow
