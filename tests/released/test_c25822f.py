@@ -96,6 +96,7 @@ def test_a_stopped_run_evaluates_and_resumes_as_it_did(run):
     assert losses(f"runs/{run}", was["options"]) == close_to(was["next_losses"], ROUNDING)
 
 
+@pytest.mark.slow  # Later releases pin the same models.
 @pytest.mark.parametrize("recipe", EXPECTED["curves"])
 def test_settings_keys_first_ten_losses_and_weight_names(recipe):
     was = EXPECTED["curves"][recipe]
