@@ -27,7 +27,7 @@ class Extractor:
     """Builds each view's network when it is first needed."""
 
     def __init__(self, spec: ExtractorSpec, device: torch.device) -> None:
-        self.spec, self._device = spec, device
+        self.spec, self.device = spec, device
         self._networks: dict[str, Network] = {}
 
     def load(self, view: str) -> None:
@@ -39,9 +39,7 @@ class Extractor:
             for key, value in module.describe(settings).identity.items():
                 if value != expected.get(key):  # Another machine, or a file replaced meanwhile.
                     raise ExtractError(f"{view}: its {key} is {value}, not {expected.get(key)}")
-            self._networks[view] = module.build(
-                settings, self._device, self.spec.settings.precision
-            )
+            self._networks[view] = module.build(settings, self.device, self.spec.settings.precision)
 
     def prepare(self, view: str, image: Image) -> Prepared:
         """For any thread, once the view is loaded."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from extract.base.errors import ExtractError
+from extract.base.settings import require
 
 RANDOM_WEIGHTS = "random"
 GRID_SIDE = 7
@@ -24,10 +25,8 @@ class GridSettings:
     pooled: bool = True  # also store its vector for the whole image
 
     def __post_init__(self) -> None:
-        if self.size and not 32 <= self.size <= 4096:
-            raise ValueError("size must be from 32 to 4096")
-        if not 0 <= self.side <= 256:
-            raise ValueError("side must be from 0 to 256")
+        require(not self.size or 32 <= self.size <= 4096, "size must be from 32 to 4096")
+        require(0 <= self.side <= 256, "side must be from 0 to 256")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +48,7 @@ class RegionSettings:
             raise ValueError("min_size and max_size must rise, from 32 to 4096")
         if not 1 <= self.min_boxes <= min(self.max_boxes, self.proposals):
             raise ValueError("min_boxes must be at least 1, and at most max_boxes and proposals")
-        if not 0 <= self.threshold <= 1:
-            raise ValueError("threshold must be from 0 to 1")
+        require(0 <= self.threshold <= 1, "threshold must be from 0 to 1")
         if self.detector == "detr" and (self.backend != "native" or self.proposals != 100):
             raise ValueError("the detr detector has only backend=native and proposals=100")
 
@@ -61,8 +59,7 @@ class StoreSettings:
     shard_size: int = 0  # images a shard; 0 is about a minute's work, or 1/256 of a large job
 
     def __post_init__(self) -> None:
-        if self.shard_size < 0:
-            raise ValueError("shard_size must not be negative")
+        require(self.shard_size >= 0, "shard_size must not be negative")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,8 +71,7 @@ class ExtractSettings:
     precision: Precision = "float32"  # of the networks; a view keeps to one
 
     def __post_init__(self) -> None:
-        if self.batch_size < 0:
-            raise ValueError("batch_size must not be negative")
+        require(self.batch_size >= 0, "batch_size must not be negative")
 
 
 PAPERS_GRID = {"size": 224, "filter": "bilinear", "pooled": False}

@@ -31,10 +31,9 @@ from captioner.training.updater import Updater
 from extract.base.settings import flatten, with_changes
 from extract.extractor import Extractor
 from extract.jobs.planning import PlannedImage
-from extract.jobs.shard_jobs import ShardJob
+from extract.jobs.shard_jobs import ShardJob, ShardWorker
 from extract.spec import ExtractorSpec
 from extract.store import FeatureStore
-from pipelines.extraction.shard_work import make_shard_worker
 
 STEPS = 50
 IMAGES = 1000
@@ -142,7 +141,7 @@ def extraction(setup: Setup, view: str, precision: str, images: int) -> Timing:
     device = torch.device(setup.device)
     changes = {f"{view}.weights": "random", "precision": precision}
     spec = ExtractorSpec.resolve([view], changes | (_TINY_NETWORKS[view] if setup.tiny else {}))
-    worker = make_shard_worker(Extractor(spec, device), device, setup.threads)
+    worker = ShardWorker(Extractor(spec, device), setup.threads)
     paths = photographs(setup)
     count = 1 if setup.tiny else images
     planned = [PlannedImage(str(n), paths[n % len(paths)], 0, str(n)) for n in range(count)]

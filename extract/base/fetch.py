@@ -19,19 +19,11 @@ ATTEMPTS = 5  # connections a call may use, as long as each brings more of the f
 _BLOCK_BYTES = 1 << 16
 
 
-def fetch(
-    url: str,
-    destination: Path,
-    sha256: str | None = None,
-    md5: str | None = None,
-    sha1: str | None = None,
-) -> Path:
-    """Download `url` to `destination`, unless that exists, and check it against given digests.
+def fetch(url: str, destination: Path, **digests: str) -> Path:
+    """Download `url` to `destination`, unless that exists, and check its `md5` or the like.
 
     Bytes collect in `<destination>.part`, from which a later call carries on.
     """
-    given = {"sha256": sha256, "md5": md5, "sha1": sha1}
-    digests = {name: value for name, value in given.items() if value}
     if not destination.exists():
         destination.parent.mkdir(parents=True, exist_ok=True)
         with locked(_beside(destination, ".lock"), destination, wait=True):

@@ -22,7 +22,7 @@ OWN_NAMES = {
         "*.safetensors",
         "tensorboard",
     ),
-    "store": ("store.json", "damaged"),
+    "store": ("store.json", "stamps.json", "damaged"),
 }
 
 

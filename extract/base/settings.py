@@ -31,6 +31,12 @@ def parse_assignments(assignments: Iterable[str], option: str = "--set") -> dict
     return changes
 
 
+def comma_separated(items: str | Iterable[str]) -> list[str]:
+    """Each once, from a list or from text with commas."""
+    names = items.split(",") if isinstance(items, str) else items
+    return list(dict.fromkeys(filter(None, map(str.strip, names))))
+
+
 def read_settings_file(path: Path) -> dict[str, Any]:
     return flatten(read_toml(path))
 

@@ -11,10 +11,10 @@ from extract.base.folders import atomic_folder
 from extract.base.outputs import OutputError, claim_output
 from extract.base.paths import PathLike
 from extract.base.progress import counted
+from extract.base.settings import comma_separated
 from extract.formats.hdf5 import write_hdf5
 from extract.formats.ids import ids_for
 from extract.formats.npz import write_npz_folders
-from extract.formats.source import view_names
 from extract.formats.tsv import write_tsv
 from extract.store import FeatureStore, ViewRecord
 
@@ -44,7 +44,7 @@ def export_features(
     Ids are COCO numbers or file stems, as other projects expect, unless `keep_keys` is set.
     """
     store, out = FeatureStore(store_path), Path(out)
-    chosen = _choose_views(store, format, view_names(views))
+    chosen = _choose_views(store, format, comma_separated(views))
     ids = ids_for({key for view in chosen for key in store.entries(view)}, keep_keys)
     records = {store.views[view].kind: _records(store, view, ids) for view in chosen}
     target = out.resolve()

@@ -2,14 +2,16 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 
 import h5py
 
 from extract.base.errors import ExtractError, SettingsError, examples
+from extract.base.walking import walk
 from extract.formats import npy
-from extract.formats.hdf5 import Hdf5Source
+from extract.formats.hdf5 import Hdf5Source, open_hdf5
 from extract.formats.npz import ATT, BOX, FC, NpzSource
 from extract.formats.oscar import OscarSource, is_oscar
 from extract.formats.source import Source
@@ -70,25 +72,22 @@ def _file_source(path: Path, rows_are: str) -> Source:
         return NpzSource([path])
     if not h5py.is_hdf5(path):
         return OscarSource(path) if is_oscar(path) else TsvSource(path)
-    try:
-        with h5py.File(path, "r", locking=False) as file:
-            stacked = is_stacked(file)
-    except (OSError, RuntimeError, KeyError) as error:
-        raise ExtractError(f"{path}: damaged or cut short ({error})") from error
-    return StackedSource(path, None, rows_are) if stacked else Hdf5Source(path)
+    with open_hdf5(path) as file:
+        return StackedSource(path, None, rows_are) if is_stacked(file) else Hdf5Source(path, file)
 
 
 def _folder_sources(root: Path, rows_are: str) -> list[Source]:
     """A .npy file may hold anything, so those count only where there are no other features."""
     sources: list[Source] = []
     arrays: list[list[Path]] = []
-    for files in _folders(root, set()):
+    for folder, found in groupby((root / name for name in walk(root)), lambda file: file.parent):
+        files = list(found)
         if archives := [file for file in files if file.suffix.lower() == ".npz"]:
             sources.append(NpzSource(archives))
         sets = [file for file in files if _WHOLE_SET_NAME.fullmatch(file.name)]
         sources += (_file_source(file, rows_are) for file in _without_oscars_others(sets))
         # Boxes and means go with the features in a third folder. MMF keeps a pickle beside each.
-        if files and _features_path(files[0].parent) == files[0].parent:
+        if _features_path(folder) == folder:
             arrays.append([file for file in files if _ARRAY_NAME.fullmatch(file.name)])
     if sources and (others := [file for files in arrays for file in files]):
         logger.warning("passed over %d .npy file(s) (%s)", len(others), examples(others))
@@ -110,15 +109,3 @@ def _without_oscars_others(files: list[Path]) -> list[Path]:
     if others := [file for file in others if not is_oscar(file)]:
         logger.info("%d TSV file(s) hold no features (%s)", len(others), examples(others))
     return [file for file in files if file not in others]
-
-
-def _folders(folder: Path, visited: set[Path]) -> Iterator[list[Path]]:
-    """The files of each folder."""
-    if folder.resolve() in visited:  # Links may form a loop.
-        return
-    visited.add(folder.resolve())
-    children = sorted(child for child in folder.iterdir() if not child.name.startswith("."))
-    folders = dict.fromkeys(child for child in children if child.is_dir())
-    yield [child for child in children if child not in folders]
-    for child in folders:
-        yield from _folders(child, visited)

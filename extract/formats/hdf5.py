@@ -1,6 +1,7 @@
 """Flat HDF5 files of `<id>_<part>` datasets: meshed-memory-transformer, RSTNet and DLCT."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,20 +14,26 @@ from extract.formats.ids import key_for
 from extract.formats.source import LABELS, Row, as_rows, image_side, numbers
 from extract.store import ViewRecord
 
+DAMAGE = (OSError, RuntimeError, KeyError, TypeError)  # what h5py raises on a damaged file
 _FEATURES_PART = {"regions": "features", "grid": "grids"}
 _CLASSES_WITH_BACKGROUND = 1601
+
+
+@contextmanager
+def open_hdf5(path: Path) -> Iterator[h5py.File]:
+    try:
+        with h5py.File(path, "r", locking=False) as file:  # Shared disks often refuse locks.
+            yield file
+    except DAMAGE as error:
+        raise ExtractError(f"{path}: damaged or cut short ({error})") from error
 
 
 class Hdf5Source:
     layout = "hdf5"
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, file: h5py.File) -> None:
         self._path = path
-        try:
-            with self._open() as file:
-                names = [name for name in file if isinstance(name, str)]
-        except (OSError, RuntimeError, KeyError) as error:
-            raise ExtractError(f"{path}: damaged or cut short ({error})") from error
+        names = [name for name in file if isinstance(name, str)]
         self._ids = {
             kind: [name.removesuffix(f"_{part}") for name in names if name.endswith(f"_{part}")]
             for kind, part in _FEATURES_PART.items()
@@ -34,13 +41,10 @@ class Hdf5Source:
         self.kinds = tuple(kind for kind, ids in self._ids.items() if ids)
 
     def rows(self, kind: str) -> Iterator[Row]:
-        with self._open() as file:
+        with open_hdf5(self._path) as file:
             for image_id in self._ids[kind]:
                 place = f"{self._path}, {image_id}_{_FEATURES_PART[kind]}"
                 yield Row(place, partial(_record, file, image_id, kind))
-
-    def _open(self) -> h5py.File:
-        return h5py.File(self._path, "r", locking=False)  # Shared disks often refuse locks.
 
 
 def write_hdf5(path: Path, records_by_kind: Mapping[str, Iterable[ViewRecord]]) -> None:

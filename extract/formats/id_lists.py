@@ -1,7 +1,5 @@
 """Which image each row of a stacked array belongs to."""
 
-import pickletools
-import re
 import reprlib
 from collections import Counter
 from pathlib import Path
@@ -10,13 +8,10 @@ from typing import Any
 import numpy as np
 
 from extract.base.errors import ExtractError
+from extract.base.pickles import read_plain_pickle
 from extract.base.text_files import decode_bytes, parse_json
 from extract.formats import npy
-
-_VALUE = re.compile(r"(BIN)?INT\d?|LONG\d?|(SHORT_)?(BIN)?(STRING|UNICODE)")
-_STRUCTURE = re.compile(
-    r"PROTO|FRAME|MARK|STOP|MEMOIZE|(LONG_)?(BIN)?PUT|(EMPTY_)?(DICT|LIST)|(SETITEM|APPEND)S?"
-)
+from extract.formats.ids import without_decimals
 
 
 def ids_beside(path: Path) -> Path | None:
@@ -46,6 +41,7 @@ def ids_by_row(ids: Any, count: int) -> dict[int, str]:
         raise ValueError(f"{len(ids):,} ids ({reprlib.repr(ids)}) for {count:,} images' features")
     if isinstance(ids, list):
         return dict(enumerate(map(_as_text, ids)))
+    ids = {key: row.item() if isinstance(row, np.integer) else row for key, row in ids.items()}
     uses = Counter(row for row in ids.values() if type(row) is int)
     for image_id, row in ids.items():
         if type(row) is not int or not 0 <= row < count or uses[row] > 1:
@@ -61,7 +57,7 @@ def _parsed(path: Path) -> Any:
     if data.startswith(npy.MAGIC):
         return npy.open_array(path)
     if data.startswith((b"\x80", b"(dp", b"(lp")):
-        return _spelt_in_pickle(data)
+        return read_plain_pickle(path)
     text = decode_bytes(data, path)
     if text.lstrip().startswith(("[", "{")):
         return parse_json(text, path)
@@ -69,29 +65,12 @@ def _parsed(path: Path) -> Any:
     return list(filter(None, ids))
 
 
-def _spelt_in_pickle(data: bytes) -> list[Any] | dict[Any, Any]:
-    """One flat list or dict, read off the opcodes: nothing is unpickled, so nothing can run."""
-    values: list[Any] = []
-    containers = []
-    for opcode, value, _ in pickletools.genops(data):
-        if _VALUE.fullmatch(opcode.name):
-            values.append(value)
-        elif not _STRUCTURE.fullmatch(opcode.name):
-            containers.append("other")
-        elif opcode.name.endswith(("DICT", "LIST")):
-            containers.append(opcode.name[-4:])
-    if containers == ["DICT"]:
-        return dict(zip(values[::2], values[1::2], strict=True))
-    if containers == ["LIST"]:
-        return values
-    raise ValueError("the pickle is no plain list or dict, and is not opened; save the ids as JSON")
-
-
 def _as_text(image_id: object) -> str:
+    image_id = image_id.item() if isinstance(image_id, np.generic) else image_id
     if isinstance(image_id, bytes):
-        return image_id.decode(errors="surrogateescape").strip()
+        image_id = image_id.decode(errors="surrogateescape")
     if isinstance(image_id, float) and image_id.is_integer():
         image_id = int(image_id)
     if type(image_id) not in (int, str):
         raise ValueError(f"expected an image's name or id, found {reprlib.repr(image_id)}")
-    return str(image_id).strip()
+    return without_decimals(str(image_id).strip())

@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Callable, Collection
+from decimal import Decimal
 from pathlib import PurePosixPath
+from typing import cast
 from urllib.parse import unquote
 
 from extract.base.paths import IMAGE_SUFFIXES
 from extract.store.matching import as_key
 
 _COCO_NAME = re.compile(r"(?:COCO_[a-z-]+\d{4}_)?([0-9]{12})")
+_AS_FLOAT = re.compile(r"\d+[.,]0+|\d([.,]\d+)?[eE]\+\d{1,2}")
 # What would end a TSV field, or make a file or dataset name mean another place.
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:"%]|^[. ]| $')
 
@@ -29,6 +32,16 @@ def key_for(image_id: str) -> str:
         raise ValueError("the image id is empty")
     plain = unquote(image_id)
     return as_key(plain if _escape(plain) == image_id else image_id)
+
+
+def without_decimals(image_id: str) -> str:
+    """The whole number that pandas, numpy or a spreadsheet has written as `391895.0`."""
+    if not _AS_FLOAT.fullmatch(image_id):
+        return image_id
+    number = Decimal(image_id.replace(",", "."))
+    if cast(int, number.as_tuple().exponent) > 0:
+        raise ValueError(f"the id {image_id} has lost digits in a spreadsheet; save ids as text")
+    return str(int(number)) if number == int(number) else image_id
 
 
 def _stem(key: str) -> str:

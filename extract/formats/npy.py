@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from extract.base.errors import ExtractError
 from extract.formats.ids import key_for
 from extract.formats.npz import read_boxes
-from extract.formats.source import DAMAGE, Row, as_rows, kind_of_array, numbers
+from extract.formats.source import DAMAGE, Row, as_rows, first_readable, kind_of_array, numbers
 from extract.store import ViewRecord
 
 MAGIC = b"\x93NUMPY"
@@ -21,15 +20,8 @@ class NpySource:
     def __init__(self, paths: Sequence[Path], rows_are: str) -> None:
         """`paths` are files of one folder. The first that can be read tells the kind."""
         self._paths = paths
-        faults = []
-        for path in paths:
-            try:
-                shape = open_array(path).shape
-                self.kinds: tuple[str, ...] = (kind_of_array(shape, rows_are, path),)
-                return
-            except (ValueError, OSError) as error:
-                faults.append(f"{path}: {error}")
-        raise ExtractError(faults[0])
+        kind = first_readable(paths, lambda p: kind_of_array(open_array(p).shape, rows_are, p))
+        self.kinds: tuple[str, ...] = (kind,)
 
     def rows(self, kind: str) -> Iterator[Row]:
         return (Row(str(path), partial(_record, path, kind)) for path in self._paths)

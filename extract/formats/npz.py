@@ -11,7 +11,7 @@ import numpy as np
 
 from extract.base.errors import ExtractError
 from extract.formats.ids import key_for
-from extract.formats.source import DAMAGE, LABELS, Row, as_rows, image_side, numbers
+from extract.formats.source import DAMAGE, LABELS, Row, as_rows, first_readable, image_side, numbers
 from extract.store import ViewInfo, ViewRecord
 
 ATT, FC, BOX = "_att", "_fc", "_box"  # the endings of the three folders' names
@@ -27,25 +27,15 @@ class NpzSource:
     def __init__(self, paths: Sequence[Path]) -> None:
         """`paths` are files of one folder. The first that can be read tells the layout."""
         self._paths = paths
-        faults = []
-        for path in paths:
-            try:
-                arrays = _read_npz(path)
-                name = _features_name(arrays)
-            except (ValueError, OSError) as error:
-                faults.append(f"{path}: {error}")
-                continue
-            self.layout = _LAYOUT_BY_FEATURES[name]
-            self.kinds: tuple[str, ...] = ("grid" if arrays[name].ndim == 3 else "regions",)
-            return
-        raise ExtractError(faults[0])
+        name, arrays = first_readable(paths, _read_npz)
+        self.layout = _LAYOUT_BY_FEATURES[name]
+        self.kinds: tuple[str, ...] = ("grid" if arrays[name].ndim == 3 else "regions",)
 
     def rows(self, kind: str) -> Iterator[Row]:
         return (Row(str(path), partial(self._record, path, kind)) for path in self._paths)
 
     def _record(self, path: Path, kind: str) -> ViewRecord:
-        arrays = _read_npz(path)
-        name = _features_name(arrays)
+        name, arrays = _read_npz(path)
         features = arrays[name]
         if _LAYOUT_BY_FEATURES[name] != self.layout or (features.ndim == 3) != (kind == "grid"):
             raise ValueError(f"its {name} {list(features.shape)} is unlike the folder's first file")
@@ -88,13 +78,16 @@ def write_npz_folders(folder: Path, records: Iterable[ViewRecord], info: ViewInf
         save(ATT, f"{record.key}.npz", np.savez, feat=features, **extras)
 
 
-def _read_npz(path: Path) -> dict[str, np.ndarray]:
+def _read_npz(path: Path) -> tuple[str, dict[str, np.ndarray]]:
+    """The name of its features, and its arrays."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             arrays = {name: archive[name] for name in archive.files if name in _WANTED}
     except DAMAGE as error:
         raise ValueError(f"not a readable npz file ({error})") from error
-    return {name: numbers(array, name) for name, array in arrays.items()}
+    if not (features := next((name for name in _LAYOUT_BY_FEATURES if name in arrays), None)):
+        raise ValueError("holds no array called feat, z or x; if it is an archive, unpack it first")
+    return features, {name: numbers(array, name) for name, array in arrays.items()}
 
 
 def read_boxes(features_path: Path) -> np.ndarray | None:
@@ -110,10 +103,3 @@ def read_boxes(features_path: Path) -> np.ndarray | None:
             return numbers(np.lib.format.read_array(file, allow_pickle=False), "it")
     except DAMAGE as error:
         raise ValueError(f"{path} is not a readable array of boxes ({error})") from error
-
-
-def _features_name(arrays: dict[str, np.ndarray]) -> str:
-    for name in _LAYOUT_BY_FEATURES:
-        if name in arrays:
-            return name
-    raise ValueError("holds no array called feat, z or x; if it is an archive, unpack it first")

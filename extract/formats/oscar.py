@@ -42,7 +42,7 @@ class OscarSource:
         if sizes != path and sizes.is_file():
             for line in read_text(sizes).split("\n"):
                 image_id, _, size = line.partition("\t")
-                self._sizes[image_id.strip(' "')] = dict(_MEMBER.findall(size))
+                self._sizes[image_id.strip(' "').removesuffix(".0")] = dict(_MEMBER.findall(size))
 
     def rows(self, kind: str) -> Iterator[Row]:
         for number, fields in lines_of(self._path):

@@ -7,11 +7,14 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from extract.base.errors import ExtractError
 from extract.store import ViewRecord
+
+T = TypeVar("T")
 
 # Arrays of a region record that only our own npz and HDF5 exports hold, under these names.
 LABELS = ("scores", "class_ids", "attribute_ids", "attribute_scores")
@@ -39,6 +42,16 @@ class Source(Protocol):
 
     def rows(self, kind: str) -> Iterator[Row]:
         """That kind's rows in a fixed order, one in memory at a time."""
+
+
+def first_readable(paths: Sequence[Path], read: Callable[[Path], T]) -> T:
+    faults = []
+    for path in paths:
+        try:
+            return read(path)
+        except (ValueError, OSError) as error:
+            faults.append(f"{path}: {error}")
+    raise ExtractError(faults[0])
 
 
 def numbers(array: object, name: str) -> np.ndarray:
@@ -87,9 +100,3 @@ def _without_batch(shape: tuple[int, ...]) -> tuple[int, ...]:
     while len(shape) > 2 and shape[0] == 1:
         shape = shape[1:]
     return shape
-
-
-def view_names(views: str | Sequence[str]) -> list[str]:
-    """From a list, or from text with commas."""
-    names = views.split(",") if isinstance(views, str) else views
-    return list(dict.fromkeys(name.strip() for name in names if name.strip()))

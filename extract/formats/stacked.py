@@ -11,6 +11,7 @@ import h5py
 import numpy as np
 
 from extract.base.errors import ExtractError, examples
+from extract.formats.hdf5 import DAMAGE, open_hdf5
 from extract.formats.id_lists import ids_beside, ids_by_row, read_ids
 from extract.formats.ids import key_for
 from extract.formats.npy import open_array
@@ -30,7 +31,6 @@ _NAMES = {
     "ids": ("image_ids", "image_id", "img_ids", "ids", "filenames", "names", "keys"),
 }
 _SIDES = ("width", "height")
-_DAMAGE = (OSError, RuntimeError, KeyError, TypeError)
 
 Arrays = dict[str, Any]  # by their part in _NAMES; none is read until it is indexed
 
@@ -64,8 +64,6 @@ class StackedSource:
                 kind = "regions" if detected else kind_of_array(shape, rows_are, path)
         except ValueError as error:
             raise ExtractError(f"{path}: {error}") from error
-        except _DAMAGE as error:
-            raise ExtractError(f"{path}: damaged or cut short ({error})") from error
         self.kinds: tuple[str, ...] = (kind,)
 
     def rows(self, kind: str) -> Iterator[Row]:
@@ -76,7 +74,7 @@ class StackedSource:
     @contextmanager
     def _open(self) -> Iterator[Arrays]:
         if self._is_hdf5:
-            with h5py.File(self._path, "r", locking=False) as file:
+            with open_hdf5(self._path) as file:
                 yield _by_part(file)
         else:
             yield {"features": open_array(self._path)}
@@ -87,7 +85,7 @@ class StackedSource:
             sides: dict[str, Any] = {
                 p: image_side(arrays[p][row], p) for p in _SIDES if p in arrays
             }
-        except _DAMAGE as error:
+        except DAMAGE as error:
             raise ValueError(f"cannot be read ({error})") from error
         if kind == "regions" and "counts" not in arrays and not features[-1].any():
             count = int(np.nonzero(features)[0].max(initial=-1)) + 1

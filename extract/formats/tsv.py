@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from extract.base.errors import ExtractError
-from extract.formats.ids import key_for
+from extract.formats.ids import key_for, without_decimals
 from extract.formats.source import Row, image_side, numbers
 from extract.store import ViewRecord
 
@@ -110,7 +110,6 @@ def _record(fields: list[str], columns: tuple[str, ...]) -> ViewRecord:
         boxes=array_in(row, "boxes", "<f4", count, 4),
         width=image_side(count_in(row, "image_w"), "image_w"),
         height=image_side(count_in(row, "image_h"), "image_h"),
-        origin=None,
         **labels,
     )
 
@@ -118,7 +117,7 @@ def _record(fields: list[str], columns: tuple[str, ...]) -> ViewRecord:
 def id_in(row: dict[str, str]) -> str:
     if '"' in row["image_id"] or any(char < " " for char in row["image_id"]):
         raise ValueError(f"image_id is {row['image_id'][:40]!r}, with a stray character")
-    return row["image_id"]
+    return without_decimals(row["image_id"])
 
 
 def count_in(row: dict[str, str], column: str) -> int:

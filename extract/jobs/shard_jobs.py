@@ -15,6 +15,7 @@ from extract.extractor import Extractor, Prepared
 from extract.images import ImageError, load_image
 from extract.images.tones import DIM
 from extract.jobs.planning import PlannedImage
+from extract.settings import DEFAULT_BATCH_SIZES
 from extract.store import Origin, ViewRecord, write_shard
 from extract.store.origins import version_of
 
@@ -30,8 +31,10 @@ class ShardJob:
 class ShardWorker:
     """Runs jobs with one set of networks."""
 
-    def __init__(self, extractor: Extractor, batch_size: int, loader_threads: int = 1) -> None:
-        self._extractor, self._loader_threads = extractor, loader_threads
+    def __init__(self, extractor: Extractor, threads: int) -> None:
+        device = extractor.device.type
+        self._extractor, self._loader_threads = extractor, threads if device == "cuda" else 1
+        batch_size = extractor.spec.settings.batch_size or DEFAULT_BATCH_SIZES[device]
         self._batch_sizes = dict.fromkeys(extractor.spec.views, batch_size)
         # One for each view, since each goes through an archive at its own pace, job after job.
         self._readers = {view: MemberReader() for view in extractor.spec.views}

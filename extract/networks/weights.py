@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -19,6 +20,7 @@ from extract.settings import RANDOM_WEIGHTS
 
 INDEX_SUFFIX = ".index.json"  # of the file that says which shard has each tensor
 _LARGE_BYTES = 200e6
+_ARRAYS = (torch.Tensor, np.ndarray, np.generic)
 
 
 @dataclass(frozen=True)
@@ -78,11 +80,17 @@ def read_state_dict(path: Path) -> dict[str, torch.Tensor]:
         raise ExtractError(
             f"{path}: damaged or cut short, or not a safetensors or plain torch weights file"
         ) from error
-    if isinstance(state, dict):
-        state = state.get("state_dict", state.get("model", state))
-    if not isinstance(state, dict) or not all(torch.is_tensor(v) for v in state.values()):
-        raise ExtractError(f"{path}: holds no state dict")
-    return state
+    return as_state_dict(state, path)
+
+
+def as_state_dict(saved: object, path: Path) -> dict[str, torch.Tensor]:
+    """The tensors or arrays that a checkpoint holds."""
+    state = saved.get("state_dict", saved.get("model", saved)) if isinstance(saved, dict) else saved
+    if isinstance(state, dict) and all(isinstance(v, _ARRAYS) for v in state.values()):
+        return {
+            k: v if torch.is_tensor(v) else torch.tensor(v.astype("f4")) for k, v in state.items()
+        }
+    raise ExtractError(f"{path}: holds no state dict")
 
 
 @functools.lru_cache(maxsize=16)

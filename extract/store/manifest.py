@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from extract.base.errors import StoreError
-from extract.base.files import atomic_write
+from extract.base.files import atomic_write, naming_errors
 from extract.base.formats import Format, Json
 from extract.store.origins import Version
 from extract.store.shards import SHARD_SUFFIX
@@ -81,15 +81,12 @@ def read_ledger(store: Path, view: str) -> list[str]:
     return _shard_names(view, set(names))
 
 
-def append_to_ledger(store: Path, shard: str) -> None:
-    path = (store / shard).with_name(LEDGER_NAME)
-    try:
-        with path.open("a") as file:
-            file.write(f"{Path(shard).name}\n")
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
+def append_to_ledger(shard: Path) -> None:
+    path = shard.with_name(LEDGER_NAME)
+    with naming_errors(path, path), path.open("a") as file:
+        file.write(f"{shard.name}\n")
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def write_ledger(store: Path, view: str, shards: list[str]) -> None:

@@ -81,12 +81,11 @@ class FeatureStore(Mapping[str, Record]):
                 return entry.width, entry.height
         return None, None
 
-    def digest(self, key: str) -> str:
-        """What the picture is known by under any name: its file's digest, or else its features'."""
-        return self.digests([key])[key]
-
     def digests(self, keys: Iterable[str], view: str | None = None) -> dict[str, str]:
-        """`digest` for many images, opening each shard once. With a `view`, no other is asked."""
+        """What a picture is known by under any name: its file's digest, or else its features'.
+
+        With a `view`, no other is asked.
+        """
         digests, views = {}, [*map(self.entries, [view] if view else sorted(self.views))]
         imported = defaultdict(list)  # by shard
         for key in keys:

@@ -58,11 +58,11 @@ _SHARD = Format("shard", [_with_stamps], error=StoreError)
 
 class DamagedShardError(StoreError):
     def __init__(self, path: Path, cause: str) -> None:
-        super().__init__(f"{path}: {cause}; `verify --repair` sets the damage aside")
-        self.path, self.cause = path, cause
+        super().__init__(path, cause)
+        self.cause = cause
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.path, self.cause)
+    def __str__(self) -> str:
+        return f"{self.args[0]}: {self.cause}; `verify --repair` sets the damage aside"
 
 
 class RecordGoneError(StoreError):

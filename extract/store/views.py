@@ -10,8 +10,7 @@ from typing import Any
 from extract.base.errors import SettingsError
 from extract.store.records import ViewRecord
 
-KINDS = ("grid", "regions")
-VIEWS = KINDS  # version 1's two views, each named after its kind
+VIEWS = ("grid", "regions")  # the two kinds, and the views that are named after them
 
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")  # it becomes a folder, and part of a setting's key
 _RESERVED = ("both", "damaged", "decode", "store", "precision", "batch_size")
@@ -42,8 +41,8 @@ class ViewInfo:
         """As the view of this name. `grid` and `regions` are of those kinds."""
         check_view_name(name)
         kind = self.kind or name
-        if kind not in KINDS or (name in KINDS and kind != name):
-            kinds = name if name in KINDS else " or ".join(KINDS)
+        if kind not in VIEWS or (name in VIEWS and kind != name):
+            kinds = name if name in VIEWS else " or ".join(VIEWS)
             raise SettingsError(f"the view {name!r} must be of the kind {kinds}")
         return replace(self, kind=kind)
 

@@ -1,7 +1,7 @@
 """Adding to a store."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
@@ -52,29 +52,19 @@ class StoreWriter:
     def views(self) -> dict[str, ViewInfo]:
         return self._manifest.views
 
-    def check_view(self, view: str, info: ViewInfo) -> None:
-        """Refuse features of another kind than those the view already holds."""
-        info = info.named(view)
-        if not manifest.list_shards(self.path, view) or view not in self.views:
-            return
-        stored = self.views[view]
-        differences = stored.differences(info)
-        if stored.dtype != info.dtype:
-            differences.append(f"dtype is {stored.dtype}, not {info.dtype}")
-        was, now = (i.provenance.get("precision") for i in (stored, info))
-        if was != now:  # A model may read either, but one view does not mix them.
-            differences.append(f"precision is {was}, not {now}")
-        if differences:
-            raise StoreError(
-                f"{self.path}: its {view} view is from another extractor "
-                f"({'; '.join(differences)}); use the same settings or a new store"
-            )
-
     def ensure_view(self, view: str, info: ViewInfo) -> None:
-        self.check_view(view, info)
-        if view not in self.views or not manifest.list_shards(self.path, view):
+        self.ensure_views({view: info})
+
+    def ensure_views(self, views: Mapping[str, ViewInfo]) -> None:
+        """Begin those that hold nothing yet, unless another holds features of another kind."""
+        new = {view: info.named(view) for view, info in views.items()}
+        for view in views:
+            if view in self.views and manifest.list_shards(self.path, view):
+                self._check_alike(view, self.views[view], new.pop(view))
+        for view in new:
             (self.path / view).mkdir(exist_ok=True)
-            self.views[view] = info.named(view)
+        if new:
+            self.views.update(new)
             self._manifest.write(self.path)
 
     def set_sources(self, sources: Iterable[Path]) -> None:
@@ -82,18 +72,36 @@ class StoreWriter:
             self._manifest.sources = paths
             self._manifest.write(self.path)
 
-    def reserve_shard(self, view: str) -> str:
-        """An unused shard name, relative to the store."""
-        return manifest.shard_name(view, self._generation, next(self._numbers))
+    def reserve_shard(self, view: str) -> Path:
+        """An unused shard's path."""
+        return self.path / manifest.shard_name(view, self._generation, next(self._numbers))
 
-    def note_shard(self, shard: str) -> None:
-        manifest.append_to_ledger(self.path, shard)
+    def note_shard(self, shard: Path) -> None:
+        if shard.exists():  # None is written for no records.
+            manifest.append_to_ledger(shard)
 
     def add_shard(self, view: str, records: Iterable[ViewRecord]) -> int:
-        shard = self.reserve_shard(view)
-        if count := write_shard(self.path / shard, records, self.views[view].dtype):
-            self.note_shard(shard)
+        count = write_shard(shard := self.reserve_shard(view), records, self.views[view].dtype)
+        self.note_shard(shard)
         return count
+
+    def _check_alike(self, view: str, stored: ViewInfo, info: ViewInfo) -> None:
+        # A model may read features that differ in these, but one view does not mix them.
+        was, now = (
+            {"dtype": i.dtype, "precision": i.provenance.get("precision")}
+            | i.provenance.get("code", {})
+            for i in (stored, info)
+        )
+        differences = stored.differences(info) + [
+            f"{name} is {was[name]}, not {now[name]}"
+            for name in ("dtype", "precision", "sha256", "version")
+            if name in was and name in now and was[name] != now[name]
+        ]
+        if differences:
+            raise StoreError(
+                f"{self.path}: its {view} view is from another extractor "
+                f"({'; '.join(differences)}); use the same settings and code, or a new store"
+            )
 
     def _tidy(self) -> list[str]:
         """Remove killed writers' files, note the shards they committed, and list all shards."""

@@ -97,14 +97,9 @@ class RayPool:
             self._queue.append((job, 0))
 
     def _start_worker(self, *, rehearse: bool = False) -> None:
-        share = self._allocation
+        share, work = self._allocation, self._work
         actor = ray.remote(num_cpus=share.cpus, num_gpus=share.gpus)(RayWorker).remote()
-        device = "cuda" if share.gpus else "cpu"
-        call = actor.start.remote(
-            *(self._work.setup, device, share.threads, self._work.needed, self._work.written),
-            rehearse=rehearse,
-            gpu_memory=share.gpu_memory,
-        )
+        call = actor.start.remote(work.setup, share, work.needed, work.written, rehearse)
         self._calls[call] = _Call(actor, since=time.monotonic())
 
     def _submit(self, actor: Any, job: Any, crashes: int) -> None:

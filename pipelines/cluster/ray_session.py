@@ -17,22 +17,12 @@ from extract.base.progress import activity
 from pipelines.cluster import ray_private
 from pipelines.cluster.ray_reaper import reaped_folder
 
-logger = logging.getLogger(__name__)
-
 _CONNECT_TIMEOUT = 10  # seconds; Ray itself would retry for many minutes
 _ON_LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, Linux obeys it too
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
-
-
-def runs_without_ray(workers: int | None, address: str | None) -> bool:
-    """Only its private API keeps a local Ray off the network, so the plain path starts none."""
-    if workers == 0 or address or not plain_requested():
-        return workers == 0
-    logger.warning("%s is set: working in this process, without a local Ray", PLAIN_VARIABLE)
-    return True
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ import torch
 
 from captioner.devices import keep_freed_memory
 from extract.base.errors import ExtractError
+from pipelines.cluster.resources import Allocation
 
 # From a device, a number of threads and whether to rehearse, to what does each order.
 Setup = Callable[[str, int, bool], Callable[[Any], Any]]
@@ -24,12 +25,10 @@ class RayWorker:
     def start(
         self,
         setup: Setup,
-        device: str,
-        threads: int,
+        share: Allocation,
         needed: list[Path],
         written: Path | None,
-        rehearse: bool = False,
-        gpu_memory: float = 1,
+        rehearse: bool,
     ) -> None:
         """Check what this node can see, then load the networks.
 
@@ -43,10 +42,10 @@ class RayWorker:
         if written and not os.access(written, os.W_OK):
             raise ExtractError(f"{written}: not writable on {socket.gethostname()}")
         keep_freed_memory()
-        torch.set_num_threads(threads)
-        if gpu_memory < 1:  # or one worker's cache could leave another no room for a single image
-            torch.cuda.set_per_process_memory_fraction(gpu_memory)
-        self._do = setup(device, threads, rehearse)
+        torch.set_num_threads(share.threads)
+        if share.gpu_memory < 1:  # or one worker's cache could leave another no room for one image
+            torch.cuda.set_per_process_memory_fraction(share.gpu_memory)
+        self._do = setup("cuda" if share.gpus else "cpu", share.threads, rehearse)
 
     def run(self, order: Any) -> tuple[Any, list[str]]:
         """The result, and what it warned of: nobody reads a worker's own log."""

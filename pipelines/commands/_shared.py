@@ -83,6 +83,16 @@ def echo_json(value: Any) -> None:
     click.echo(json.dumps(value, default=str))
 
 
+def finish(result: Any, as_json: bool, *lines: str | Path) -> None:
+    """Print a result's fields as JSON, or else the lines. Then list what it skipped."""
+    skipped = {printable(name): cause for name, cause in getattr(result, "skipped", {}).items()}
+    if as_json:
+        echo_json(vars(result) | ({"skipped": skipped} if skipped else {}))
+    else:
+        click.echo("\n".join(map(printable, lines)))
+    exit_if_skipped(skipped)
+
+
 def comma_separated(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
 

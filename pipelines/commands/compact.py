@@ -16,10 +16,7 @@ def command(store: Path, as_json: bool) -> None:
     from extract.store.compaction import compact_store
 
     result = compact_store(store)
-    if as_json:
-        _shared.echo_json(vars(result))
-    else:
-        click.echo(
-            f"{_shared.printable(store)}: {result.records:,} superseded record(s) dropped from "
-            f"{result.shards:,} shard(s), freeing {result.bytes_freed / 1e6:,.1f} MB"
-        )
+    dropped = f"{result.records:,} superseded record(s) dropped from {result.shards:,} shard(s)"
+    _shared.finish(
+        result, as_json, f"{store}: {dropped}, freeing {result.bytes_freed / 1e6:,.1f} MB"
+    )

@@ -28,10 +28,5 @@ def command(
 
     folder = out or Path("data", name)
     result = download_data_set(name, folder, _shared.comma_separated(parts), mirror, not no_verify)
-    if as_json:
-        _shared.echo_json(vars(result))
-        return
-    for path in result.added:
-        click.echo(_shared.printable(path))
-    for path in result.present:
-        click.echo(f"{_shared.printable(path)} (already there)")
+    present = [f"{path} (already there)" for path in result.present]
+    _shared.finish(result, as_json, *result.added, *present)

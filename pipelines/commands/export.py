@@ -27,9 +27,5 @@ def command(
     from extract.formats import export_features
 
     result = export_features(store, out, format_, views, keep_keys)
-    if as_json:
-        _shared.echo_json(vars(result))
-    else:
-        click.echo(
-            f"{_shared.printable(out)}: {' and '.join(result.views)} of {result.images} images"
-        )
+    summary = f"{out}: {' and '.join(result.views)} of {result.images} images"
+    _shared.finish(result, as_json, summary)

@@ -1,4 +1,4 @@
-from pathlib import Path
+from typing import Any
 
 import click
 
@@ -27,18 +27,7 @@ from pipelines.commands import _shared
 @_shared.cluster_options
 @_shared.set_option
 @_shared.json_option
-def command(
-    paths: tuple[Path, ...],
-    out: Path,
-    preset: str,
-    views: str | None,
-    workers: int | None,
-    device: str,
-    address: str | None,
-    gpus_per_worker: float | None,
-    assignments: tuple[str, ...],
-    as_json: bool,
-) -> None:
+def command(assignments: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Store the features of images, in files, folders, WebDataset tars or Parquet.
 
     Run again, it does only what is missing or changed.
@@ -48,21 +37,6 @@ def command(
     from pipelines.extraction import extract_features
 
     keep_freed_memory()
-    result = extract_features(
-        paths,
-        out,
-        preset=preset,
-        views=views,
-        settings=parse_assignments(assignments),
-        workers=workers,
-        device=device,
-        address=address,
-        gpus_per_worker=gpus_per_worker,
-    )
-    skipped = {_shared.printable(path): cause for path, cause in result.skipped.items()}
-    if as_json:
-        _shared.echo_json({**vars(result), "skipped": skipped})
-    else:
-        counts = f"{result.extracted} extracted, {result.unchanged} unchanged"
-        click.echo(f"{_shared.printable(out)}: {counts}, {len(skipped)} skipped")
-    _shared.exit_if_skipped(skipped)
+    result = extract_features(settings=parse_assignments(assignments), **options)
+    counts = f"{result.extracted} extracted, {result.unchanged} unchanged"
+    _shared.finish(result, as_json, f"{result.store}: {counts}, {len(result.skipped)} skipped")

@@ -14,13 +14,9 @@ def command(store: Path, repair: bool, as_json: bool) -> None:
     from extract.store.verification import DAMAGED_FOLDER, verify_store
 
     result = verify_store(store, repair=repair)
-    if as_json:
-        _shared.echo_json(vars(result))
-    else:
-        for shard, cause in result.damage.items():
-            click.echo(_shared.printable(f"{store / shard}: {cause}"))
-        counts = f"{result.records} sound records in {result.shards} shards"
-        click.echo(f"{_shared.printable(store)}: {counts}")
+    damage = [f"{store / shard}: {cause}" for shard, cause in result.damage.items()]
+    counts = f"{store}: {result.records} sound records in {result.shards} shards"
+    _shared.finish(result, as_json, *damage, counts)
     if result.repaired:
         click.echo(f"Damage is now in {store / DAMAGED_FOLDER}; extract or import again.", err=True)
     elif result.damage:

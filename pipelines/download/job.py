@@ -25,9 +25,7 @@ class Archive:
     part: str
     folders: tuple[str, ...]  # the addresses that hold it, the publisher's first
     outputs: dict[str, str]  # a file or folder in the zip, and its place in the data set's folder
-    # As recorded by other toolkits, not by the publishers.
-    md5: str | None = None
-    sha256: str | None = None
+    digests: dict[str, str]  # as recorded by other toolkits, not by the publishers
 
 
 def _same_places(*names: str) -> dict[str, str]:
@@ -35,7 +33,9 @@ def _same_places(*names: str) -> dict[str, str]:
 
 
 def _coco_images(split: str, part: str, md5: str) -> Archive:
-    return Archive(f"{split}.zip", part, (f"{_COCO}/zips",), {split: f"{part}/{split}"}, md5)
+    return Archive(
+        f"{split}.zip", part, (f"{_COCO}/zips",), {split: f"{part}/{split}"}, {"md5": md5}
+    )
 
 
 _COCO = "http://images.cocodataset.org"
@@ -52,7 +52,7 @@ DATA_SETS = {
             "captions",
             ("https://cs.stanford.edu/people/karpathy/deepimagesent",),
             _same_places("dataset_coco.json"),
-            sha256="4cfd70132527b80933105e5829dc9034eaab9573482e2e680abbab6130244817",
+            {"sha256": "4cfd70132527b80933105e5829dc9034eaab9573482e2e680abbab6130244817"},
         ),
         Archive(
             "annotations_trainval2014.zip",
@@ -61,7 +61,7 @@ DATA_SETS = {
             _same_places(
                 "annotations/captions_train2014.json", "annotations/captions_val2014.json"
             ),
-            md5="0a379cfc70b0e71301e0f377548639bd",
+            {"md5": "0a379cfc70b0e71301e0f377548639bd"},
         ),
         _coco_images("val2014", "images", md5="a3d79f5ed8d289b7a7554ce06a5782b3"),
         _coco_images("train2014", "images", md5="0da8c0bd3d6becc4dcb32757491aca88"),
@@ -70,7 +70,7 @@ DATA_SETS = {
             _ON_REQUEST,
             (f"{_COCO}/annotations",),
             _same_places("annotations/image_info_test2014.json"),
-            md5="25304cbbafb2117fb801c0f7218fdbba",
+            {"md5": "25304cbbafb2117fb801c0f7218fdbba"},
         ),
         _coco_images("test2014", _ON_REQUEST, md5="04127eef689ceac55e3a572c2c92f264"),
     ),
@@ -83,14 +83,14 @@ DATA_SETS = {
                 "Flickr8k.token.txt",
                 *(f"Flickr_8k.{split}Images.txt" for split in ("train", "dev", "test")),
             ),
-            md5="bf6c1abcb8e4a833b7f922104de18627",
+            {"md5": "bf6c1abcb8e4a833b7f922104de18627"},
         ),
         Archive(
             "Flickr8k_Dataset.zip",
             "images",
             _FLICKR8K,
             {"Flicker8k_Dataset": "images"},  # The zip spells it so.
-            md5="f18a1e2920de5bd84dae7cf08ec78978",
+            {"md5": "f18a1e2920de5bd84dae7cf08ec78978"},
         ),
     ),
     "glove": (
@@ -99,7 +99,7 @@ DATA_SETS = {
             "vectors",
             ("https://nlp.stanford.edu/data", "https://downloads.cs.stanford.edu/nlp/data"),
             _same_places("glove.6B.300d.txt"),
-            md5="056ea991adb4740ac6bf1b6d9b50408b",
+            {"md5": "056ea991adb4740ac6bf1b6d9b50408b"},
         ),
     ),
 }
@@ -160,11 +160,10 @@ def _is_filled(place: Path) -> bool:
 
 
 def _fetch(archive: Archive, path: Path, folders: Sequence[str], verify: bool) -> None:
-    digests = (archive.sha256, archive.md5) if verify else (None, None)
     urls = [f"{folder.rstrip('/')}/{archive.name}" for folder in folders]
     for url in urls:
         try:
-            fetch(url, path, *digests)
+            fetch(url, path, **archive.digests if verify else {})
             return
         except ExtractError as error:
             if path.exists():

@@ -80,6 +80,8 @@ def test_recorded_code_runs_only_when_it_is_named_again(tmp_path, caplog):
         extract_features(paths, tmp_path / "edited", views="colours", **HERE)
     assert not ran.exists()
 
+    with pytest.raises(ExtractError, match=r"another extractor \(sha256 is"):
+        extract_features(paths, store, views="colours", settings=named, **HERE)
     captioner = Captioner.load(tmp_path / "run", device="cpu", settings=named)
     assert set() < set(captioner.caption(paths[0]).words) <= {"some", "noise"}
     assert ran.exists() and "extractor has changed" in caplog.text

@@ -68,7 +68,7 @@ def assert_each_caption_finds_its_photo(images, store, plain):
     assert len(found) == len(images)
     for key, image in found.items():
         name = f"{image.captions[0].split()[-1]}.png"
-        assert store.digest(key) == plain.digest(name)
+        assert store.digests([key])[key] == plain.digests([name])[name]
         np.testing.assert_allclose(store[key].grid, plain[name].grid, atol=2e-3)
 
 

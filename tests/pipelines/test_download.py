@@ -49,8 +49,7 @@ def server(monkeypatch):
                 replace(
                     archive,
                     folders=(f"{server.url}/moved", server.url)[-len(archive.folders) :],
-                    md5=hashlib.md5(server.files[archive.name]).hexdigest(),
-                    sha256=None,
+                    digests={"md5": hashlib.md5(server.files[archive.name]).hexdigest()},
                 )
                 for archive in archives
             ]

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from extract.base.errors import ExtractError
-from extract.networks.weights import read_state_dict
+from extract.base.errors import ExtractError, examples
+from extract.base.pickles import read_plain_pickle
+from extract.networks.weights import as_state_dict, read_state_dict
 from extract.regions.visual_genome.anchors import caffe_anchors, detectron2_anchors
 from extract.regions.visual_genome.layouts import ANCHORS_KEY, LAYOUTS, RPN_HEAD, Layout
-from extract.regions.visual_genome.pickles import read_pickled_state
 
 _OBJECTNESS_KEY = RPN_HEAD + "objectness_logits.weight"
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -47,7 +47,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     if is_safetensors or start.startswith(_ZIP_MAGIC) or _OLD_TORCH_MAGIC in start:
         state = read_state_dict(path)
     else:
-        state = read_pickled_state(path)
+        state = as_state_dict(read_plain_pickle(path), path)  # detectron2's model zoo
     return check_state(state, str(path))
 
 
@@ -91,8 +91,4 @@ def _differences(checkpoint: Checkpoint) -> list[str]:
             if key in found and found[key].shape != shape
         ],
     }
-    return [
-        f"{len(keys)} {kind} ({', '.join(keys[:3])}{', ...' if len(keys) > 3 else ''})"
-        for kind, keys in kinds.items()
-        if keys
-    ]
+    return [f"{len(keys)} {kind} ({examples(keys)})" for kind, keys in kinds.items() if keys]

@@ -166,15 +166,16 @@ def _caption(
     journal: Journal,
     layout: Layout,
     sidecars: Sidecars | None,
-    placement: tuple[int | None, str, str | None, float | None],
+    asked: tuple[int | None, str, str | None, float | None],
     needed: list[Path],
 ) -> None:
-    (workers, device, address, gpus), (named, todo), on_ray = placement, journal.counts(), False
+    (workers, device, address, gpus), (named, todo), on_ray = asked, journal.counts(), False
     if device == "auto" and not worker.engine.can_use_gpu:
-        placement = workers, (device := "cpu"), address, gpus
+        device = "cpu"
     if workers or address or gpus or (workers is None and device in ("auto", "cuda")):
         from pipelines.captioning.batch import on_cluster  # It needs torch.
 
+        placement = on_cluster.Placement(workers, device, address, gpus)
         on_ray = on_cluster.is_wanted(placement)
     # Also before Ray, so that weights are downloaded once, and a wrong setting is refused early.
     engine = worker.engine

@@ -11,21 +11,16 @@ from extract.settings import DEFAULT_BATCH_SIZES
 from extract.store.origins import Version
 from pipelines.captioning.batch.journal import Journal
 from pipelines.captioning.batch.sources import Item, Job, Outcome
-from pipelines.cluster.allocation import allocated, check_request
-from pipelines.cluster.ray_session import runs_without_ray
+from pipelines.cluster.placement import Placement
 from pipelines.cluster.worker import Setup
-
-Placement = tuple[int | None, str, str | None, float | None]  # workers, device, address, GPUs each
 
 _GPU_JOB_FACTOR = DEFAULT_BATCH_SIZES["cuda"] // DEFAULT_BATCH_SIZES["cpu"]
 
 
 def is_wanted(placement: Placement) -> bool:
     """Unasked, only for several GPUs: one process already uses every core, and starts sooner."""
-    check_request(*placement)
-    workers, _, address, gpus = placement
-    asked = workers or address or gpus or torch.cuda.device_count() > 1
-    return bool(asked) and not runs_without_ray(workers, address)
+    asked = placement.workers or placement.address or placement.gpus_per_worker
+    return bool(asked or torch.cuda.device_count() > 1) and placement.uses_ray()
 
 
 @dataclass(frozen=True)
@@ -37,7 +32,7 @@ class CaptionWork:
 
     def run(self, journal: Journal, size: int, placement: Placement) -> None:
         """`size` is that of a job on a CPU."""
-        with allocated(*placement) as allocation:
+        with placement.allocated() as allocation:
             from pipelines.cluster.ray_pool import RayPool  # after Ray is confined
 
             size *= _GPU_JOB_FACTOR if allocation.gpus else 1

@@ -123,6 +123,9 @@ ID_LISTS = {
     "mapping": json.dumps(ROWS, sort_keys=True).encode(),
     "python 2": b"(dp1\nI9\nI1\nsL30L\nI0\nsS'25'\np2\nI2\ns.",
     **{f"pickle {n}": pickle.dumps(dict(sorted(ROWS.items())), n) for n in (0, 2, 5)},
+    "pandas' floats": b"30.0\n9.0\n25.00\n",
+    "savetxt": b"3.000000000000000000e+01\n9.000000000000000000e+00\n2.500000000000000000e+01\n",
+    "pickled numpy": pickle.dumps({np.int64(key): np.int64(row) for key, row in ROWS.items()}),
     "pickled list": pickle.dumps(list(map(str, IDS))),
 }
 
@@ -145,10 +148,11 @@ class Runs:
         (b"id\n30\n9\n25\n", r"4 ids \(\['id', .* for 3 images"),
         (b'{"0": 30, "1": 9, "2": 25}', "the id 0 is given row 30"),
         (b'{"30": 0, "9": 0, "25": 1}', "the id 30 is given row 0; each needs its own"),
+        (b"30\n1.00027E+09\n25", r"1\.00027E\+09 has lost digits"),
         (b"[30, null, 25]", "found None"),
-        (pickle.dumps(set(IDS)), "no plain list or dict"),
-        (pickle.dumps([Runs()]), "no plain list or dict"),
-        (pickle.dumps(IDS)[:-3], "not enough data|exhausted"),
+        (pickle.dumps(set(IDS)), "expected a list"),
+        (pickle.dumps([Runs()]), "refused, as this pickle asks"),
+        (pickle.dumps(IDS)[:-3], "cut short"),
     ],
 )
 def test_bad_id_lists(tmp_path, load, content, message):

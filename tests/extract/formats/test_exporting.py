@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from extract.base.errors import ExtractError
-from extract.formats import ImportSettings, export_features, import_features
+from extract.formats import export_features, import_features
 from extract.formats.ids import ids_for
-from extract.settings import StoreSettings
 from extract.store import FeatureStore, StoreError, StoreWriter, ViewInfo, ViewRecord
 from tests.support.published_features import made_up_image
 
@@ -31,7 +30,7 @@ def make_store(path, keys=COCO_KEYS, dtype="float16"):
 
 def round_trip(store, folder, format, **options):
     export_features(store.path, folder / "export", format, **options)
-    settings = ImportSettings(store=StoreSettings(dtype=store.views["regions"].dtype))
+    settings = {"store.dtype": store.views["regions"].dtype}
     assert import_features([folder / "export"], folder / "back", settings).skipped == {}
     return FeatureStore(folder / "back")
 
@@ -58,7 +57,7 @@ def test_the_grid_alone(tmp_path, format):
 
 def test_the_published_tsv_comes_back_byte_for_byte(shared_data, tmp_path):
     (published,) = (shared_data / "features").glob("*.tsv")
-    exact = ImportSettings(store=StoreSettings(dtype="float32"))
+    exact = {"store.dtype": "float32"}
     source = published
     for format in ("hdf5", "npz", "tsv"):
         import_features([source], tmp_path / f"before-{format}", exact)

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from extract.base.errors import ExtractError
-from extract.formats import ImportSettings, import_features
-from extract.settings import StoreSettings
+from extract.formats import import_features
 from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord, shards
 from tests.support.published_features import (
     caffe_fields,
@@ -20,13 +19,13 @@ from tests.support.published_features import (
 
 IMAGES = {str(image_id): made_up_image(image_id) for image_id in (9, 25, 30)}
 GRID = np.arange(49 * 16, dtype=np.float32).reshape(49, 16)
-EXACT = ImportSettings(store=StoreSettings(dtype="float32"))
+EXACT = {"store.dtype": "float32"}
 
 
 @pytest.fixture
 def load(tmp_path):
-    def load(*paths):
-        result = import_features(paths, tmp_path / "store", EXACT)
+    def load(*paths, **options):
+        result = import_features(paths, tmp_path / "store", EXACT, **options)
         return result, FeatureStore(result.store)
 
     return load
@@ -152,19 +151,23 @@ def test_other_files_make_no_store(tmp_path, load, content, cause):
 def test_a_folder_of_parts_with_a_repeated_id(tmp_path, load):
     (folder := tmp_path / "trainval").mkdir()
     write_tsv(folder / "train.tsv.0", {key: IMAGES[key] for key in ("9", "25")})
-    write_tsv(folder / "train.tsv.1", {"9": made_up_image(1), "30": IMAGES["30"]})
+    write_tsv(folder / "train.tsv.1", {**IMAGES, "9": made_up_image(1)})
     (folder / "._train.tsv.0").write_bytes(bytes(10))
     (folder / "README.txt").write_text("features")
     for counts in [(3, 0, 1), (0, 3, 1)]:
         result, store = load(folder)
         assert (result.imported, result.unchanged, result.repeated) == counts
+        assert [*result.skipped.values()] == ["the id 9 came before, with other values"]
         assert_holds(store)
 
 
-def test_changed_values_replace_stored_ones(tmp_path, load):
+def test_changed_values_replace_stored_ones_only_on_request(tmp_path, load):
     load(write_tsv(tmp_path / "a.tsv", IMAGES))
     changed = {**IMAGES, "25": made_up_image(1)}
-    result, store = load(write_tsv(tmp_path / "a.tsv", changed))
+    with pytest.raises(ExtractError, match=r"line 2: .* other regions for 25; pass --replace"):
+        load(write_tsv(tmp_path / "a.tsv", changed))
+    assert_holds(FeatureStore(tmp_path / "store"))
+    result, store = load(tmp_path / "a.tsv", replace=True)
     assert (result.imported, result.replaced, result.unchanged) == (1, 1, 2)
     assert_holds(store, images=changed)
 

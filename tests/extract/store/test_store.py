@@ -146,7 +146,12 @@ def test_imported_features_are_known_again_under_another_key_and_precision(tmp_p
             writer.ensure_view("regions", ViewInfo(512, dtype, {}))
             writer.add_shard("regions", [ViewRecord("b", other), ViewRecord(key, features)])
     half, full = FeatureStore(tmp_path / "float16"), FeatureStore(tmp_path / "float32")
-    assert half.digest("a") == full.digest("a-longer-name") != half.digest("b") == full.digest("b")
+    assert (
+        half.digests(["a"])["a"]
+        == full.digests(["a-longer-name"])["a-longer-name"]
+        != half.digests(["b"])["b"]
+        == full.digests(["b"])["b"]
+    )
 
 
 def test_no_damage_gives_wrong_features_or_a_crash(store, tmp_path):

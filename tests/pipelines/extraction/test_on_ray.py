@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from extract.base.errors import ExtractError
+from extract.jobs.planning import Plan
 from extract.spec import ExtractorSpec
 from extract.store import FeatureStore, StoreWriter
 from extract.store.verification import verify_store
@@ -196,11 +197,11 @@ def test_a_two_node_cluster(undisturbed, tmp_path, env):
 
 def test_a_worker_that_cannot_see_the_images_says_so(tmp_path):
     with pytest.raises(ExtractError, match=r"a\.jpg: not visible on"):
-        RayWorker().start(None, "cpu", 1, [tmp_path, tmp_path / "a.jpg"], tmp_path)
+        RayWorker().start(None, None, [tmp_path, tmp_path / "a.jpg"], tmp_path, False)
     spec = ExtractorSpec.resolve(["grid"], SETTINGS, preset="light")
-    work = ShardWork(spec, [], StoreWriter(tmp_path), None)
+    work = ShardWork(spec, Plan([], 0, {}, {}), StoreWriter(tmp_path))
     with pytest.raises(ExtractError, match="grid: not visible on"):
-        RayWorker().start(work.setup, "cpu", 1, work.needed, work.written)
+        RayWorker().start(work.setup, None, work.needed, work.written, False)
 
 
 def test_an_address_where_nothing_answers_is_an_error_at_once(undisturbed, tmp_path):

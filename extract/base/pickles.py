@@ -1,4 +1,4 @@
-"""Reads detectron2's model-zoo pickles, which hold numpy arrays, without running their code."""
+"""Reads pickles of plain values and numpy arrays, without running their code."""
 
 import codecs
 import pickle
@@ -7,28 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from extract.base.errors import ExtractError
 
 
-def read_pickled_state(path: Path) -> dict[str, torch.Tensor]:
+def read_plain_pickle(path: Path) -> Any:
     try:
         with path.open("rb") as file:
-            state = _ArrayUnpickler(file, encoding="latin1").load()
+            return _ArrayUnpickler(file, encoding="latin1").load()
     except _Forbidden as error:
         raise ExtractError(f"{path}: refused, as this pickle asks for {error}") from error
     except Exception as error:  # Damaged pickles raise errors of almost any type.
         raise ExtractError(f"{path}: not a torch file or a pickle, or cut short") from error
-    if isinstance(state, dict):
-        state = state.get("model", state)
-    if not isinstance(state, dict) or not all(map(_is_numeric, state.values())):
-        raise ExtractError(f"{path}: holds no state dict")
-    return {key: torch.from_numpy(np.array(value, np.float32)) for key, value in state.items()}
-
-
-def _is_numeric(value: object) -> bool:
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiu"
 
 
 class _Forbidden(pickle.UnpicklingError):
