@@ -26,11 +26,17 @@ class Seen(TypedDict):
 
 
 def check_leakage(
-    runs: Sequence[Path], images: Sequence[Fingerprint], split: str, *, allow_seen: bool
+    runs: Sequence[Path],
+    images: Mapping[Fingerprint, Sequence[str]],
+    split: str,
+    *,
+    allow_seen: bool,
 ) -> dict[str, Any]:
     """What any of `runs` has `seen`, and the `leakage` that every table of these scores tells of.
 
-    That is None if there is known to be none. Seen images are not called `test` unless allowed.
+    `images` has each one's captions, which a run may have read without the picture.
+    The leakage is None if there is known to be none. Seen images are not called `test` unless
+    allowed.
     """
     known = reduce(operator.or_, map(RunImages.read, runs))
     unchecked, doubts = list(known.unrecorded), []
@@ -42,9 +48,10 @@ def check_leakage(
         return {"seen": nothing, "leakage": "; ".join(doubts) or None}
 
     train, val = ImageSet(known.train), ImageSet(known.val)
-    trained = [image.key for image in images if image in train]
-    validated = [image.key for image in images if image in val and image not in train]
-    fresh = (image.key for image in images if image not in train and image not in val)
+    learned = {image for image in images if image in train or known.learned_as_text(images[image])}
+    trained = [image.key for image in images if image in learned]
+    validated = [image.key for image in images if image in val and image not in learned]
+    fresh = (image.key for image in images if image not in learned and image not in val)
     namesakes = sum(train.has_name(key) or val.has_name(key) for key in fresh)
 
     wrongly_seen = {

@@ -124,6 +124,21 @@ def test_namesakes_in_two_folders_of_sidecars(tmp_path, photos, plain):
     assert_each_caption_finds_its_photo(Listing(files, Columns()).images, store, plain)
 
 
+def test_a_bare_name_that_two_folders_have_is_ambiguous(tmp_path, photos):
+    for name, photo in zip("ab", photos, strict=False):
+        (tmp_path / name).mkdir()
+        shutil.copy(photo, tmp_path / name / "0.png")
+        extract(tmp_path / name, store := tmp_path / "store")
+
+    def found(name):
+        (path := tmp_path / "c.csv").write_text(f"image,caption\n{name},a photo")
+        return [*find_features(read_captions(path).images, FeatureStore(store), ["grid"], path)]
+
+    with pytest.raises(CaptionerError, match=r"0\.png could be .*a/0\.png or .*b/0\.png"):
+        found("0.png")
+    assert (found("a/0.png"), found("b/0.png")) == (["0.png"], ["b/0.png"])
+
+
 def test_train_caption_score_and_report(tmp_path, photos):
     data, store, run = tmp_path / "data", tmp_path / "store", tmp_path / "run"
     shards = [pack(data / "train.tar", photos[:6]), pack(data / "val.parquet", photos[6:])]

@@ -40,7 +40,8 @@ def read_source(into: Collector) -> CaptionFile:
             raise CaptionerError(f"{into.path}: the JSON is nested too deeply") from error
     images = into.images.values()
     if not into.results and not any(image.split for image in images):
-        listed = by_lists(path if path.is_dir() else path.parent)
+        folder = path if path.is_dir() else path.parent
+        listed = by_lists(folder) or by_lists(path.resolve().parent if path.is_file() else folder)
         for image in images if listed else ():
             image.split = listed.get(image.name.rpartition("/")[2])
     file = CaptionFile(path, file_format, into.finish(), into.columns)
