@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 
-from captioner.data.caption_files import MAX_CAPTION_CHARACTERS, CaptionedImage, Columns, shapes
-from captioner.data.caption_files.cells import IMAGE_SUFFIX, kind_of
+from captioner.data.caption_files import CaptionedImage, Columns, shapes
+from captioner.data.caption_files.cells import IMAGE_SUFFIX, MAX_CAPTION_CHARACTERS, kind_of
 from captioner.data.caption_files.choosing import NoSuchColumnError, names_a_caption
 from captioner.data.caption_files.collector import Collector
 from captioner.data.caption_files.markup import without_markup

@@ -22,7 +22,7 @@ def write_results(path: Path, captions: Mapping[Any, str], scores: Scores | None
     """What pycocotools' `loadRes` and COCO's server read. With `scores`, each entry has its own."""
     rows = scores.per_image if scores else {key: {} for key in captions}
     entries = ({"image_id": key, "caption": captions[key], **row} for key, row in rows.items())
-    with atomic_write(path) as file:
+    with atomic_write(Path(path)) as file:
         file.write(("[\n" + ",\n".join(map(json.dumps, entries)) + "\n]\n").encode("ascii"))
 
 

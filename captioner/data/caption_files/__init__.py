@@ -1,6 +1,5 @@
 """The user's captions, read as they are. A file's format is told by content, never by name."""
 
-from captioner.data.caption_files.cells import MAX_CAPTION_CHARACTERS
 from captioner.data.caption_files.contents import (
     CaptionedImage,
     CaptionFile,
@@ -11,7 +10,6 @@ from captioner.data.caption_files.contents import (
 from captioner.data.caption_files.reader import read_captions, source_digest
 
 __all__ = [
-    "MAX_CAPTION_CHARACTERS",
     "CaptionFile",
     "CaptionedImage",
     "Columns",

@@ -20,14 +20,9 @@ _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and
 _WORD = rf"[{_UNSPACED}]|[^\W\d_][^\s{_UNSPACED}]*"  # slow to compile, and seldom needed
 
 
-def is_set(flag: object) -> bool:
-    return bool(flag) and str(flag).lower() in ("true", "1", "1.0", "yes")
-
-
 def is_rejected(item: object) -> bool:
-    if not isinstance(item, dict) or REJECTION_FLAGS.isdisjoint(item):
-        return False
-    return any(is_set(item.get(flag)) for flag in REJECTION_FLAGS)
+    flags = [item[flag] for flag in REJECTION_FLAGS & item.keys()] if isinstance(item, dict) else []
+    return any(str(flag).lower() in ("true", "1", "1.0", "yes") for flag in flags)
 
 
 def is_answer(item: object) -> bool:

@@ -13,7 +13,6 @@ from captioner.data.caption_files.columns import (
     Record,
     is_answer,
     is_rejected,
-    is_set,
     without_prompts,
 )
 
@@ -49,11 +48,12 @@ class Roles:
         name, image_id = only_value(self.name, record), only_value(self.image_id, record)
         if folder := only_value(self.folder, record):
             name = f"{clean_name(folder).rstrip('/')}/{clean_name(name)}"
-        if name in _BLANK and image_id in _BLANK and self._has_no_caption(record):
+        texts = (cell for column in self.captions for cell in column.values(record))
+        if name in _BLANK and image_id in _BLANK and all(text in _BLANK for text in texts):
             into.note("left out {} row(s) with neither an image nor a {}", "caption")
             return
         key = into.add_image(name, image_id, only_value(self.split, record))
-        if any(is_set(only_value(flag, record)) for flag in self.flags):
+        if self.flags and is_rejected({flag.name: only_value(flag, record) for flag in self.flags}):
             into.note(REJECTED, key)
             return
         sieve = partial(_answers, key, into)
@@ -61,13 +61,10 @@ class Roles:
         if len(self.captions) > 1:  # Images that have fewer captions leave cells blank.
             cells = [cell for cell in cells if cell not in _BLANK]
         elif not into.results and (separator := self.captions[0].separator):
-            cells = [part for cell in cells for part in _parts(cell, separator)]
+            cells = [*filter(None, (p for c in cells for p in re.split(separator, str(c or ""))))]
         for caption in _unlisted(cells) or [None]:
             self._check_places(name or image_id, caption)
             into.add_caption(key, caption)
-
-    def _has_no_caption(self, record: Record) -> bool:
-        return all(cell in _BLANK for column in self.captions for cell in column.values(record))
 
     def _check_places(self, name: object, caption: object) -> None:
         """Words among file names or numbers mean that the row's cells have moved."""
@@ -99,10 +96,6 @@ def _unlisted(cells: list[Any]) -> list[Any]:
         items = printed_list(cell) if isinstance(cell, str) and "[" in cell[:2] else None
         found += [cell] if items is None else items
     return found
-
-
-def _parts(cell: object, separator: str) -> list[Any]:
-    return [*filter(None, re.split(separator, cell))] if isinstance(cell, str) else [cell]
 
 
 def _answers(image: object, into: Collector, items: list[Any]) -> list[Any]:

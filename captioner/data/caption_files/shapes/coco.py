@@ -62,15 +62,11 @@ def _karpathy_text(sentence: object) -> object:
 
 def read_coco(document: Record, into: Collector) -> str:
     images, annotations = (_listed(document.get(key)) for key in ("images", "annotations"))
-    name = into.chosen.image
-    if name and name not in (keys := _first(document, "images") or {"image_id": None}):
-        raise CaptionerError(f"{into.path}: --image-column {name!r} is not among {list(keys)}")
-    into.columns["image"] = "image_id"
-    if images:
-        into.columns["image"] = name or next(
-            filter(_first(document, "images").get, ("file_name", "filename")), "id"
-        )
-        into.columns["id"] = "id"
+    name, first = into.chosen.image, _first(document, "images")
+    if name and name not in (keys := [*first] or ["image_id"]):
+        raise CaptionerError(f"{into.path}: --image-column {name!r} is not among {keys}")
+    usual = next(filter(first.get, ("file_name", "filename")), "id")
+    into.columns |= {"image": name or usual, "id": "id"} if images else {"image": "image_id"}
 
     def add_image(image: Record) -> None:
         file = image[name] if name else image.get("file_name") or image.get("filename")
@@ -85,11 +81,14 @@ def read_coco(document: Record, into: Collector) -> str:
 
 
 def _read_annotations(annotations: list[Any], images_listed: bool, into: Collector) -> None:
-    try:
-        columns = _caption_columns(annotations, into)
-    except EntryError as error:
-        raise error.at(into.path, "annotation 1") from error
-    into.columns["caption"] = ", ".join(column.name for column in columns) or "caption"
+    columns: list[Column] = []  # none where the caption is under COCO's own key
+
+    def choose(first: Record) -> None:
+        if not into.chosen.caption and "caption" not in first and "category_id" in first:
+            raise EntryError("it describes an object; COCO's captions are in captions_*.json")
+        if into.chosen.caption or "caption" not in first:
+            records = [entry for entry in annotations if isinstance(entry, dict)]
+            columns.extend(choose_captions(columns_of(records), into))
 
     def add(annotation: Record) -> None:
         image_id = clean_id(annotation["image_id"])
@@ -103,6 +102,8 @@ def _read_annotations(annotations: list[Any], images_listed: bool, into: Collect
             for caption in (text for column in columns for text in column.values(annotation)):
                 into.add_caption(image_id, caption)
 
+    each_record([(1, annotations[0])], "annotation", into, choose)
+    into.columns["caption"] = ", ".join(column.name for column in columns) or "caption"
     # Lazily, so that captions keep their order. With only COCO's own keys, there is no flag.
     needing_care = (
         (number, entry)
@@ -113,17 +114,6 @@ def _read_annotations(annotations: list[Any], images_listed: bool, into: Collect
         or not into.add_if_plain(entry.get("image_id"), entry.get("caption"))
     )
     each_record(needing_care, "annotation", into, add)
-
-
-def _caption_columns(annotations: list[Any], into: Collector) -> list[Column]:
-    """None are needed where the caption is under COCO's own key."""
-    first = annotations[0]
-    if not into.chosen.caption:
-        if not isinstance(first, dict) or "caption" in first:
-            return []
-        if "category_id" in first:
-            raise EntryError("it describes an object; COCO's captions are in captions_*.json")
-    return choose_captions(columns_of([a for a in annotations if isinstance(a, dict)]), into)
 
 
 def read_results(entries: list[tuple[int, Any]], kind: str, into: Collector) -> None:

@@ -43,8 +43,15 @@ def _read_document(document: list[Any] | Record, into: Collector) -> str:
         with into.choosing_within(["images", "annotations"]):
             read_as = coco.read_karpathy if coco.is_karpathy(document) else coco.read_coco
             return read_as(document, into)
-    if splits := [key for key in document if split_called(key) and _holds_many(document[key])]:
-        return _read_splits(document, splits, lists, into)
+    splits = [key for key in document if split_called(key)]
+    if splits := [key for key in splits if key in lists or isinstance(document[key], dict)]:
+        if others := [key for key in lists if key not in splits]:
+            raise CaptionerError(f"{into.path}: unknown split {others[0]!r}; use train, val, test")
+        for key in splits:
+            into.split = split_called(key)
+            _read_document(document[key], into)
+        into.columns["split"] = KEY
+        return "json"
     named = {(name or "").partition(".")[0] for name in (into.chosen.image, into.chosen.caption)}
     if named.isdisjoint(lists) and (rows := _rows_of_columns(document, into)):
         return _read_document(rows, into)
@@ -52,8 +59,8 @@ def _read_document(document: list[Any] | Record, into: Collector) -> str:
         _read_list([(1, document)], "line", into)
         return "jsonl"
     if _is_keyed_by_image(document):
-        keyed = [(repr(key), _keyed(key, value)) for key, value in document.items()]
-        read_records(keyed, "entry", into)
+        values = {k: v if isinstance(v, dict) else {"captions": v} for k, v in document.items()}
+        read_records([(repr(key), {KEY: key, **values[key]}) for key in values], "entry", into)
         return "json"
     lists = [key for key in lists if key not in _COCO_EXTRAS]
     if len(lists := [key for key in lists if key in named] or lists) == 1:
@@ -73,16 +80,6 @@ def _read_list(records: list[tuple[int, Any]], kind: str, into: Collector) -> No
         read_records([(number, {"text": text}) for number, text in records], kind, into)
     else:
         read_records(records, kind, into)
-
-
-def _read_splits(document: Record, splits: list[str], lists: list[str], into: Collector) -> str:
-    if others := [key for key in lists if key not in splits]:
-        raise CaptionerError(f"{into.path}: unknown split {others[0]!r}; use train, val or test")
-    for key in splits:
-        into.split = split_called(key)
-        _read_document(document[key], into)
-    into.columns["split"] = KEY
-    return "json"
 
 
 def _rows_of_columns(document: Record, into: Collector) -> list[Record]:
@@ -130,13 +127,5 @@ def _is_keyed_by_image(document: Record) -> bool:
     )
 
 
-def _keyed(key: str, value: object) -> Record:
-    return {KEY: key, **value} if isinstance(value, dict) else {KEY: key, "captions": value}
-
-
 def _holds_records(value: object) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-
-
-def _holds_many(value: object) -> bool:
-    return isinstance(value, dict) or _holds_records(value)

@@ -24,19 +24,19 @@ def read(source: Source, into: Collector) -> str:
         wanted = [leaf.path for leaf in file.schema if not _is_bulk(leaf)]
         task, total = f"Reading {source.path.name}", file.metadata.num_rows
         records = list(counted(parquet.rows(file, wanted), task, total, "rows"))
-        pictures = parquet.picture_columns(file)
+        picture = next(iter(parquet.picture_columns(file)), "")
     members = [] if into.chosen.image or into.results else parquet.scan(source.path)
-    if not members or (pictures and not any(members)):
+    if not members or (picture and not any(members)):
         read_records(list(enumerate(records, 1)), "row", into)
         return "parquet"
     numbered: list[tuple[int, Record]] = []
     for number, (record, member) in enumerate(zip(records, members, strict=True), 1):
         if member:
-            numbered.append((number, record | {pictures[0]: member.name}))
+            numbered.append((number, record | {picture: member.name}))
         else:
             into.note("left out {} row(s) that hold no picture, the first is row {}", number)
     with into.images_in(source.path, filter(None, members)):
-        read_records(numbered, "row", into, partial(_choose, *pictures))
+        read_records(numbered, "row", into, partial(_choose, picture))
     return "parquet"
 
 

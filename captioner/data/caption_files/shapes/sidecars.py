@@ -22,7 +22,6 @@ _IMAGE = re.compile(rf"(.*){IMAGE_SUFFIX}")
 _FIELD = re.compile(r"\.(?=[A-Za-z_.]+\d?$)")  # not the dot of scan.12.jpg
 _PARAGRAPHS = re.compile(r"\n\s*\n")
 _SEVERAL = "took {} for a caption in {{}} file(s), such as {{}}"
-_NAME = "(file)"
 
 
 def pair(names: Sequence[str]) -> dict[str, tuple[list[str], str]]:
@@ -57,10 +56,12 @@ def pair_apart(names: Sequence[str]) -> dict[str, tuple[list[str], str]]:
 
 def read_samples(names: Sequence[str], text_of: Callable[[str], str], into: Collector) -> None:
     """`--image-column` may give the ending of the images' names, such as `image.jpg`."""
+    heading = "(file)"
     if _IMAGE.fullmatch(ending := f".{into.chosen.image}"):
         names = [name for name in names if name.endswith(ending) or not _IMAGE.fullmatch(name)]
-    heading = ending[1:] if _IMAGE.fullmatch(ending) else _NAME
-    pairs = pair(names) or pair_apart(names)
+        heading = ending[1:]
+    if not (pairs := pair(names) or pair_apart(names)) and names:
+        raise CaptionerError(f"{into.path}: holds no image with a .txt or .json of the same stem")
     samples: dict[str, dict[str, str]] = {name: {} for name in filter(_IMAGE.fullmatch, names)}
     for name, (images, field) in pairs.items():
         if len(images) > 1:

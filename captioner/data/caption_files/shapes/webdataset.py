@@ -5,10 +5,9 @@ import tarfile
 from pathlib import Path
 
 from captioner.data.caption_files.collector import Collector
-from captioner.data.caption_files.shapes.sidecars import SIDECAR, pair, pair_apart, read_samples
+from captioner.data.caption_files.shapes.sidecars import SIDECAR, read_samples
 from captioner.data.caption_files.source import Source
 from extract.archives import Member, tars
-from extract.base.errors import CaptionerError
 from extract.base.paths import is_image_name
 from extract.base.text_files import decode_bytes
 
@@ -27,15 +26,8 @@ def read(source: Source, into: Collector) -> str:
     members, sidecars = _scan(source.path)
     if not members:
         into.note("found nothing in {} shard(s), such as {}", source.path.name)
-        return "webdataset"
-    if not (pair(list(members)) or pair_apart(list(members))):
-        raise CaptionerError(f"{source.path}: holds no image with a .txt or .json of the same stem")
-
-    def text_of(name: str) -> str:
-        return decode_bytes(sidecars[name], source.path / name)
-
     with into.images_in(source.path, members.values()):
-        read_samples(list(members), text_of, into)
+        read_samples([*members], lambda n: decode_bytes(sidecars[n], source.path / n), into)
     return "webdataset"
 
 
