@@ -104,10 +104,9 @@ class Evaluator:
             warn_of_few_images(scored)
 
         prints = fingerprints(store, images)
-        paths = [member.path for member in predictor.runs]
+        texts = {image: images[image.key].captions for image in prints}
         source = {"split": split, "captions": str(file), "features": str(store.path)}
-        captioned = {image: images[image.key].captions for image in prints}
-        source |= check_leakage(paths, captioned, split, allow_seen=allow_seen)
+        source |= check_leakage(predictor.runs, texts, split, allow_seen=allow_seen)
         own = is_own_data(run, file, store.path, columns) and changed.data == run.settings.data
         variant = None if own else _digest([prints, [i.image_id for i in images.values()]])
         related = predictor.records(store, images)

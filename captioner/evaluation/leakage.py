@@ -4,9 +4,9 @@ import logging
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
-from pathlib import Path
 from typing import Any, TypedDict
 
+from captioner.runs import RunFolder
 from captioner.runs.images import Fingerprint, ImageSet, RunImages
 from extract.base.errors import CaptionerError, examples
 from extract.base.paths import printable
@@ -26,7 +26,7 @@ class Seen(TypedDict):
 
 
 def check_leakage(
-    runs: Sequence[Path],
+    runs: Sequence[RunFolder],
     images: Mapping[Fingerprint, Sequence[str]],
     split: str,
     *,
@@ -38,17 +38,20 @@ def check_leakage(
     The leakage is None if there is known to be none. Seen images are not called `test` unless
     allowed.
     """
-    known = reduce(operator.or_, map(RunImages.read, runs))
-    unchecked, doubts = list(known.unrecorded), []
-    if unchecked:
-        doubts.append(f"cannot check for images seen by {' and '.join(unchecked)} (no record)")
-        logger.warning("%s", doubts[0])
+    records = {run: RunImages.read(run.path) for run in runs}
+    known = reduce(operator.or_, records.values())
+    unchecked = list(known.unrecorded)
+    doubts = [f"cannot check for images seen by {name} (no record)" for name in unchecked]
+    if any("text" in run.stored.inputs and not its.text for run, its in records.items()):
+        doubts.append("cannot check whether these captions were in the --text (no record)")
+    for doubt in doubts:
+        logger.warning("%s", doubt)
     if not known.train:
         nothing = Seen(training=None, validation=None, namesakes=None, unchecked=unchecked)
         return {"seen": nothing, "leakage": "; ".join(doubts) or None}
 
     train, val = ImageSet(known.train), ImageSet(known.val)
-    learned = {image for image in images if image in train or known.learned_as_text(images[image])}
+    learned = {i for i, texts in images.items() if i in train or known.learned_as_text(texts)}
     trained = [image.key for image in images if image in learned]
     validated = [image.key for image in images if image in val and image not in learned]
     fresh = (image.key for image in images if image not in learned and image not in val)
@@ -63,8 +66,8 @@ def check_leakage(
         f"{len(keys):,} in {use} ({examples(keys)})" for use, keys in wrongly_seen.items() if keys
     ]:
         message = (
-            f"{' + '.join(map(str, runs))}: has seen some of the {len(images):,} images of this "
-            f"{split} split: {' and '.join(leaks)}"
+            f"{' + '.join(str(run.path) for run in runs)}: has seen some of the {len(images):,} "
+            f"images of this {split} split: {' and '.join(leaks)}"
         )
         if split == "test" and not allow_seen:
             raise CaptionerError(f"{message}; leave them out, or pass --allow-seen to score them")

@@ -140,6 +140,18 @@ def test_a_parents_images_count_after_it_is_gone(run, data, swapped, tmp_path, c
     assert evaluate(child, "test", allow_seen=True).record["seen"] == seen(2, 0)
 
 
+def test_captions_that_were_learned_as_text_count_as_seen(data, tmp_path):
+    (text := tmp_path / "text.txt").write_text("A zebra, asleep.\na red dog sleeps\n")
+    run = train(*data, tmp_path / "run", text=text)
+    assert evaluate(run, "test").record["leakage"] is None
+    (other := tmp_path / "c.jsonl").write_text(
+        json.dumps({"image": TEST[0], "caption": "a zebra asleep"})
+    )
+    assert evaluate(run, "test", captions=other, allow_seen=True).record["seen"] == seen(1, 0)
+    replace(RunImages.read(run), text=[]).write(run)
+    assert "were in the --text (no record)" in evaluate(run, "test").record["leakage"]
+
+
 def test_any_member_of_an_ensemble_counts(run, old_run, tmp_path):
     other = shutil.copytree(run, tmp_path / "other")
     images = RunImages.read(run)
