@@ -122,5 +122,6 @@ def _reply(outcome: Captioned | ImageError, extras: Extras) -> CaptionReply | Ex
     if isinstance(outcome, ImageError):
         return outcome
     caption, (_, _, (width, height), preview) = outcome
-    described = caption.to_json(attention=extras.attention) | {"width": width, "height": height}
-    return CaptionReply(**described, preview=preview if extras.preview else None)
+    described = caption.to_json(attention=extras.attention)
+    shown = preview if extras.preview else None
+    return CaptionReply(**described, width=width, height=height, preview=shown)

@@ -87,7 +87,7 @@ class Sidecars:
 
     def write(self, outcomes: Iterable[tuple[Item, Outcome]]) -> None:
         for place, group in groupby(outcomes, lambda pair: pair[0].path.parent):
-            found = {i.path.name: (v, entry and entry["caption"]) for i, (v, entry, _) in group}
+            found = {i.path.name: (v, (entry or {}).get("caption")) for i, (v, entry, _) in group}
             self._write(self._folder(place), found)
 
     def _write(self, folder: "_Folder", captions: dict[str, tuple[Version, str | None]]) -> None:

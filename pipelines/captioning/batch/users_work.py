@@ -8,7 +8,7 @@ from extract.base.errors import SettingsError
 KINDS = {
     "other-rows": "row(s) of images that were not named",
     "corrections": "corrected or deleted row(s)",
-    "sidecars": "sidecar(s) of your own",
+    "sidecars": "sidecar(s) that may be your own",
 }
 
 

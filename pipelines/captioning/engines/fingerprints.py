@@ -17,7 +17,10 @@ _NAMES = (RECORD_NAME, MANIFEST_NAME, VOCABULARY_NAME, SUBWORDS_NAME, FREQUENCIE
 def fingerprint_of(runs: Sequence[Path], settings: Mapping[str, Any]) -> dict[str, str]:
     """A setting that names a file, such as an extractor's code or weights, is also its content."""
     found = {key: str(value) for key, value in settings.items()}
-    files = [*(run / name for run in runs for name in _NAMES), *sorted(found.values())]
+    files: list[PathLike] = [
+        *(run / name for run in runs for name in _NAMES),
+        *sorted(found.values()),
+    ]
     return found | {OTHER_FILES: digests(files)}
 
 
