@@ -157,6 +157,7 @@ def _csv_rows(text: str, path: Path) -> Iterator[tuple[int, Row]]:
     filled = (cells for cells in reader if any(map(str.strip, cells)))
     try:
         headings = [heading.strip() for heading in next(filled, [])]
+        headings = [h.lower() if h.lower() in ("image", "caption") else h for h in headings]
         for cells in filled:
             named = [
                 (h, cell) for h, cell in zip_longest(headings, cells, fillvalue="") if h or cell

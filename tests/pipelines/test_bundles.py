@@ -45,20 +45,20 @@ def exported(run):
 
 
 def assert_same_captions(run, bundle, photos, settings=None, **options):
-    theirs, ours = (
-        [
-            *Captioner.load(path, device="cpu", settings=settings, **more).caption_all(
-                photos, attention=True
-            )
-        ]
+    models = [
+        Captioner.load(path, device="cpu", settings=settings, **more)
         for path, more in ((run, options), (bundle, {}))
-    )
+    ]
+    [attention] = {model.engine.has_attention for model in models}
+    theirs, ours = ([*model.caption_all(photos, attention=attention)] for model in models)
     for expected, found in zip(theirs, ours, strict=True):
         assert [c.text for c in found.candidates] == [c.text for c in expected.candidates]
         for name in ("logprob", "score", "confidence", "probabilities"):
             assert getattr(found, name) == pytest.approx(getattr(expected, name), abs=5e-3), name
-        np.testing.assert_allclose(found.attention.weights, expected.attention.weights, atol=5e-3)
-        np.testing.assert_array_equal(found.attention.boxes, expected.attention.boxes)
+        if attention:
+            looked, same = found.attention, expected.attention
+            np.testing.assert_allclose(looked.weights, same.weights, atol=5e-3)
+            np.testing.assert_array_equal(looked.boxes, same.boxes)
 
 
 def test_a_bundle_moves_and_needs_nothing_that_it_was_made_from(data, tmp_path):

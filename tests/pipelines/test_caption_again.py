@@ -67,7 +67,7 @@ def test_earlier_rows_and_corrections_stay_until_they_are_discarded(out, format)
 
 def test_a_file_that_a_spreadsheet_saved_keeps_its_order_notes_and_deletions():
     caption_images("photos", "out.csv")
-    lines = ["image;caption;note;", "photos/1.bmp;a blue cat;sûr;", "photos/0.bmp;Rex, a dog;=A1;"]
+    lines = ["Image;Caption;note;", "photos/1.bmp;a blue cat;sûr;", "photos/0.bmp;Rex, a dog;=A1;"]
     Path("out.csv").write_text("\r\n".join([*lines, ";;;", ""]), "cp1252")
     paint("photos/1.bmp", 0)
     paint("photos/3.bmp", 1)
