@@ -126,6 +126,21 @@ def test_an_edited_vocabulary_is_another_model(run, photos):
     assert "another record, vocabulary or extractor" in refusal
 
 
+def test_a_released_jobs_rows_and_sidecars_are_known_as_ours(tmp_path, monkeypatch):
+    fixtures = Path(__file__).parents[1] / "released/43e17a9/fixtures"
+    for folder in ("albums/finished", "jobs"):
+        shutil.copytree(fixtures / folder, tmp_path / folder)
+    monkeypatch.chdir(tmp_path)
+    album, out = Path("albums/finished"), Path("jobs/finished.csv")
+    out.write_text(out.read_text().replace("horse", "pony", 1))
+    shutil.copy(album / "3.png", album / "0.png")
+    found = job(fixtures / "bundles/torch", album, "--out", out, "--sidecar")
+    assert (found["captioned"], found["kept"]) == (1, {"corrections": 1, "sidecars": 1})
+    written = [image.captions[0] for image in read_captions(out).images]
+    assert written[:2] == ["a red horse runs", "a red pony runs"]
+    assert (album / "0.txt").read_text() == "a red horse runs\n"
+
+
 def test_figures_that_are_asked_for_later_are_drawn(run, photos, tmp_path):
     job(run, "photos", "--out=out.csv")
     for expected in (5, 0):

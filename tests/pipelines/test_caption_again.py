@@ -166,6 +166,7 @@ def test_text_stays_text_in_tables_and_on_the_terminal():
             cells = [row[1] for row in csv.reader(file, delimiter=delimiter)]
         assert cells[-3:-1] == ["'=1+1", '"=2+2"']
         assert not caption_images("photos", out).kept
+        assert [*captions(out).values()][:5] == SAYINGS[:5]
     for format in ("text", "csv"):
         printed = run_command("caption", "photos/5.bmp", "--format", format).stdout
         assert r"\x1b[2J" in printed
