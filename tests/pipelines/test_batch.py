@@ -133,12 +133,12 @@ def test_a_released_jobs_rows_and_sidecars_are_known_as_ours(tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     album, out = Path("albums/finished"), Path("jobs/finished.csv")
     out.write_text(out.read_text().replace("horse", "pony", 1))
-    shutil.copy(album / "3.png", album / "0.png")
+    shutil.copy(album / "03.png", album / "00.png")
     found = job(fixtures / "bundles/torch", album, "--out", out, "--sidecar")
     assert (found["captioned"], found["kept"]) == (1, {"corrections": 1, "sidecars": 1})
     written = [image.captions[0] for image in read_captions(out).images]
     assert written[:2] == ["a red horse runs", "a red pony runs"]
-    assert (album / "0.txt").read_text() == "a red horse runs\n"
+    assert (album / "00.txt").read_text() == "a red horse runs\n"
 
 
 def test_figures_that_are_asked_for_later_are_drawn(run, photos, tmp_path):

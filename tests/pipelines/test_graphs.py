@@ -128,10 +128,11 @@ def test_a_raw_image_gets_the_caption_of_its_stored_features(name, tmp_path, cap
     run = make_image_run(tmp_path, name, views, xe__epochs=1, scst__epochs=1)
     stored, captioner = evaluate(run).captions, Captioner.load(run, device="cpu")
     for image, expected in stored.items():
-        caption = captioner.caption(tmp_path / "images" / image, attention=True)
+        caption = captioner.caption(tmp_path / "images" / image, attention=name != "lstm-a")
         assert caption.text == expected
-        assert np.allclose(caption.attention.weights.sum(1), 1, atol=1e-3)
-    assert (f"{name}: it " in caplog.text) == (name in ("lstm-a", "rfnet"))
+        assert name == "lstm-a" or np.allclose(caption.attention.weights.sum(1), 1, atol=1e-3)
+    assert captioner.engine.has_attention == (name != "lstm-a")
+    assert (f"{name}: it " in caplog.text) == (name == "rfnet")
 
 
 @pytest.mark.slow
