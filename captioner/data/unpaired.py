@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
@@ -10,7 +11,7 @@ from captioner.data.caption_files import CaptionedImage, Columns, shapes
 from captioner.data.caption_files.cells import IMAGE_SUFFIX, MAX_CAPTION_CHARACTERS, kind_of
 from captioner.data.caption_files.choosing import NoSuchColumnError, names_a_caption
 from captioner.data.caption_files.collector import Collector
-from captioner.data.caption_files.markup import without_markup
+from captioner.data.caption_files.markup import may_have_markup, without_markup
 from captioner.data.caption_files.reader import read_source
 from captioner.data.caption_files.shapes.headers import Layout, find_layout
 from captioner.data.caption_files.source import Source
@@ -22,8 +23,7 @@ Group = tuple[str, ...]  # sentences about one scene
 
 _LARGEST_GROUP = 20  # lines between blank ones; a longer run is a list, not one scene's captions
 _NOT_A_WORD = re.compile(r"\W+")
-_PARTS = re.compile(r"[.!?;|]")
-_FIRST_WORD = re.compile(r"[^\s,]*")
+_PARTS = re.compile(r"[.!?;|](?!$)|^\S*\d[ ,]")  # A caption may be one sentence, or follow an id.
 _QUANTITY = r"^\d{1,3}(?!\d)[^\s.:]* (?!an? |the )[a-z]"  # "2 dogs run" begins with no id.
 _CELLS = r"[\t|]|[,;][^\s\d]|^\d+[,;]|://"  # In prose, a space follows each comma.
 
@@ -47,9 +47,11 @@ def read_unpaired(
     def is_new(name: str, group: Group) -> bool:
         if name and kind_of(name) != "number" and not held_out.isdisjoint(matcher.match(name)):
             return False
-        if not unseen.isdisjoint(_letters(part) for text in group for part in _parts(text)):
+        whole = [*map(_letters, group)]
+        parts = (part for text in group if _PARTS.search(text) for part in _PARTS.split(text))
+        if not unseen.isdisjoint([*whole, *map(_letters, parts)]):
             return False
-        return 2 * sum(_letters(text) in known for text in group) < len(group)
+        return 2 * sum(map(known.__contains__, whole)) < len(group)
 
     groups = _read_groups(path, columns or Columns())
     kept = [group for name, group in groups if is_new(name, group)]
@@ -100,23 +102,27 @@ def _is_one_column(source: Source, into: Collector) -> bool:
     def mostly(pattern: str) -> bool:
         return 2 * sum(bool(re.search(pattern, line)) for line in lines) > len(lines)
 
-    if mostly(rf"{IMAGE_SUFFIX}\b") or any(map(names_a_caption, re.split("[\t,;|]", lines[0]))):
+    is_table = source.path.suffix.lower() in (".csv", ".tsv")
+    headings = re.split("[\n\t,;|]", "\n".join(lines) if is_table else lines[0])
+    if mostly(rf"{IMAGE_SUFFIX}\b") or any(map(names_a_caption, headings)):
         return False
     if reader is shapes.keyed_lines:
         return mostly(_QUANTITY)
-    is_table = source.path.suffix.lower() in (".csv", ".tsv")
     return not (mostly(_CELLS) and (is_table or find_layout(lines, "\t,;|", into)))
 
 
 def _read_lines(source: Source) -> list[Group]:
     blocks: list[list[str]] = [[]]
-    for number, line in enumerate(source.text.split("\n"), 1):
+    for number, line in enumerate(unicodedata.normalize("NFC", source.text).split("\n"), 1):
         if len(line) > MAX_CAPTION_CHARACTERS:
             raise CaptionerError(
                 f"{source.path}, line {number}: has {len(line):,} characters; "
                 "put one sentence on each line"
             )
-        if sentence := without_markup(line.strip()):
+        sentence = " ".join(line.split())
+        if sentence and may_have_markup(sentence):
+            sentence = without_markup(sentence)
+        if sentence:
             blocks[-1].append(sentence)
         elif blocks[-1]:
             blocks.append([])
@@ -124,11 +130,6 @@ def _read_lines(source: Source) -> list[Group]:
     if len(blocks) > 1 and max(map(len, blocks)) <= _LARGEST_GROUP:
         return [tuple(block) for block in blocks]
     return [(sentence,) for block in blocks for sentence in block]
-
-
-def _parts(text: str) -> set[str]:
-    """Where a caption may hide: in the whole, in one of its sentences, or after an id."""
-    return {text, *_PARTS.split(text), _FIRST_WORD.sub("", text, count=1)}
 
 
 def _letters(sentence: str) -> str:

@@ -32,7 +32,7 @@ class Source:
 
     @cached_property
     def text(self) -> str:
-        text = _with_line_feeds(read_text(self.path, newlines=False))
+        text = with_line_feeds(read_text(self.path, newlines=False))
         if not text or text.isspace():
             raise CaptionerError(f"{self.path}: the file is empty")
         return text
@@ -47,7 +47,7 @@ class Reader(Protocol):
         """Deliver the images and their captions, and return the format's name."""
 
 
-def _with_line_feeds(text: str) -> str:
+def with_line_feeds(text: str) -> str:
     """A bare carriage return ends a line in old Mac files; in others it is inside a caption."""
     if "\r" not in text:
         return text

@@ -129,6 +129,7 @@ def test_a_prompt_is_the_caption_only_where_there_is_no_other_text(table):
     [
         ("\r\n\r\n", None, True),
         ("\r\r\n", None, False),
+        ("\r\n", None, False),
         ("\n", "txt.whole", True),
         ("\n\n", "txt.lines", False),
     ],

@@ -28,6 +28,8 @@ def read(tmp_path):
         f'image,caption\na.jpg,{DOG}\nb.jpg,"{CAT}"\nc.jpg,{SECRET}\n',
         f"id, caption\n1, {DOG}\n2, {CAT}\n3, {SECRET}\n",
         f"Our photos\n\nBild;Was\na.jpg;{DOG}\nb.jpg;{CAT}\nc.jpg;{SECRET}\nd.jpg;{SECRET}",
+        f"Captions\nid,caption\n1,{DOG}\n2,{CAT}\n3,{SECRET}\n",
+        f"text;\n{DOG};\n{CAT};\n",
         f"1\t{DOG}\n2\t{CAT}\n3\t{SECRET}\n",
         f"1 {DOG}\n2 {CAT}\n3 {SECRET}\n",
         f"{DOG}\n{CAT}\n{SECRET}\n",
@@ -46,6 +48,7 @@ def test_the_form_is_told_by_content(read, name, content):
 
 def test_one_record_and_one_quoted_column(read):
     assert read("a.jsonl", {"text": DOG}) == [(DOG,)]
+    assert read("a.csv", f"Our report\n\ntext,year\n{DOG},1999\n") == [(DOG,)]
     assert read("a.csv", f'{DOG}\n"{CAT}"\n') == [(DOG,), (CAT,)]
 
 
@@ -71,6 +74,10 @@ def test_sentences_that_look_like_rows_stay_whole(read, lines):
 )
 def test_a_group_with_anything_held_out_is_left_out_whole(read, group):
     assert read("text.txt", f"{group}b.jpg\t{DOG}\n") == [(DOG,)]
+
+
+def test_a_held_out_caption_after_a_stray_id(read):
+    assert read("text.txt", f"{DOG}\n{CAT}\n1042 {SECRET}\n") == [(DOG,), (CAT,)]
 
 
 def test_the_caption_files_column_is_taken_where_there_is_one(read):

@@ -24,9 +24,6 @@ class Layout:
 def find_layout(lines: list[str], delimiters: str, into: Collector) -> Layout | None:
     """Any lines above the header, or above the first row that explains itself, are titles."""
     lines, chosen = lines[:_LINES_SEARCHED], into.chosen
-    first = lines[0].strip(' "')
-    if not into.needs_images and re.fullmatch(r"[\w ]+", first) and names_a_caption(first):
-        return Layout("," if "," in delimiters else delimiters[0], 1, [first])
     names = [name for name in (chosen.image, chosen.caption) if name and not name.isdecimal()]
     likely = None
     for index, delimiter, cells in _readings(lines, delimiters):
@@ -43,7 +40,12 @@ def find_layout(lines: list[str], delimiters: str, into: Collector) -> Layout | 
             if certainty == "sure":
                 return Layout(delimiter, index + 1, cells)
             likely = likely or Layout(delimiter, index + 1, cells)
-    return likely or _by_ids(lines, delimiters, chosen)
+    layout = likely or _by_ids(lines, delimiters, chosen)
+    for index, line in enumerate([] if layout or into.needs_images else lines):
+        if names_a_caption(line):  # Mere sentences may have a column to themselves.
+            delimiter = max(delimiters, key=lambda d: (d in line, d == ","))
+            return Layout(delimiter, index + 1, cells_of_line(line, delimiter))
+    return layout
 
 
 def _readings(lines: list[str], delimiters: str) -> Iterator[tuple[int, str, list[str]]]:

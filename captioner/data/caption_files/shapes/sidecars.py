@@ -12,6 +12,7 @@ from captioner.data.caption_files.columns import Column, Record
 from captioner.data.caption_files.contents import Columns
 from captioner.data.caption_files.records import read_records
 from captioner.data.caption_files.roles import Roles
+from captioner.data.caption_files.source import with_line_feeds
 from extract.base.errors import CaptionerError
 from extract.base.progress import counted
 from extract.base.text_files import parse_json
@@ -92,8 +93,8 @@ def _fields(files: dict[str, str], text_of: Callable[[str], str], into: Collecto
         if field not in plain:
             fields[field] = parse_json(text_of(name), Path(into.path, name))
             continue
-        text, chosen = text_of(name).strip(), into.chosen.caption
-        lines = [line for line in re.split("[\r\n]", text) if line.strip()]
+        text, chosen = with_line_feeds(text_of(name)).strip(), into.chosen.caption
+        lines = [line for line in text.split("\n") if line.strip()]
         if chosen in (f"{field}.whole", f"{field}.lines"):
             field, is_whole = chosen, chosen.endswith("whole")
         elif (is_whole := _PARAGRAPHS.search(text) is not None) or lines[1:]:
