@@ -32,5 +32,6 @@ FASTER: dict[type, type[nn.Module]] = {
 def speed_up(model: _Module) -> _Module:
     """In place. A subclass of a plain layer stays as it was written; its parts are sped up."""
     for layer in model.modules():
-        layer.__class__ = FASTER.get(type(layer), type(layer))
+        if type(layer) in FASTER:
+            layer.__class__ = FASTER[type(layer)]
     return model
