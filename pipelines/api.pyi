@@ -1,12 +1,11 @@
 # This package's part of the Python API, which `import captioner` offers.
 from .bundles.writing import BundleResult as BundleResult, write_bundle as write_bundle
-from .captioning.attention import Attention as Attention
 from .captioning.attention_figure import draw_attention as draw_attention
 from .captioning.batch.job import (
     CaptioningResult as CaptioningResult,
     caption_images as caption_images,
 )
-from .captioning.caption import Candidate as Candidate, Caption as Caption
+from .captioning.caption import Attention as Attention, Candidate as Candidate, Caption as Caption
 from .captioning.captioner import Captioner as Captioner
 from .diagnosis import Diagnosis as Diagnosis, Finding as Finding, doctor as doctor
 from .extraction import ExtractionResult as ExtractionResult, extract_features as extract_features

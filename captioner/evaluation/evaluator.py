@@ -17,7 +17,7 @@ from captioner.decoding import Hypothesis
 from captioner.evaluation.inputs import is_own_data, read_split, read_training_text
 from captioner.evaluation.leakage import check_leakage
 from captioner.evaluation.loading import EvaluateOptions, LoadOptions
-from captioner.evaluation.predictor import Predictor, seeded
+from captioner.evaluation.predictor import Predictor
 from captioner.metrics import DEFAULT_METRICS, Scores, check_metrics
 from captioner.metrics.contract import ImageSet, Scorer, TrainingText
 from captioner.metrics.endings import length_and_endings
@@ -145,7 +145,7 @@ class Evaluator:
     ) -> dict[str, list[Hypothesis]]:
         """Each image's candidates, best first, for as long as `stop` gives nothing."""
         candidates = {}
-        with seeded(self.settings.seed, self.predictor.device):
+        with self.predictor.seeded(self.settings.seed):
             decoded = self.predictor.caption_stored(self.records, keys, self.batch_size)
             for found, key in zip(counted(decoded, "Decoding", len(keys)), keys, strict=True):
                 if stop():

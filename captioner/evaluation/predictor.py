@@ -149,6 +149,13 @@ class Predictor:
         for features in load_batches(store, batches, list(self.views), self.device):
             yield from self(features)
 
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Make sampling repeatable, and leave the caller's generator as it was."""
+        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+            seed_generators(seed, self.device)
+            yield
+
     def check_store(self, store: FeatureStore) -> None:
         for view, info in self.views.items():
             if view in store.views and (differences := store.views[view].differences(info)):
@@ -179,14 +186,6 @@ class Predictor:
         return explaining_memory(
             f"lower decode.{width} (now {self.settings.hypotheses}), or runtime.decode_batch_size"
         )
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Make sampling repeatable, and leave the caller's generator as it was."""
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        seed_generators(seed, device)
-        yield
 
 
 @functools.cache

@@ -26,7 +26,7 @@ from extract.grid.backbone import GridNetwork
 from extract.spec import ExtractorSpec
 from extract.store import ViewInfo
 from pipelines.bundles.int8 import round_for_export
-from pipelines.captioning.bundle_manifest import ENCODER_NAME, backbone_name, step_name
+from pipelines.captioning.bundle_manifest import graph_path
 
 _CPU = torch.device("cpu")
 
@@ -48,7 +48,7 @@ def export_graphs(predictor: Predictor, spec: ExtractorSpec, folder: Path, int8:
         outputs = dict(zip((f"{view}.cells", f"{view}.pooled"), network(pixels), strict=False))
         if int8:
             round_for_export(its.backbone, network)
-        _export(network, {"pixels": pixels}, [*outputs], folder / backbone_name(view))
+        _export(network, {"pixels": pixels}, [*outputs], graph_path(folder, "backbone", view))
         features |= outputs
         views[view] = {
             "size": size,
@@ -59,7 +59,7 @@ def export_graphs(predictor: Predictor, spec: ExtractorSpec, folder: Path, int8:
     encoder = _Encoder(model, spec.views, [*features], rows)
     begun = encoder.begin(*features.values())
     names = [name for parts in begun.values() for name in parts.tensors()]
-    _export(encoder, features, names, folder / ENCODER_NAME)
+    _export(encoder, features, names, graph_path(folder, "encoder"))
     ahead = bool(settings.lookahead) and any(d.predicts_ahead for d in model.directions.values())
     options = {False: StepOptions(attention=model.has_attention)}
     if ahead:
@@ -67,7 +67,8 @@ def export_graphs(predictor: Predictor, spec: ExtractorSpec, folder: Path, int8:
     for direction, parts in begun.items():
         for mixes, how in options.items():
             step = _Step(model, parts, rows, how)
-            _export(step, *step.example(), folder / step_name(direction, mixes), step.growing())
+            path = graph_path(folder, "step", direction, ahead=mixes)
+            _export(step, *step.example(), path, step.growing())
     return {
         "stage": predictor.stages[0],
         "precision": "int8" if int8 else "float32",
@@ -125,10 +126,8 @@ class _Step(nn.Module):
         super().__init__()
         self.model = model  # It holds what decoders share, such as the embedding.
         self._begun, self._rows, self._options = begun, rows, options
-        self._context, self._tokens = (
-            begun.context_tensors(),
-            torch.full((rows,), model.special.start),
-        )
+        self._context = begun.context_tensors()
+        self._tokens = torch.full((rows,), model.special.start)
         # A size of 0 or 1 would be taken for a constant, so the example is a later step.
         self._states = [[*begun.state.values()]]
         for _ in range(3):
@@ -157,9 +156,7 @@ class _Step(nn.Module):
         state = {name: next(given) for name in begun.state}
         rows = Packing.full(1, self._rows, _CPU)
         step = begun.decoder.step(context, state, next(given), rows, self._options)
-        attention = (
-            [step.attention] if self._options.attention and step.attention is not None else []
-        )
+        attention: list[Any] = [step.attention] * self._options.attention
         return [step.log_probs, *(step.state[name].clone() for name in begun.state), *attention]
 
 

@@ -14,8 +14,7 @@ from extract.base.errors import CaptionerError, SettingsError
 from extract.base.files import atomic_write
 from extract.base.paths import PathLike
 from extract.images.decoding import FIGURE_MARK
-from pipelines.captioning.attention import Attention
-from pipelines.captioning.caption import Caption
+from pipelines.captioning.caption import Attention, Caption
 from pipelines.captioning.engines.interface import ImageSource, read_source
 
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont

@@ -16,7 +16,6 @@ from extract.base.errors import CaptionerError
 from extract.base.formats import Format, Json
 
 MANIFEST_NAME = "bundle.json"
-ENCODER_NAME = "encoder.onnx"
 
 BUNDLE = Format("captioner-bundle", [lambda old: old | {"digests": {}}], "make the bundle again")
 
@@ -82,12 +81,9 @@ def checking(bundles: Sequence[Bundle]) -> Iterator[None]:
                     raise CaptionerError(f"{path}: damaged or missing; copy the bundle again")
 
 
-def backbone_name(view: str) -> str:
-    return f"backbone.{view}.onnx"
-
-
-def step_name(direction: str, ahead: bool) -> str:
-    return f"step.{direction}{'.ahead' * ahead}.onnx"
+def graph_path(folder: Path, *parts: str, ahead: bool = False) -> Path:
+    """Of the `encoder`, a view's `backbone`, or a direction's `step`."""
+    return folder / f"{'.'.join(parts)}{'.ahead' * ahead}.onnx"
 
 
 def _digest(path: Path) -> int:

@@ -1,4 +1,4 @@
-"""A caption as users get it: text, where the model wrote ids."""
+"""A caption as users get it: text where the model wrote ids, and where in the picture it looked."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,17 @@ import numpy as np
 from captioner.decoding import Hypothesis
 from captioner.text.codec import Codec
 from extract.base.formats import Json
-from pipelines.captioning.attention import Attention
+from extract.store import ViewInfo
+
+Shape = tuple[int, int]  # rows and columns
+
+
+@dataclass(frozen=True)
+class Attention:
+    view: str  # its name
+    boxes: np.ndarray  # [n, 4]: x1, y1, x2, y2 in pixels of the upright image
+    weights: np.ndarray  # [words, n], in reading order; each row sums to 1
+    shape: Shape | None = None  # of a grid, whose cells the boxes are, row by row
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,25 @@ def make_caption(
         probabilities=tuple(math.exp(values[word.tokens].sum()) for word in words if known),
         confidence=math.exp(values.mean()) if known else None,
     )
+
+
+def place_attention(
+    view: str, info: ViewInfo, weights: np.ndarray, boxes: np.ndarray | None, size: tuple[int, int]
+) -> Attention | None:
+    """None for imported features that do not say where in the image they are from."""
+    if info.kind != "grid":
+        return None if boxes is None else Attention(view, boxes, weights)
+    side = math.isqrt(weights.shape[1])
+    shape = info.shape or ((side, side) if side * side == weights.shape[1] else None)
+    return Attention(view, grid_boxes(*size, shape), weights, shape) if shape else None
+
+
+def grid_boxes(width: float, height: float, shape: Shape) -> np.ndarray:
+    """[rows x columns, 4]: the grid's cells, row by row."""
+    rows, columns = shape
+    row, column = np.divmod(np.arange(rows * columns), columns)
+    corners = np.stack([column, row, column + 1, row + 1], 1) / [columns, rows, columns, rows]
+    return (corners * [width, height, width, height]).astype(np.float32)
 
 
 def _given(**fields: object) -> Json:

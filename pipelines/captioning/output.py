@@ -46,6 +46,7 @@ class Layout:
             raise SettingsError(f"{out}: has no column for --min-confidence; write .csv or .jsonl")
         if self.format == "coco" and self.n_best > 1:
             raise SettingsError("--n-best is above the 1 on offer; COCO results hold one")
+        self.flagged: set[str] = set()  # images, of the rows written
         self.image_key = "image_id" if self.format == "coco" else "image"
         self._columns = [
             "image",
@@ -60,9 +61,6 @@ class Layout:
             if image in seen:
                 raise CaptionerError(f"two images have the COCO id {image}; use --format jsonl")
             seen.add(image)
-
-    def flags(self, entry: Json) -> bool:
-        return self.min_confidence is not None and entry["confidence"] < self.min_confidence
 
     def image(self, name: str) -> int | str:
         """What a row calls the image. In COCO results, any number in its file name."""
@@ -79,8 +77,8 @@ class Layout:
     def rows(self, name: str, entry: Json) -> list[Row]:
         """`entry` is from `Caption.to_json`. A table has a row for each of the n best."""
         best = distinct_candidates(entry)[: self.n_best]
-        row, flag = {self.image_key: self.image(name)}, {"needs_review": self.flags(entry)}
-        flag = flag if self.min_confidence is not None else {}
+        row, least = {self.image_key: self.image(name)}, self.min_confidence
+        flag = {} if least is None else {"needs_review": entry["confidence"] < least}
         if self.format == "coco":
             return [row | {"caption": entry["caption"]} | flag]
         if self.format in ("json", "jsonl"):
@@ -96,6 +94,7 @@ class Layout:
 
     def lines(self, rows: Iterable[Row]) -> Iterator[str]:
         """The output, piece by piece."""
+        rows = map(self._count, rows)
         if self.format in ("json", "coco"):
             yield "["
             yield from (", " * bool(n) + json.dumps(row) for n, row in enumerate(rows))
@@ -107,7 +106,7 @@ class Layout:
                 flag = "\tneeds review" * row.get("needs_review", 0)
                 yield f"{row['image']}\t{row['caption']}{flag}\n"
         else:
-            first = [*islice(rows := iter(rows), 1)]  # It has any columns that the user added.
+            first = [*islice(rows, 1)]  # It has any columns that the user added.
             columns = [*dict.fromkeys(chain(self._columns, *first))]
             yield ",".join(c if c.isidentifier() else _quoted(c) for c in columns) + "\n"
             for row in chain(first, rows):
@@ -117,6 +116,11 @@ class Layout:
                     ",".join(cells + [c if _NUMBER.fullmatch(c) else _quoted(c) for c in others])
                     + "\n"
                 )
+
+    def _count(self, row: Row) -> Row:
+        if row.get("needs_review") in (1, "1"):
+            self.flagged.add(str(row[self.image_key]))
+        return row
 
     def read(self, path: Path) -> Iterator[Row]:
         """What `lines` wrote, as an editor or a spreadsheet has saved it since."""

@@ -73,7 +73,7 @@ def command(
     """
     from extract.base.settings import parse_assignments
     from pipelines.captioning.batch.job import caption_images
-    from pipelines.captioning.batch.users_work import KINDS
+    from pipelines.captioning.batch.tally import KINDS
 
     if options["font"] and not options["figures"]:
         raise click.UsageError("--font is for the figures of --attention")

@@ -13,8 +13,7 @@ from captioner.evaluation.evaluator import Evaluation, Evaluator
 from captioner.evaluation.predictor import Predictor
 from extract.base.progress import counted
 from extract.store import FeatureStore
-from pipelines.captioning.attention import Attention, place_attention
-from pipelines.captioning.caption import Caption, make_caption
+from pipelines.captioning.caption import Attention, Caption, make_caption, place_attention
 from pipelines.report.pictures import Pictures
 
 LABELS = {"CIDEr": "CIDEr-D"} | {f"Bleu_{n}": f"BLEU-{n}" for n in (4, 3, 2, 1)}

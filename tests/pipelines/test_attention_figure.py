@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 from captioner import Attention, Caption, SettingsError, draw_attention
-from pipelines.captioning.attention import grid_boxes
+from pipelines.captioning.caption import grid_boxes
 from pipelines.commands import main
 from tests.support.tiny import make_image_run
 

@@ -4,7 +4,7 @@ import json
 import pickle
 import re
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 from os import fsdecode, fsencode
@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 from extract.base.errors import CaptionerError
 from extract.base.formats import Format, Json
-from extract.base.paths import printable
 from extract.store.origins import Version
 from pipelines.captioning.batch.sources import Item, Job, Outcome
 from pipelines.captioning.engines.fingerprints import OTHER_FILES
@@ -34,7 +33,8 @@ CREATE TEMP TABLE named (
     position INTEGER PRIMARY KEY, name BLOB UNIQUE, path BLOB UNIQUE, state INTEGER, item BLOB
 )
 """
-_SAVED = """
+_FINGERPRINT = "SELECT value FROM facts WHERE name = 'fingerprint'"
+_FIND = """
 SELECT item, state, size, stamp, digest, entry, cause, row_digest, row_text
 FROM named JOIN outcomes USING (name) WHERE name = ?
 """
@@ -46,10 +46,8 @@ def _to_version_2(database: sqlite3.Connection) -> sqlite3.Connection:
     for column in ("row_name BLOB", "row_digest TEXT", "row_text TEXT"):
         database.execute(f"ALTER TABLE outcomes ADD {column}")
     database.execute("UPDATE outcomes SET row_name = name")
-    for (text,) in database.execute(
-        "SELECT value FROM facts WHERE name = 'fingerprint'"
-    ).fetchall():
-        text = re.sub(r"Graphs\(.*?decode=(\{.*?\}), views=.*\)", r"\1", text)
+    if row := database.execute(_FINGERPRINT).fetchone():
+        text = re.sub(r"Graphs\(.*?decode=(\{.*?\}), views=.*\)", r"\1", row[0])
         known = json.loads(text.replace('"--preset": "None"', '"--preset": ""'))
         _note_fingerprint(database, known | {OTHER_FILES: None})
     return database
@@ -100,7 +98,7 @@ def open_journal(out: Path | None) -> Iterator["Journal"]:
 class Journal:
     def __init__(self, database: sqlite3.Connection) -> None:
         self.database = database
-        row = database.execute("SELECT value FROM facts WHERE name = 'fingerprint'").fetchone()
+        row = database.execute(_FINGERPRINT).fetchone()
         self.fingerprint: Json = json.loads(row[0]) if row else {}  # None is what was not recorded
         self._next: Json | None = None  # of a job that is starting over
 
@@ -148,12 +146,6 @@ class Journal:
         query = "SELECT count(*), count(nullif(state, ?)) FROM named"
         return self.database.execute(query, [_DONE]).fetchone()
 
-    def skipped(self) -> dict[str, str]:
-        """Each with its cause."""
-        query = "SELECT name, cause FROM named JOIN outcomes USING (name) WHERE cause NOT NULL"
-        rows = self.database.execute(f"{query} ORDER BY position")
-        return {printable(fsdecode(name)): cause for name, cause in rows}
-
     def jobs(self, size: int) -> Iterator[Job]:
         """Jobs are saved whole, and retries are kept apart, so a resumed call has the very batches
         of an undisturbed one. The last bits of a probability depend on the batch."""
@@ -182,18 +174,19 @@ class Journal:
             [fsencode(item.path), *version, entry and json.dumps(entry), cause, name],
         )
 
-    def named(self) -> Iterator[str]:
-        """In their order."""
-        rows = self.database.execute("SELECT name FROM named ORDER BY position")
-        return (fsdecode(name) for (name,) in rows)
+    def find(self, name: str) -> Saved | None:
+        """If it is named, and has an outcome."""
+        if not (row := self.database.execute(_FIND, [fsencode(name)]).fetchone()):
+            return None
+        item, state, *version, entry, cause, digest, text = row
+        outcome = Outcome(Version(*version), entry and json.loads(entry), cause)
+        return Saved(pickle.loads(item), state == _DONE, outcome, digest, text)
 
-    def saved(self, names: Iterable[str]) -> Iterator[Saved]:
-        """Of those that are named, and have an outcome."""
-        for name in names:
-            if row := self.database.execute(_SAVED, [fsencode(name)]).fetchone():
-                item, state, *version, entry, cause, digest, text = row
-                outcome = Outcome(Version(*version), entry and json.loads(entry), cause)
-                yield Saved(pickle.loads(item), state == _DONE, outcome, digest, text)
+    def saved(self, but: Container[str | None] = ()) -> Iterator[Saved]:
+        """All such, in their order."""
+        rows = self.database.execute("SELECT name FROM named ORDER BY position")
+        names = (fsdecode(name) for (name,) in rows)
+        return filter(None, (self.find(name) for name in names if name not in but))
 
     def names(self) -> Iterator[tuple[str, str]]:
         """Of each image that is named or has a row: its name in the file, and its name now."""

@@ -1,9 +1,7 @@
-"""A batch job on the Ray pool that extraction uses."""
+"""A batch job on the Ray pool that extraction uses. Importing this imports torch."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -11,8 +9,8 @@ from extract.settings import DEFAULT_BATCH_SIZES
 from extract.store.origins import Version
 from pipelines.captioning.batch.journal import Journal
 from pipelines.captioning.batch.sources import Item, Job, Outcome
+from pipelines.captioning.batch.worker import Worker
 from pipelines.cluster.placement import Placement
-from pipelines.cluster.worker import Setup
 
 _GPU_JOB_FACTOR = DEFAULT_BATCH_SIZES["cuda"] // DEFAULT_BATCH_SIZES["cpu"]
 
@@ -23,12 +21,11 @@ def is_wanted(placement: Placement) -> bool:
     return bool(asked or torch.cuda.device_count() > 1) and placement.uses_ray()
 
 
-@dataclass(frozen=True)
 class CaptionWork:
-    setup: Setup
-    needed: list[Path]
-    written: Path | None
-    finish: Callable[[Job, Iterable[Outcome]], None]
+    def __init__(self, worker: Worker, finish: Callable[[Job, Iterable[Outcome]], None]) -> None:
+        self.setup, self._finish = worker.start, finish
+        self.needed = [path.absolute() for path in worker.inputs]
+        self.written = worker.figures and worker.figures.absolute()
 
     def run(self, journal: Journal, size: int, placement: Placement) -> None:
         """`size` is that of a job on a CPU."""
@@ -41,11 +38,11 @@ class CaptionWork:
     def order(self, job: Job) -> Job:
         return job
 
-    def done(self, job: Job, order: Job, result: Sequence[Outcome]) -> None:
-        self.finish(job, result)
+    def done(self, job: Job, order: Job, result: list[Outcome]) -> None:
+        self._finish(job, result)
 
     def remaining(self, job: Job, order: Job) -> list[Item]:
         return job.images
 
     def give_up(self, job: Job, cause: str) -> None:
-        self.finish(job, [Outcome(Version(), None, cause)] * len(job.images))
+        self._finish(job, [Outcome(Version(), None, cause)] * len(job.images))

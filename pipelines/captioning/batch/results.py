@@ -11,7 +11,7 @@ from extract.base.paths import stamp_of
 from extract.base.progress import counted
 from extract.base.safe_text import from_spreadsheet
 from pipelines.captioning.batch.journal import Journal, Saved
-from pipelines.captioning.batch.users_work import UsersWork
+from pipelines.captioning.batch.tally import Tally
 from pipelines.captioning.output import Layout, Row, distinct_candidates
 
 _OUR_KEYS = {"image", "image_id", "caption", "logprob", "direction", "score", "confidence"}
@@ -19,9 +19,8 @@ _OUR_KEYS |= {"words", "probabilities", "candidates", "needs_review"}
 
 
 class Results:
-    def __init__(self, path: Path, layout: Layout, journal: Journal, users: UsersWork) -> None:
-        self._path, self._layout, self._journal, self._users = path, layout, journal, users
-        self.flagged = 0
+    def __init__(self, path: Path, layout: Layout, journal: Journal, tally: Tally) -> None:
+        self._path, self._layout, self._journal, self._tally = path, layout, journal, tally
 
     def recognise(self) -> None:
         """Before new captions are saved: which rows are ours, and can the others be kept?"""
@@ -42,28 +41,26 @@ class Results:
                 raise OutputError(f"{self._path}: was edited as it was being written; run again")
 
     def _merged(self) -> Iterator[Row]:
-        users, seen = self._users, set()
+        tally, seen = self._tally, set()
         for name, saved, rows in self._earlier():
             seen.add(name)
             if not saved:
-                kept = [row for row in rows if users.keeps("other-rows")]
+                kept = [row for row in rows if tally.keeps("other-rows")]
                 if name and not kept:
                     self._journal.note_row(name, None, None)
                 yield from kept
-            elif self._is_ours(saved, rows) or not users.keeps("corrections"):
+            elif self._is_ours(saved, rows) or not tally.keeps("corrections"):
                 for row, old in zip(self._fresh(saved), chain(rows, repeat({})), strict=False):
                     yield row | {key: value for key, value in old.items() if key not in _OUR_KEYS}
             else:
                 if saved.row_digest not in (None, saved.outcome.version.digest):
-                    users.outdated.add(saved.item.name)
+                    tally.outdated.add(saved.item.name)
                 self._note(saved, saved.row_text)
                 image = {self._layout.image_key: self._layout.image(saved.item.name)}
                 yield from (row | image for row in rows)
-        for saved in self._journal.saved(
-            name for name in self._journal.named() if name not in seen
-        ):
+        for saved in self._journal.saved(but=seen):
             deleted = seen and saved.row_digest == saved.outcome.version.digest
-            if not (deleted and users.keeps("corrections")):
+            if not (deleted and tally.keeps("corrections")):
                 yield from self._fresh(saved)
 
     def _earlier(self) -> Iterator[tuple[str | None, Saved | None, list[Row]]]:
@@ -71,10 +68,13 @@ class Results:
         if not self._path.exists():
             return
         layout = self._layout
-        names = {_plain(layout.image(shown)): name for shown, name in self._journal.names()}
+        known = [*self._journal.names()]
+        # By its name now as well, since a kill may have come between the rename and the note.
+        renamed = [(name, name) for shown, name in known if shown != name]
+        names = {_plain(layout.image(shown)): name for shown, name in renamed + known}
         for image, rows in groupby(layout.read(self._path), lambda r: _plain(r[layout.image_key])):
             name = names.get(image)
-            yield name, next(self._journal.saved([name] if name else []), None), [*rows]
+            yield name, self._journal.find(name) if name else None, [*rows]
 
     def _is_ours(self, saved: Saved, rows: list[Row]) -> bool:
         if _text(rows) == saved.row_text:
@@ -90,7 +90,6 @@ class Results:
         if not (entry := saved.outcome.entry):
             self._journal.note_row(saved.item.name, None, None)
             return []
-        self.flagged += self._layout.flags(entry)
         rows = self._layout.rows(saved.item.name, entry)
         self._note(saved, _text(rows))
         return rows

@@ -19,7 +19,7 @@ from extract.base.paths import stamp_of
 from extract.store.origins import Version
 from pipelines.captioning.batch.journal import Journal, open_database
 from pipelines.captioning.batch.sources import Item, Outcome
-from pipelines.captioning.batch.users_work import UsersWork
+from pipelines.captioning.batch.tally import Tally
 
 JOURNAL_NAME = ".sidecars.journal"
 SIDECARS = Format("captioner-sidecars", remedy="remove it, and these sidecars count as your own")
@@ -39,10 +39,10 @@ class _Record(NamedTuple):
 
 
 class Sidecars:
-    def __init__(self, fingerprint: Json, overwrite: bool, users: UsersWork) -> None:
+    def __init__(self, fingerprint: Json, overwrite: bool, tally: Tally) -> None:
         said = sorted(fact for fact in fingerprint.items() if fact[1])
         self._model = hashlib.sha256(json.dumps(said).encode()).hexdigest()[:16]
-        self._overwrite, self._users = overwrite, users
+        self._overwrite, self._tally = overwrite, tally
         self._folder = lru_cache(_OPEN_FOLDERS)(_Folder)
 
     def checked(self, items: Iterable[Item], journal: Journal | None) -> Iterator[Item]:
@@ -68,14 +68,14 @@ class Sidecars:
                         f"{folder.sidecar(image)}: is from another model or other settings; pass "
                         "--overwrite to caption again all that nobody has corrected"
                     )
-            elif journal and text != "" and "sidecars" not in self._users.discard:
-                self._users.keeps("sidecars")
+            elif journal and text != "" and "sidecars" not in self._tally.discard:
+                self._tally.keeps("sidecars")
                 continue
             yield item
 
     def catch_up(self, journal: Journal) -> None:
         """With the job's journal. A sidecar that has the caption saved there is ours."""
-        for place, group in groupby(journal.saved(journal.named()), lambda s: s.item.path.parent):
+        for place, group in groupby(journal.saved(), lambda s: s.item.path.parent):
             folder, current, claimed = self._folder(place), {}, {}
             for item, is_current, (version, entry, _), *_ in group:
                 if entry and item.path.name not in folder.records:
@@ -99,11 +99,11 @@ class Sidecars:
                     folder.sidecar(image).unlink()
             elif text == caption:
                 settled[image] = _Record((caption,), version, self._model, folder.stamp(image))
-            elif text in ("", *record.captions) or not self._users.keeps("sidecars"):
+            elif text in ("", *record.captions) or not self._tally.keeps("sidecars"):
                 due[image] = _Record((caption, *record.captions))
             else:
                 if record.version.digest not in ("", version.digest):
-                    self._users.outdated.add(str(folder.path / image))
+                    self._tally.outdated.add(str(folder.path / image))
                 settled[image] = _Record((caption,), version, self._model)
         folder.note(due)  # first, so that after a kill both the old and the new are known as ours
         for image, record in due.items():

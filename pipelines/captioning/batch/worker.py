@@ -21,6 +21,7 @@ from pipelines.captioning.engines.interface import Engine
 @dataclass(frozen=True)
 class Worker:
     engine: Engine
+    inputs: list[Path]  # that every node of a cluster must see
     seed: int
     figures: Path | None
     font: PathLike | None

@@ -1,8 +1,8 @@
 """An ONNX bundle, run without torch."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import cast
 
@@ -20,15 +20,8 @@ from extract.base.progress import activity
 from extract.base.settings import with_changes
 from extract.images.resizing import resized
 from extract.images.tones import as_view_began
-from pipelines.captioning.attention import place_attention
-from pipelines.captioning.bundle_manifest import (
-    ENCODER_NAME,
-    Bundle,
-    backbone_name,
-    checking,
-    step_name,
-)
-from pipelines.captioning.caption import Caption, make_caption
+from pipelines.captioning.bundle_manifest import Bundle, checking, graph_path
+from pipelines.captioning.caption import Caption, make_caption, place_attention
 from pipelines.captioning.engines.fingerprints import digests, fingerprint_of
 from pipelines.captioning.engines.interface import Engine, EngineOptions, Pending
 from pipelines.captioning.engines.onnx_sessions import Arrays, OnnxDecoder, Session
@@ -71,11 +64,11 @@ class OnnxEngine(Engine):
         if device not in ("auto", "cpu"):
             raise SettingsError(f"{folder}: an ONNX bundle runs on the CPU; drop --device")
         with activity("Loading the graphs"), checking([self._bundle]):
-            self._backbones = {view: Session(folder / backbone_name(view)) for view in graphs.views}
-            self._encoder = Session(folder / ENCODER_NAME, threads=1)
+            self._backbones = {v: Session(graph_path(folder, "backbone", v)) for v in graphs.views}
+            self._encoder = Session(graph_path(folder, "encoder"), threads=1)
             self._steps = {
                 cast(Direction, direction): [
-                    Session(folder / step_name(direction, ahead), threads=1)
+                    Session(graph_path(folder, "step", direction, ahead=ahead), threads=1)
                     for ahead in sorted({False, graphs.predicts_ahead})
                 ]
                 for direction in graphs.directions
@@ -98,13 +91,9 @@ class OnnxEngine(Engine):
             self._note = ""
         return [self._caption(image, attention) for image in images]
 
-    @contextmanager
-    def seeded(self, seed: int) -> Iterator[None]:
-        before, self._chance = self._chance, np.random.default_rng(seed)
-        try:
-            yield
-        finally:
-            self._chance = before
+    def seeded(self, seed: int) -> AbstractContextManager[None]:
+        self._chance = np.random.default_rng(seed)
+        return nullcontext()
 
     def _caption(self, image: Pending, attention: bool) -> Caption:
         run, graphs, settings = self._run, self._graphs, self._settings

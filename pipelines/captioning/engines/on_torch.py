@@ -19,9 +19,8 @@ from extract.images import ImageError
 from extract.settings import DEFAULT_BATCH_SIZES, preset_views
 from extract.store import FeatureStore, ViewInfo, ViewRecord
 from extract.store.records import rounded
-from pipelines.captioning.attention import place_attention
 from pipelines.captioning.bundle_manifest import Bundle, checking
-from pipelines.captioning.caption import Caption, make_caption
+from pipelines.captioning.caption import Caption, make_caption, place_attention
 from pipelines.captioning.engines.fingerprints import digests, fingerprint_of
 from pipelines.captioning.engines.interface import Engine, EngineOptions, ImageSource, Keep, Pending
 
@@ -72,11 +71,10 @@ class TorchEngine(Engine):
             for key, value in self._settings.items()
             if key == "precision" or key.rpartition(".")[0] not in ("", "decode", "store")
         }
+        decoding = {key: value for key, value in self._settings.items() if key not in changes}
         # The collector would walk torch's objects again and again as they are imported.
         with checking(bundles), collector_paused():
-            self._load_predictor(
-                device, {k: v for k, v in self._settings.items() if k not in changes}
-            )
+            self._load_predictor(device, decoding)
             for bundle in bundles:
                 changes = bundle.settings | changes
             return self._rebuild_extractor(changes)
@@ -97,9 +95,7 @@ class TorchEngine(Engine):
         return captions
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
-        from captioner.evaluation.predictor import seeded
-
-        return seeded(seed, self.predictor.device)
+        return self.predictor.seeded(seed)
 
     def report(self) -> None:
         if self.predictor.side_input:
