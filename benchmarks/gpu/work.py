@@ -22,7 +22,7 @@ from captioner.models import CaptionModel, Sizes
 from captioner.models.layers.embedding import WordScores
 from captioner.recipes import Stage, TrainSettings, load_recipe
 from captioner.runs.tensors import write_tensors
-from captioner.text.vocabulary import END, Vocabulary
+from captioner.text.vocabulary import Vocabulary
 from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.objectives.loss import Objective
 from captioner.training.objectives.self_critical import SelfCritical
@@ -184,7 +184,7 @@ def _model(
     model = replace(recipe, settings=settings).new_model(sizes)
     for layer in model.modules():
         if isinstance(layer, WordScores):
-            layer.bias.data[END] = -30
+            layer.bias.data[Vocabulary.special.end] = -30
     return model.to(setup.device), settings
 
 

@@ -26,7 +26,7 @@ from captioner.models import CaptionModel, Sizes
 from captioner.recipes import TrainSettings, load_recipe
 from captioner.text.codec import WordCodec
 from captioner.text.lexicon import Lexicon
-from captioner.text.vocabulary import END
+from captioner.text.vocabulary import Vocabulary
 from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.objectives.loss import Objective
 from captioner.training.objectives.self_critical import SelfCritical
@@ -187,7 +187,10 @@ def store_of(setup: Setup, images: int) -> FeatureStore:
 
 
 def reward_of(captions: list[list[workload.Words]]) -> CiderReward:
-    ended = {str(n): [(*words, END) for words in image] for n, image in enumerate(captions)}
+    ended = {
+        str(n): [(*words, Vocabulary.special.end) for words in image]
+        for n, image in enumerate(captions)
+    }
     return CiderReward(LEXICON, ended, CiderD.from_corpus(ended.values()))
 
 
@@ -207,7 +210,9 @@ def _force_lengths() -> dict[int, list[int]]:
         log_probs, rows = plain(search, parents), search.state.rows
         wanted = torch.tensor(lengths[rows.slots]).to(rows.index.device, non_blocking=True)
         ending = search.position >= wanted[rows.index % len(wanted)]  # in each direction alike
-        log_probs.sub_(100 * ending[:, None])[:, END] = torch.where(ending, 0, -1e4)
+        log_probs.sub_(100 * ending[:, None])[:, Vocabulary.special.end] = torch.where(
+            ending, 0, -1e4
+        )
         return log_probs
 
     Search.next_log_probs = next_log_probs  # type: ignore[assignment, method-assign]

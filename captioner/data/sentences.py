@@ -15,8 +15,8 @@ from captioner.text.vocabulary import SpecialIds
 class Sentences:
     """Any number of sentences for each image, as packed tokens: by image, sentence, position."""
 
-    inputs: Tensor  # [tokens]: the start token, then the words
-    targets: Tensor  # [tokens]: the words, then the end token
+    inputs: Tensor  # [tokens]: the start token, then the sentence's
+    targets: Tensor  # [tokens]: the sentence's, then the end token
     lengths: list[int]  # tokens in each sentence
     tokens_by_sentence: Packing
     tokens_by_image: Packing

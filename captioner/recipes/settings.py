@@ -39,6 +39,12 @@ class DataSettings:
         require(self.min_word_count >= 1, "min_word_count must be at least 1")
         require(self.text_neighbours >= 1, "text_neighbours must be at least 1")
 
+    @property
+    def unused(self) -> tuple[str, ...]:
+        """The settings that mean nothing to this codec."""
+        ours = {WORDS: ("data.subwords",), SUBWORDS: ()}
+        return ours.get(self.codec, ("data.subwords", "data.min_word_count"))
+
 
 @dataclass(frozen=True, kw_only=True)
 class StageSettings:

@@ -5,7 +5,6 @@ What the run says of its origin chooses among those. It never leads to any other
 
 import functools
 import logging
-import os
 from pathlib import Path
 
 from captioner.models import installed_architectures, load_architecture
@@ -13,7 +12,7 @@ from captioner.runs.folder import ModelFiles
 from captioner.runs.record import RECORD_NAME, RunRecord
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.formats import Json
-from extract.base.paths import sha256_of
+from extract.base.paths import as_paths, sha256_of
 from extract.base.plugins import Plugin, names_a_file
 
 logger = logging.getLogger(__name__)
@@ -43,8 +42,7 @@ def find_code(run: Path, record: RunRecord[Json], model_file: ModelFiles) -> Plu
 
 
 def _python_files(model_file: ModelFiles) -> list[Path]:
-    given = [model_file] if isinstance(model_file, str | os.PathLike) else model_file or []
-    paths = [Path(path).expanduser() for path in given]
+    paths = [path.expanduser() for path in as_paths(model_file or [])]
     for path in paths:
         if not (names_a_file(path.name) and path.is_file()):
             raise SettingsError(f"--model {path}: is not a Python file; a run knows its own model")

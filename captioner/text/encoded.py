@@ -1,4 +1,4 @@
-"""The captions of a whole split in a few arrays, so that each word is looked up once."""
+"""The captions of a whole split in a few arrays, so that each token is looked up once."""
 
 from array import array
 from collections import defaultdict
@@ -24,7 +24,7 @@ class EncodedCaptions:
 
     @classmethod
     def of(cls, images: Iterable[Sequence[Sequence[str]]]) -> tuple["EncodedCaptions", list[str]]:
-        """With ids that point into the list of distinct words that comes with it."""
+        """With ids that point into the list of distinct tokens that comes with it."""
         ids: defaultdict[str, int] = defaultdict(count().__next__)
         tokens, lengths, counts = array("i"), array("i"), array("i")
         for sentences in images:
@@ -42,9 +42,9 @@ class EncodedCaptions:
         lengths = self.lengths[: counts.sum()]
         return EncodedCaptions(self.tokens[: lengths.sum()], lengths, counts)
 
-    def trimmed(self, words: Sequence[str], vocabulary: Vocabulary, most: int) -> "EncodedCaptions":
-        """In the vocabulary's ids, with `most` words at most, and rare ones as `<unk>`."""
-        tokens = np.array(vocabulary.encode(words), np.int32)[self.tokens]
+    def trimmed(self, spelt: Sequence[str], vocabulary: Vocabulary, most: int) -> "EncodedCaptions":
+        """In the vocabulary's ids, with `most` tokens at most, and rare ones as `<unk>`."""
+        tokens = np.array(vocabulary.encode(spelt), np.int32)[self.tokens]
         kept = self.positions() < most
         return EncodedCaptions(tokens[kept], np.minimum(self.lengths, most), self.counts)
 
@@ -87,9 +87,9 @@ class EncodedCaptions:
                 ends = ends[going] + 1
                 keys = grams[going] * distinct + tokens[ends]
 
-    def unknown(self, words: Sequence[str], vocabulary: Vocabulary) -> np.ndarray:
+    def unknown(self, spelt: Sequence[str], vocabulary: Vocabulary) -> np.ndarray:
         """[tokens]: whether the vocabulary lacks each."""
-        return (np.array(vocabulary.encode(words)) == vocabulary.unknown)[self.tokens]
+        return (np.array(vocabulary.encode(spelt)) == vocabulary.unknown)[self.tokens]
 
     def positions(self) -> np.ndarray:
         """[tokens], from 0 in each sentence."""

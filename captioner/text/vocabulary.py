@@ -5,9 +5,6 @@ from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import NamedTuple
 
-END = 0  # also starts a sentence
-UNKNOWN = 1
-
 
 class SpecialIds(NamedTuple):
     """The ids that spell no text. They may be any, and one id may both start and end."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from captioner.decoding.settings import MAX_WORDS
 from captioner.recipes.settings import DataSettings
-from captioner.text.codec import WORDS, Codec, WordCodec
+from captioner.text.codec import Codec, WordCodec
 from captioner.text.directions import TokenIds
 from captioner.text.encoded import EncodedCaptions, SentencesByKey
 from captioner.text.languages import tokenizer_for
@@ -24,22 +24,23 @@ _as_json = json.JSONEncoder(check_circular=False).encode
 
 
 class Corpus:
-    """The training images' captions, and then any groups of sentences that have no image."""
+    """The training images' captions, and then any groups of sentences that have no image.
+
+    Its tokens are the words that the metrics count.
+    """
 
     def __init__(
         self,
         captions: Mapping[str, Sequence[str]],
         groups: Sequence[Sequence[str]],
         settings: DataSettings,
-        word_codec: WordCodec,
+        keeps_currency: bool = True,
     ) -> None:
         self.image_keys: list[str] = []
         self.text_keys: list[str] = []
         self.texts: dict[str, Sequence[str]] = {}  # by either kind of key, in that order
-        self._max_tokens, self._verbatim = settings.max_words, settings.codec != WORDS
-        self._split = tokenizer_for(settings.language) if self._verbatim else word_codec.split
+        self._settings, self.word_codec = settings, WordCodec(settings.language, keeps_currency)
         self._digest = hashlib.sha256(b"[")  # of each image's captions, then of each group
-        self._pieces: dict[str, tuple[EncodedCaptions, list[str]]] = {}  # by how they were cut
         named = ((f"<text {len(self.text_keys)}>", group) for group in groups)
         parts = chain(
             self._take(captions.items(), self.image_keys, ", "),
@@ -54,26 +55,20 @@ class Corpus:
             logger.warning("%d group(s) of --text have no words, and are left out", wordless)
 
     def digest(self, held_out: Iterable[Sequence[str]]) -> str:
-        """Of all that the model can tell apart in it, and of the validation images' captions."""
+        """Of the sentences as read, and of the validation images' captions."""
         digest = self._digest.copy()
         digest.update(f"{json.dumps(sorted(held_out))}]".encode())
         return digest.hexdigest()
 
-    @collector_paused()
     def tokens(self, codec: Codec) -> tuple[EncodedCaptions, list[str]]:
         """The sentences, whole, with ids that point into the distinct tokens beside them."""
-        if not self._verbatim:
-            return self.words, self.distinct_words
-        if (cutting := codec.to_json()) not in self._pieces:
-            groups = counted(self.texts.values(), "Cutting captions into subwords")
-            self._pieces[cutting] = EncodedCaptions.of([*map(codec.split, g)] for g in groups)
-        return self._pieces[cutting]
+        return self.words, self.distinct_words
 
     def length(self, codec: Codec) -> int:
         """The most tokens that a sentence keeps. Unless it is set, only an outlier has more."""
         lengths = self.tokens(codec)[0].lengths
         usual = np.percentile(lengths, 99, method="lower")
-        return self._max_tokens or min(int(lengths[lengths <= 2 * usual].max()), MAX_WORDS)
+        return self._settings.max_words or min(int(lengths[lengths <= 2 * usual].max()), MAX_WORDS)
 
     def targets(self, codec: Codec) -> EncodedCaptions:
         """What cross-entropy trains on: the codec's ids, trimmed, with rare tokens as `<unk>`."""
@@ -92,10 +87,30 @@ class Corpus:
     ) -> Iterator[list[list[str]]]:
         """The words of each item that gives the model any token, noting it in `keys`."""
         for key, texts in items:
-            sentences = [words for words in map(self._split, texts) if words or self._verbatim]
+            sentences, read = self._read(texts)
             if sentences:
-                read = _as_json(texts if self._verbatim else sentences)
-                self._digest.update(f"{read}{separator}".encode())
+                self._digest.update(f"{_as_json(read)}{separator}".encode())
                 self.texts[key] = texts
                 keys.append(key)
                 yield sentences
+
+    def _read(self, texts: Sequence[str]) -> tuple[list[list[str]], object]:
+        """The sentences' words, and all that the model can tell apart in them."""
+        sentences = [*filter(None, map(self.word_codec.split, texts))]
+        return sentences, sentences
+
+
+class SubwordCorpus(Corpus):
+    """Its tokens are pieces of the text as it was written. Rewards still count its words."""
+
+    _cut: tuple[str, tuple[EncodedCaptions, list[str]]] | None = None  # how, and into what
+
+    @collector_paused()
+    def tokens(self, codec: Codec) -> tuple[EncodedCaptions, list[str]]:
+        if not self._cut or self._cut[0] != codec.to_json():
+            groups = counted(self.texts.values(), "Cutting captions into subwords")
+            self._cut = codec.to_json(), EncodedCaptions.of([*map(codec.split, g)] for g in groups)
+        return self._cut[1]
+
+    def _read(self, texts: Sequence[str]) -> tuple[list[list[str]], object]:
+        return [*map(tokenizer_for(self._settings.language), texts)], texts

@@ -11,7 +11,6 @@ import torch
 
 from captioner.data.features import RecordSource
 from captioner.text.directions import TokenIds
-from captioner.training.setup.plan import Plan
 from extract.base.progress import activity, counted
 from extract.store import ViewRecord
 
@@ -27,32 +26,7 @@ class Draw(NamedTuple):
     seed: tuple[int, ...]
 
 
-def training_features(plan: Plan, *, imagines: bool) -> RecordSource[Draw]:
-    if not imagines:
-        return StoredFeatures(plan.records)
-    run, corpus = plan.run, plan.dataset.corpus
-    return ImaginedFeatures(
-        plan.records,
-        run.settings.model.stored_views,
-        corpus.by_key(corpus.targets(run.codec)),
-        corpus.image_keys,
-        corpus.text_keys,
-        run.settings.data.text_neighbours,
-        run.codec.special.unknown,
-    )
-
-
-class StoredFeatures:
-    """An image is the same in every draw."""
-
-    def __init__(self, store: RecordSource[str]) -> None:
-        self._store, self.views = store, store.views
-
-    def read_view(self, draw: Draw, view: str, /) -> ViewRecord:
-        return self._store.read_view(draw.key, view)
-
-
-class ImaginedFeatures(StoredFeatures):
+class ImaginedFeatures:
     """A store, and beside its images an imagined one for each group of sentences.
 
     A ridge regression predicts an image's mean row and pooled vector from its captions' tokens.
@@ -71,9 +45,10 @@ class ImaginedFeatures(StoredFeatures):
         unknown: int | None = None,  # the id that says nothing of an image
     ) -> None:
         """`sentences` has those of each of `images` and `groups`, by key."""
-        super().__init__(store)
-        self._sentences = sentences
+        self._store, self.views, self._sentences = store, store.views, sentences
         self._groups = {key: number for number, key in enumerate(groups)}
+        if not groups:
+            return
         chosen = np.random.default_rng(0).permutation(len(images))[:_MOST_DONORS]
         self._donors = [images[number] for number in sorted(chosen)]
         self._neighbours = min(neighbours, len(self._donors))
@@ -94,7 +69,7 @@ class ImaginedFeatures(StoredFeatures):
     def read_view(self, draw: Draw, view: str, /) -> ViewRecord:
         """All the views of one draw have one donor."""
         if draw.key not in self._groups:
-            return super().read_view(draw, view)
+            return self._store.read_view(draw.key, view)
         columns, weights = self._bags.of([*chain(*self._sentences[draw.key])])
         chance = np.random.default_rng([*draw.seed, self._groups[draw.key]])
         likeness = np.einsum("t,td->d", weights, self._donors_by_token[columns])  # [donors]

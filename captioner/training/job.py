@@ -29,7 +29,7 @@ from captioner.training.process_group import deferred_signals, join_process_grou
 from captioner.training.rewards import CiderReward
 from captioner.training.setup.first_weights import first_model
 from captioner.training.setup.plan import Plan, open_plan
-from captioner.training.setup.request import Request, resolve_request
+from captioner.training.setup.request import resolve_request
 from extract.base.memory import explaining_memory
 from extract.base.paths import PathLike
 from extract.base.progress import activity
@@ -94,16 +94,16 @@ def train(
         torch.random.fork_rng(devices=[]),
         explaining_memory(advice),
     ):
-        _train_stages(plan, request, callbacks)
+        _train_stages(plan, callbacks)
     stages = {str(name): best for name, best in plan.run.stages().items()}
     return TrainingResult(request.out, plan.run.choose_stage(), stages)
 
 
-def _train_stages(plan: Plan, request: Request, callbacks: Sequence[Callback]) -> None:
+def _train_stages(plan: Plan, callbacks: Sequence[Callback]) -> None:
     run, dataset, group = plan.run, plan.dataset, plan.group
     too_large = f"the model does not fit; lower model.width, which is {run.settings.model.width}"
     with activity("Building the model"), explaining_memory(too_large):
-        model = first_model(plan, request).to(group.device)
+        model = first_model(plan).to(group.device)
     logger.info(
         "%s, %s parameters, on %s: %d training and %d validation images, %d %s",
         run.record.model,
@@ -140,5 +140,5 @@ def _objective(
         return CrossEntropy(settings, sentences), by_captions
     if model.own_losses[settings.loss].reads_graphs:
         graphs = plan.dataset.side_inputs.graphs(run)
-        return OwnObjective(settings.loss, sentences, graphs), validation.keeping_the_last
-    return OwnObjective(settings.loss, sentences), partial(validation.by_loss, plan, settings)
+        return OwnObjective(settings, sentences, graphs), validation.keeping_the_last
+    return OwnObjective(settings, sentences), partial(validation.by_loss, plan, settings)

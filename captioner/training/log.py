@@ -10,16 +10,17 @@ from typing import Any, Literal
 from captioner.runs import Run
 from captioner.runs.folder import LOG_NAME
 from extract.base.files import atomic_write
-from extract.base.settings import flatten
 
 TENSORBOARD_FOLDER = "tensorboard"
+
+EventKind = Literal["start", "train", "val"]
 
 
 @dataclass(frozen=True)
 class TrainingEvent:
     """A stage starts or resumes, some steps are logged, or the model has been validated."""
 
-    kind: Literal["start", "train", "val"]
+    kind: EventKind
     run: Path
     stage: str
     step: int  # within the stage; after a kill, those since the last save come again
@@ -37,8 +38,7 @@ class TrainingLog:
         self, run: Run, stage: str, step: int, validated: int, callbacks: Sequence[Callback] = ()
     ) -> None:
         """Forgets what was logged after the state that the stage resumes from."""
-        self._run, self._stage, self._callbacks = run, stage, callbacks
-        self._path, self._settings = run.path / LOG_NAME, flatten(run.settings)
+        self._path, self._callbacks = run.path / LOG_NAME, callbacks
         last = {"train": step, "val": validated}
         kept = [e for e in run.log() if e["stage"] != stage or e["step"] <= last[e["kind"]]]
         with atomic_write(self._path) as file:
@@ -49,23 +49,15 @@ class TrainingLog:
 
             self._board = SummaryWriter(run.path / TENSORBOARD_FOLDER / stage, purge_step=step + 1)
 
-    def write(
-        self,
-        kind: Literal["start", "train", "val"],
-        step: int,
-        epoch: float,
-        values: Mapping[str, float],
-        captions: Mapping[str, str] | None = None,
-    ) -> None:
-        entry = {"stage": self._stage, "kind": kind, "step": step, "epoch": round(epoch, 4)}
-        if values:
+    def write(self, event: TrainingEvent) -> None:
+        entry = {"stage": event.stage, "kind": event.kind, "step": event.step}
+        if event.values:
+            line = json.dumps({**entry, "epoch": round(event.epoch, 4), **event.values})
             try:
                 with self._path.open("a") as file:
-                    file.write(json.dumps({**entry, **values}) + "\n")
+                    file.write(line + "\n")
             except OSError as error:
                 raise OSError(error.errno, error.strerror, str(self._path)) from error
-        place = self._run.path, self._stage, step, epoch
-        event = TrainingEvent(kind, *place, self._settings, values, captions or {})
         if self._board:
             self._show(event)
         for callback in self._callbacks:

@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from itertools import tee
-from typing import Literal, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -22,8 +22,8 @@ from captioner.models import CaptionModel
 from captioner.recipes import STAGES
 from captioner.runs.tensors import write_tensors
 from captioner.training.epochs import Epochs
-from captioner.training.imagined import Draw, training_features
-from captioner.training.log import Callback, TrainingLog
+from captioner.training.imagined import Draw, ImaginedFeatures
+from captioner.training.log import Callback, EventKind, TrainingEvent, TrainingLog
 from captioner.training.objectives.loss import Objective
 from captioner.training.process_group import add_up
 from captioner.training.schedules import learning_rate, validation_due
@@ -33,6 +33,7 @@ from captioner.training.validation import Validator
 from extract.base.errors import CaptionerError
 from extract.base.memory import explaining_memory
 from extract.base.progress import counting
+from extract.base.settings import flatten
 
 logger = logging.getLogger(__name__)
 
@@ -91,6 +92,7 @@ class StageLoop:
         steps = counting(self._stage, self._last_step, "steps", done=progress.step)
         try:
             with steps as self._task, closing(self._batches()) as batches:
+                self._write("start", {}, {})
                 self._validate_if_due()
                 for pieces, counts in batches:
                     self._update(pieces, counts)
@@ -103,13 +105,21 @@ class StageLoop:
     def _open_log(self) -> None:
         step, validated = self._progress.step, self._progress.validated
         self._log_file = TrainingLog(self._run, self._stage, step, validated, self._callbacks)
-        self._log_file.write("start", step, step / self._per_epoch, {})
 
     def _batches(self) -> Generator[tuple[Pieces, bool], None, None]:
         """Each remaining step's keys with their features, which are read ahead across epochs."""
         steps, ahead = tee(self._steps(self._progress.step))
         pieces = (draws for step, _ in ahead for draws in step)
-        source = training_features(self._plan, imagines=self._epochs.groups > 0)
+        run, corpus = self._run, self._plan.dataset.corpus
+        source = ImaginedFeatures(
+            self._plan.records,
+            self._model.stored_views,
+            corpus.by_key(corpus.targets(run.codec)) if self._epochs.groups else {},
+            corpus.image_keys,
+            corpus.text_keys if self._epochs.groups else [],
+            run.settings.data.text_neighbours,
+            run.codec.special.unknown,
+        )
         features = load_batches(source, pieces, self._model.stored_views, self._group.device)
         for step, counts in steps:
             started = time.monotonic()
@@ -179,7 +189,7 @@ class StageLoop:
         values |= {name: total / sentences for name, total in sums.items()}
         shown = [f"{name} {values[name]:.3f}" for name in ("loss", "reward") if name in values]
         self._task.note = ", ".join(shown)
-        self._write("train", values)
+        self._write("train", values, {})
 
     def _validation_due(self) -> bool:
         step = self._progress.step
@@ -236,16 +246,12 @@ class StageLoop:
         self._group.by_leader(lambda: self._updater.save(path, asdict(self._progress)))
         self._saved_at = time.monotonic()
 
-    def _write(
-        self,
-        kind: Literal["train", "val"],
-        values: dict[str, float],
-        captions: dict[str, str] | None = None,
-    ) -> None:
-        step, values = self._progress.step, {**values, "seconds": round(self._tick(), 2)}
-        self._group.by_leader(
-            lambda: self._log_file.write(kind, step, step / self._per_epoch, values, captions)
-        )
+    def _write(self, kind: EventKind, values: dict[str, float], captions: dict[str, str]) -> None:
+        run, step = self._run, self._progress.step
+        values = {**values, "seconds": round(self._tick(), 2)} if kind != "start" else {}
+        place = run.path, self._stage, step, step / self._per_epoch
+        event = TrainingEvent(kind, *place, flatten(run.settings), values, captions)
+        self._group.by_leader(lambda: self._log_file.write(event))
 
     def _tick(self) -> float:
         before, self._clock = self._clock, time.monotonic()

@@ -67,7 +67,7 @@ def by_loss(plan: Plan, stage: PretrainingSettings, model: CaptionModel) -> Vali
         key: [tuple(codec.encode(text)[:most] or unknown) for text in images[key].captions]
         for key in keys
     }
-    objective = OwnObjective(stage.loss, sentences)
+    objective = OwnObjective(stage, sentences)
     batch_size = max(1, stage.batch_size // (stage.accumulation * group.size))
     batches = [keys[start : start + batch_size] for start in range(0, len(keys), batch_size)]
     loaded = load_batches(plan.records, batches, model.stored_views, group.device)

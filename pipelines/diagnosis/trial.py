@@ -61,9 +61,9 @@ def _trial(name: str, device: torch.device) -> str:
     if not error <= _TOLERANCE[dtype is not None]:
         raise ArithmeticError(f"its losses differ from the CPU's by {error:.1%}")
     captions = _decode(model, settings, features, device)
-    if captions != [words for (words,) in _CAPTIONS.values()]:
+    if captions != [ids for (ids,) in _CAPTIONS.values()]:
         raise ArithmeticError("it did not learn three captions by heart")
-    references = {key: [(*words, model.special.end)] for key, (words,) in _CAPTIONS.items()}
+    references = {key: [(*ids, model.special.end)] for key, (ids,) in _CAPTIONS.items()}
     reward = CiderReward(_LEXICON, references, CiderD.from_corpus(references.values()))
     objective = SelfCritical(settings.scst, settings.decode, reward, _LEXICON, {})
     updater = Updater(model, settings.scst, "auto", ProcessGroup(device))

@@ -16,12 +16,11 @@ from captioner.models.layers.embedding import WordScores
 from captioner.recipes import load_recipe, model_names
 from captioner.recipes.settings import CrossEntropySettings, SelfCriticalSettings, StageSettings
 from captioner.runs import Run
-from captioner.text.vocabulary import END
 from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.process_group import ProcessGroup
 from captioner.training.updater import Updater
 from extract.store import FeatureStore
-from tests.support.models import CPU, build, random_features
+from tests.support.models import CPU, END, build, random_features
 from tests.support.objectives import self_critical_on
 from tests.support.tiny import make_data, train_tiny
 

@@ -15,6 +15,7 @@ from captioner.text.vocabulary import Vocabulary
 from extract.base.settings import with_changes
 from extract.store import ViewInfo, ViewRecord
 
+END, UNKNOWN = Vocabulary.special.end, Vocabulary.special.unknown
 CPU = torch.device("cpu")
 FEATURE_WIDTH = 10
 AS_PUBLISHED = {"standardise": False, "feature_norm": False}

@@ -1,13 +1,15 @@
 """The objective of a stage that trains by a loss of the model's own."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from captioner.data.features import Features
 from captioner.data.graphs.scene_graphs import SceneGraph, SceneGraphs
-from captioner.data.sentences import Sentences
 from captioner.models import CaptionModel
+from captioner.recipes.settings import PretrainingSettings
 from captioner.text.directions import TokenIds
+from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.objectives.loss import MicroBatch
 
 
@@ -16,29 +18,23 @@ class TrainingGraphs(NamedTuple):
     ids: Mapping[str, int]  # of their labels
 
 
-class OwnObjective:
-    dropout = True
+class OwnObjective(CrossEntropy):
+    """The same sentences, and any graphs of them, go to `CaptionModel.own_loss`."""
 
     def __init__(
         self,
-        loss: str,
+        settings: PretrainingSettings,
         captions: Mapping[str, list[TokenIds]],
         graphs: TrainingGraphs | None = None,
     ) -> None:
-        self._loss, self._captions, self._graphs = loss, captions, graphs
-
-    def sentence_count(self, key: str) -> int:
-        return len(self._captions[key])
+        super().__init__(settings, captions)
+        self._loss, self._graphs = settings.loss, graphs
 
     def prepare(
         self, model: CaptionModel, keys: Sequence[str], features: Features, epoch: int
     ) -> MicroBatch:
-        device, graphs = features[model.views[0]].rows.device, None
-        sentences = Sentences.of(
-            [self._captions[key] for key in keys], model.special, "forward", device
-        )
+        batch, graphs = super().prepare(model, keys, features, epoch), None
         if self._graphs:
-            graphs = SceneGraphs.of(
-                [self._graphs.by_key[k] for k in keys], self._graphs.ids, device
-            )
-        return MicroBatch(features, {"forward": sentences}, own_loss=self._loss, graphs=graphs)
+            (by_key, ids), device = self._graphs, features[model.views[0]].rows.device
+            graphs = SceneGraphs.of([by_key[key] for key in keys], ids, device)
+        return replace(batch, own_loss=self._loss, graphs=graphs)

@@ -15,9 +15,9 @@ from captioner.data.matching import find_features
 from captioner.data.splits import Listing, Overlaps, tag
 from captioner.data.unpaired import Group, read_unpaired
 from captioner.runs.images import Fingerprint, ImageSet, RunImages, sentence_digest
-from captioner.text.codec import WordCodec
+from captioner.text.codec import WORDS
 from captioner.text.languages import check_segmented, tokenizer_for
-from captioner.training.corpus import Corpus
+from captioner.training.corpus import Corpus, SubwordCorpus
 from captioner.training.setup.request import Request
 from captioner.training.setup.side_inputs import SideInputs
 from extract.base.bulk import collector_paused
@@ -41,11 +41,9 @@ class TrainingSet:
                 listing.images, store, views, self.source, skip_missing=data.skip_missing
             )
         with activity("Identifying the images"):
-            # By key: the store's digest of the picture, and its digest by each further view read.
-            further = (store.digests(found, view) for view in views if view != min(store.views))
-            digests = [store.digests(found), *further]
-            self._contents = {key: tuple(by[key] for by in digests) for key in found}
-            self._picture = slice(min(store.views) not in views, None)  # those of the views read
+            by_view = [store.digests(found, view) for view in views]
+            self._pictures = {key: tuple(by[key] for by in by_view) for key in found}  # as read
+            self._contents = store.digests(found) if len(store.views) > 1 else by_view[0]
         base = None if request.begun else request.base
         self._inherited = RunImages.read(base.path) if base else RunImages()
         self.overlaps = request.begun.overlaps if request.begun else self._find_overlaps(found)
@@ -64,8 +62,8 @@ class TrainingSet:
         tokenizer, used = tokenizer_for(data.language), (*train.values(), *val.values())
         for name, texts in {"captions": [i.captions for i in used], "text": groups}.items():
             check_segmented(chain(*texts), tokenizer, inputs.get(name), "--set data.language=")
-        self.word_codec = WordCodec(data.language, request.keeps_currency)
-        self.corpus = Corpus(captions, groups, data, self.word_codec)
+        kind = Corpus if data.codec == WORDS else SubwordCorpus
+        self.corpus = kind(captions, groups, data, request.keeps_currency)
         self.keys = self.corpus.image_keys
         if not (self.keys and self.validation):
             lacking = "validation" if self.keys else "training"
@@ -92,36 +90,34 @@ class TrainingSet:
 
     def features_digest(self) -> str:
         """Of the training images in their order, and of the validation images."""
-        train, val = (
-            [self._contents[key][self._picture] for key in keys]
-            for keys in (self.keys, self.validation)
-        )
+        train, val = ([self._pictures[k] for k in keys] for keys in (self.keys, self.validation))
         return hashlib.sha256(ascii([train, sorted(val)]).encode()).hexdigest()
 
     @collector_paused()
     def seen(self) -> RunImages:
         """What a new run will have trained and validated on, its parent's share included."""
         texts, contents = self.corpus.texts, self._contents
-        train = [Fingerprint.of(key, contents[key][0], texts[key]) for key in sorted(self.keys)]
-        val = [Fingerprint.of(k, contents[k][0], i.captions) for k, i in self.validation.items()]
+        train = [Fingerprint.of(key, contents[key], texts[key]) for key in sorted(self.keys)]
+        val = [Fingerprint.of(k, contents[k], i.captions) for k, i in self.validation.items()]
         text = [sentence_digest(text) for key in self.corpus.text_keys for text in texts[key]]
-        nameless = ([image.nameless() for image in split] for split in (train, val))
-        return self._inherited | RunImages(next(nameless), next(nameless), text)
+        train, val = ([image.nameless() for image in split] for split in (train, val))
+        return self._inherited | RunImages(train, val, text)
 
     def is_within(self, seen: RunImages) -> bool:
         """Whether every training and validation picture is among those."""
         known = {image.content for image in (*seen.train, *seen.val)}
-        return all(known.intersection(self._contents[k]) for k in (*self.keys, *self.validation))
+        keys = (*self.keys, *self.validation)
+        return all(known & {self._contents[key], *self._pictures[key]} for key in keys)
 
     def _find_overlaps(self, images: dict[str, CaptionedImage]) -> Overlaps:
-        pictures = {key: content[self._picture] for key, content in self._contents.items()}
+        pictures = self._pictures
         repeated = (picture for picture, count in Counter(pictures.values()).items() if count > 1)
         numbers = {picture: number for number, picture in enumerate(repeated)}
         copies = {tag(images[k]): numbers[p] for k, p in pictures.items() if p in numbers}
         parent, used, spent = self._inherited, {}, []
         trained, validated = ImageSet(parent.train), ImageSet(parent.val)
         for key, image in images.items() if parent.train else ():
-            known = Fingerprint.of(key, self._contents[key][0], image.captions)
+            known = Fingerprint.of(key, self._contents[key], image.captions)
             learned = known in trained or parent.learned_as_text(image.captions)
             if learned or known in validated:
                 used[tag(image)] = "train" if learned else "val"

@@ -11,7 +11,6 @@ from captioner.text.encoded import EncodedCaptions
 from captioner.training.epochs import shuffled_batches
 from captioner.training.parameters import check_layer_names
 from captioner.training.setup.plan import Plan
-from captioner.training.setup.request import Request
 from captioner.training.setup.warm_start import take_weights
 from extract.base.bulk import changes, sorted_pairs
 from extract.base.errors import SettingsError
@@ -21,7 +20,7 @@ logger = logging.getLogger(__name__)
 _BATCHES, _BATCH_SIZE = 20, 25  # enough images for a mean
 
 
-def first_model(plan: Plan, request: Request) -> CaptionModel:
+def first_model(plan: Plan) -> CaptionModel:
     run, dataset, settings = plan.run, plan.dataset, plan.run.settings
     torch.manual_seed(settings.seed)
     model = run.new_model()
@@ -38,7 +37,7 @@ def first_model(plan: Plan, request: Request) -> CaptionModel:
     targets, size = dataset.corpus.targets(run.codec), len(run.vocabulary)
     counts = torch.from_numpy(np.bincount(targets.tokens, minlength=size))  # [vocabulary]
     counts[run.codec.special.end] += len(targets.lengths)
-    if request.base:  # whose choice of words stands
+    if plan.base:  # whose choice of words stands
         model.set_word_counts(0 * counts, 0.0 * counts)
     else:
         model.set_word_counts(counts, _image_shares(targets.first(len(dataset.keys)), size))
@@ -50,8 +49,8 @@ def first_model(plan: Plan, request: Request) -> CaptionModel:
             "xe.word_prior does nothing: %s has no WordScores with a bias, nor a set_word_prior",
             run.record.model,
         )
-    if request.base:
-        take_weights(model, run, request.base, request.base_stage)
+    if plan.base:
+        take_weights(model, run, plan.base, plan.base_stage)
     elif vectors := dataset.word_vectors(run.vocabulary.words):
         ids = torch.tensor(run.vocabulary.encode(vectors))
         if not model.set_word_vectors(ids, torch.from_numpy(np.stack([*vectors.values()]))):

@@ -22,11 +22,13 @@ def new_codec(dataset: TrainingSet, settings: TrainSettings, base: Run | None) -
     data, corpus = settings.data, dataset.corpus
     if base and not settings.xe.epochs:  # Nothing would teach the model a new token.
         return base.codec
-    codec = dataset.word_codec if data.codec == WORDS else _subwords(dataset, data, base)
+    if data.codec == WORDS:
+        codec: Codec = corpus.word_codec
+        least, barred = data.min_word_count, {"<end>", "<unk>"}
+    else:  # A piece is kept however rare it is, or some caption could not be written.
+        codec, least, barred = _subwords(dataset, data, base), 1, set()
     captions, tokens = corpus.tokens(codec)
     counts = dict(zip(tokens, np.bincount(captions.tokens).tolist(), strict=True))
-    # A piece is kept however rare it is, or some caption could not be written.
-    least, barred = (1, ()) if codec.verbatim else (data.min_word_count, ("<end>", "<unk>"))
     found = [token for token in counts if counts[token] >= least and token not in barred]
     found.sort(key=lambda token: (-counts[token], token))
     if base and base.codec.unit == codec.unit:

@@ -77,8 +77,8 @@ def _codec_files(codec: Codec, corpus: Corpus) -> dict[str, str]:
         frequencies = {"images": images, "ngrams": sorted(references.frequencies())}
     compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
     files = {VOCABULARY_NAME: compact(codec.vocabulary.words)}
-    if codec.verbatim:
-        frequencies["words"], files[SUBWORDS_NAME] = corpus.distinct_words, codec.to_json()
+    if cutting := codec.to_json():
+        frequencies["words"], files[SUBWORDS_NAME] = corpus.distinct_words, cutting
     return files | {FREQUENCIES_NAME: compact(frequencies)}
 
 

@@ -34,6 +34,8 @@ class Plan:
     dataset: TrainingSet
     records: RecordSource[str]  # each image's features, with any side input
     group: ProcessGroup
+    base: Run | None = None  # the run that gives the first weights
+    base_stage: str | None = None
 
 
 @contextmanager
@@ -47,7 +49,8 @@ def open_plan(request: Request, group: ProcessGroup, config: PathLike | None) ->
             group.by_leader(lambda: stack.enter_context(claim))
             group.by_leader(lambda: _prepare_folder(request, dataset))
         run = Run(request.out, model_file=request.model_file)
-        yield Plan(run, dataset, dataset.side_inputs.records(run), group)
+        records = dataset.side_inputs.records(run)
+        yield Plan(run, dataset, records, group, request.base, request.base_stage)
 
 
 def _check_folder(out: Path) -> None:

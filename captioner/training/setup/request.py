@@ -10,7 +10,6 @@ from captioner.data.caption_files import Columns
 from captioner.recipes import Recipe, TrainSettings, load_recipe, model_name, model_names
 from captioner.runs import Run, RunFolder
 from captioner.runs.record import RECORD_NAME, input_path
-from captioner.text.codec import SUBWORDS, WORDS
 from captioner.text.languages import tokenizer_for
 from captioner.training.setup.settings import as_begun, implied, inherited, refuse_ignored
 from captioner.training.setup.side_inputs import check_side_inputs
@@ -84,7 +83,7 @@ def resolve_request(
     given = {*from_file, *flatten(changes or {})}
     named = recipe.named | given
     settings, to_fit = implied(asked, unchanged, named)
-    learns_tokens = settings.xe.epochs and settings.data.codec in (WORDS, SUBWORDS)
+    learns_tokens = settings.xe.epochs and "data.min_word_count" not in settings.data.unused
     if base and base.bundled and learns_tokens and "data.min_word_count" not in given:
         # Its own suits all of COCO's text, and would lose most of a user's new words.
         least = recipe.settings.data.min_word_count

@@ -8,7 +8,7 @@ from typing import Any
 from captioner.recipes import OWN, STAGES, Recipe, TrainSettings, load_recipe, model_names
 from captioner.runs import Run, RunFolder
 from captioner.runs.record import RECORD_NAME
-from captioner.text.codec import SUBWORDS, WORDS
+from captioner.text.codec import WORDS
 from extract.base.errors import SettingsError
 from extract.base.settings import flatten, with_changes
 
@@ -29,7 +29,7 @@ def inherited(recipe: Recipe, base: Run) -> TrainSettings:
             apart = changed_settings(load_recipe(kin[0], recipe.size).settings, ours)
             changes |= {key: now for key, (_, now) in apart.items() if key.startswith("model.")}
     if recipe.size == OWN != record.size:
-        keys = ["max_words", *(["codec", "min_word_count"] * (not base.codec.verbatim))]
+        keys = ["max_words", *(["codec", "min_word_count"] * (theirs.data.codec == WORDS))]
         changes |= {f"data.{key}": getattr(ours.data, key) for key in keys}
     return with_changes(replace(ours, model=theirs.model, data=theirs.data), changes)
 
@@ -65,11 +65,7 @@ def refuse_ignored(
     settings: TrainSettings, unchanged: TrainSettings, base: Run | None, glove: bool
 ) -> None:
     codec, changed = settings.data.codec, changed_settings(unchanged, settings)
-    causes = {}
-    if codec != SUBWORDS:
-        causes["data.subwords"] = f"data.codec is {codec}, so none are learned"
-    if codec not in (WORDS, SUBWORDS):
-        causes["data.min_word_count"] = f"{codec} decides the pieces"
+    causes = dict.fromkeys(settings.data.unused, f"data.codec is {codec}")
     if base and not settings.xe.epochs:
         changed = changed_settings(base.settings, settings)
         fixed = f"with xe.epochs=0, the vocabulary stays that of {base.path}"

@@ -15,9 +15,8 @@ from captioner.decoding.sampling import draw, truncated
 from captioner.metrics.cider import CiderD
 from captioner.recipes import model_names
 from captioner.text.directions import oriented
-from captioner.text.vocabulary import END, UNKNOWN
 from extract.base.errors import CaptionerError, SettingsError
-from tests.support.models import build, random_features, stepwise
+from tests.support.models import END, UNKNOWN, build, random_features, stepwise
 
 
 def words_of(found):

@@ -13,9 +13,8 @@ from captioner.models.fast import launches
 from captioner.models.layers.attention import MultiHeadAttention
 from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder
 from captioner.recipes import model_names
-from captioner.text.vocabulary import END
 from extract.base.errors import SettingsError
-from tests.support.models import build, random_features, teacher_forced, usual_views
+from tests.support.models import END, build, random_features, teacher_forced, usual_views
 
 BEAM = {"max_words": 6, "block_trigrams": True, "length_penalty": 0.7}
 METHODS = {

@@ -17,9 +17,9 @@ from captioner.models.gcn_lstm import spatial_labels
 from captioner.models.interface import Examples, StepOptions
 from captioner.models.layers.embedding import sinusoids
 from captioner.recipes import load_recipe
-from captioner.text.vocabulary import END, Vocabulary
+from captioner.text.vocabulary import Vocabulary
 from extract.base.settings import with_changes
-from tests.support.models import build, random_features, stepwise, teacher_forced
+from tests.support.models import END, build, random_features, stepwise, teacher_forced
 
 WORDS = (4, 2, 7, 4, 3)
 FIVE = dict(zip("abcde", (2048, 512, 768, 384, 768), strict=True))

@@ -11,12 +11,11 @@ from captioner.decoding.generation import generate
 from captioner.decoding.search import Search
 from captioner.models import Sizes
 from captioner.recipes import load_recipe
-from captioner.text.vocabulary import END
 from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.process_group import ProcessGroup
 from captioner.training.updater import Updater
 from extract.base.settings import with_changes
-from tests.support.models import FEATURE_WIDTH, random_features
+from tests.support.models import END, FEATURE_WIDTH, random_features
 from tests.support.objectives import self_critical_on
 
 WORDS, LONGEST = 40, 16

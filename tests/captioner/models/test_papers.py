@@ -12,9 +12,9 @@ from captioner.decoding import DecodeSettings
 from captioner.decoding.generation import generate
 from captioner.models import Sizes, architecture
 from captioner.recipes import load_recipe
-from captioner.text.vocabulary import END, Vocabulary
+from captioner.text.vocabulary import Vocabulary
 from captioner.training.objectives.loss import BatchLoss, MicroBatch, count_terms
-from tests.support.models import build, random_features, stepwise, teacher_forced
+from tests.support.models import END, build, random_features, stepwise, teacher_forced
 
 WORDS = (4, 2, 7, 3)
 

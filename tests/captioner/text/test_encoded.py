@@ -6,7 +6,8 @@ import pytest
 
 from captioner.metrics.cider import CiderD
 from captioner.text.encoded import EncodedCaptions, SentencesByKey
-from captioner.text.vocabulary import END, Vocabulary
+from captioner.text.vocabulary import Vocabulary
+from tests.support.models import END
 
 
 def by_image(captions):

@@ -19,14 +19,13 @@ from captioner.models.interface import Prediction, Step
 from captioner.recipes import load_recipe
 from captioner.recipes.settings import CrossEntropySettings, SelfCriticalSettings, StageSettings
 from captioner.text.directions import oriented
-from captioner.text.vocabulary import END, UNKNOWN
 from captioner.training.objectives.cross_entropy import CrossEntropy, with_sampled_inputs
 from captioner.training.objectives.loss import BatchLoss, count_terms
 from captioner.training.process_group import ProcessGroup
 from captioner.training.rewards import Samples
 from captioner.training.schedules import learning_rate, validation_due
 from captioner.training.updater import Updater
-from tests.support.models import CPU, build, random_features, stepwise
+from tests.support.models import CPU, END, UNKNOWN, build, random_features, stepwise
 from tests.support.objectives import cider_reward, self_critical_on
 
 WORDS = ["a", "dog", "runs", "cat"]

@@ -19,13 +19,13 @@ from captioner.recipes import model_names
 from captioner.runs import Run
 from captioner.runs.tensors import read_tensors
 from captioner.text.tokenizer import tokenize
-from captioner.text.vocabulary import END
 from captioner.training import train
 from captioner.training.rewards import CiderReward, Samples
 from extract.base.errors import CaptionerError, SettingsError
 from extract.store import FeatureStore
 from pipelines.captioning.caption import make_caption
 from tests.support.commands import error_of
+from tests.support.models import END
 from tests.support.tiny import dataset_of, make_data, tiny_settings, train_tiny, with_captions
 
 SUBWORDS = {"data__codec": "subwords", "data__subwords": 45}

@@ -1,7 +1,5 @@
 """What lets a small model learn in a few epochs."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -10,11 +8,10 @@ from captioner.data.features import load_batches
 from captioner.models.layers.embedding import WordScores
 from captioner.models.preprocessing import Standardiser, without_some_cells
 from captioner.runs import Run
-from captioner.text.vocabulary import END
 from captioner.training.process_group import ProcessGroup
 from captioner.training.setup.first_weights import first_model
 from captioner.training.setup.plan import Plan
-from tests.support.models import CPU, build, random_features
+from tests.support.models import CPU, END, build, random_features
 from tests.support.tiny import dataset_of, make_run
 
 
@@ -30,8 +27,8 @@ def test_standardising_keeps_signs_forgets_scale_and_leaves_its_input_alone():
 def test_a_new_model_starts_from_the_training_split_s_statistics(model, tmp_path):
     run = Run(make_run(tmp_path, model, xe__epochs=1))
     run.state_path("xe").unlink()
-    dataset, request = dataset_of(run), SimpleNamespace(base=None)
-    new = first_model(Plan(run, dataset, dataset.store, ProcessGroup(CPU)), request)
+    dataset = dataset_of(run)
+    new = first_model(Plan(run, dataset, dataset.store, ProcessGroup(CPU)))
     [features] = load_batches(dataset.store, [dataset.keys], new.views, CPU)
     for view in new.views:
         assert new.standardisers[view](features[view].rows).mean(0).abs().max() < 1e-5

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from captioner.runs import Run
-from captioner.training.log import TrainingLog
+from captioner.training.log import TrainingEvent, TrainingLog
 from tests.support.tiny import make_run
 
 
@@ -55,7 +55,7 @@ def test_resuming_drops_the_points_after_the_saved_state(run):
     (events,) = (run.path / "tensorboard/xe").iterdir()
     events.rename(events.with_name("events.out.tfevents.0"))  # they are read in order of name
     log = TrainingLog(run, "xe", step, validated=step)
-    log.write("train", step + 1, 1.5, {"loss": 9.0})
+    log.write(TrainingEvent("train", run.path, "xe", step + 1, 1.5, {}, {"loss": 9.0}))
     log.close()
     assert curve(run, "xe", "train/loss") == logged(run, "xe", "train", "loss")
 

@@ -16,7 +16,6 @@ from captioner.data.unpaired import read_unpaired
 from captioner.recipes.settings import DataSettings, StageSettings
 from captioner.runs import Run
 from captioner.runs.tensors import read_tensors
-from captioner.text.codec import WordCodec
 from captioner.text.vocabulary import Vocabulary
 from captioner.training import imagined
 from captioner.training.corpus import Corpus
@@ -118,7 +117,7 @@ def test_an_imagined_image_shows_a_pair_of_things_that_no_photograph_does(tmp_pa
 
 def test_epochs_walk_through_all_the_text():
     captions = {f"{number}.jpg": ["a dog"] for number in range(24)}
-    corpus = Corpus(captions, [["a cat"]] * 240, DataSettings(), WordCodec())
+    corpus = Corpus(captions, [["a cat"]] * 240, DataSettings())
 
     def keys(text_ratio, epoch):
         return [*chain(*Epochs(corpus, StageSettings(text_ratio=text_ratio)).batches([0], epoch))]
