@@ -10,6 +10,6 @@ from .captioning.captioner import Captioner as Captioner
 from .diagnosis import Diagnosis as Diagnosis, Finding as Finding, doctor as doctor
 from .extraction import ExtractionResult as ExtractionResult, extract_features as extract_features
 from .inspection.contents import describe as describe, list_contents as list_contents
-from .report import ReportResult as ReportResult, write_report as write_report
+from .report.job import ReportResult as ReportResult, write_report as write_report
 from .siglip.agreement import Siglip as Siglip
-from .study import StudyResult as StudyResult, run_study as run_study
+from .study.job import StudyResult as StudyResult, run_study as run_study

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -53,13 +53,13 @@ class Evaluator:
 
     predictor: Predictor
     store: FeatureStore
+    records: RecordSource[str]  # the store, with any side input
     images: Mapping[str, CaptionedImage]  # by key
     settings: TrainSettings  # for the seed and the batch size
     metrics: Metrics = DEFAULT_METRICS
     source: Mapping[str, Any] = field(default_factory=dict)  # of the images, for the record
     data_variant: str | None = None  # their digest, unless they are the run's own split
     language: str = ENGLISH  # or a tokenizer's name
-    related: RecordSource[str] | None = None  # the store with relations, if a model reads those
 
     @classmethod
     def open(
@@ -109,14 +109,10 @@ class Evaluator:
         source |= check_leakage(predictor.runs, texts, split, allow_seen=allow_seen)
         own = is_own_data(run, file, store.path, columns) and changed.data == run.settings.data
         variant = None if own else _digest([prints, [i.image_id for i in images.values()]])
-        related = predictor.records(store, images)
+        records = predictor.records(store, images)
         if relations := loading.get("relations"):
             variant = _digest([variant, sha256_of(Path(relations))])
-        return cls(predictor, store, images, changed, metrics, source, variant, language, related)
-
-    @property
-    def records(self) -> RecordSource[str]:
-        return self.related or self.store
+        return cls(predictor, store, records, images, changed, metrics, source, variant, language)
 
     @property
     def batch_size(self) -> int:
@@ -144,14 +140,10 @@ class Evaluator:
         self, keys: Sequence[str], stop: Callable[[], object] = lambda: False
     ) -> dict[str, list[Hypothesis]]:
         """Each image's candidates, best first, for as long as `stop` gives nothing."""
-        candidates = {}
         with self.predictor.seeded(self.settings.seed):
             decoded = self.predictor.caption_stored(self.records, keys, self.batch_size)
-            for found, key in zip(counted(decoded, "Decoding", len(keys)), keys, strict=True):
-                if stop():
-                    break
-                candidates[key] = found
-        return candidates
+            pairs = zip(counted(decoded, "Decoding", len(keys)), keys, strict=True)
+            return {key: found for found, key in takewhile(lambda _: not stop(), pairs)}
 
     def score(self, by_key: Mapping[str, list[Hypothesis]]) -> Evaluation:
         """Score what `decode` gave for all the images, in one process or in several."""

@@ -32,13 +32,9 @@ def by_captions(plan: Plan, stage: str, model: CaptionModel) -> Validation | Non
     run, dataset, group = plan.run, plan.dataset, plan.group
     images, settings = dataset.validation, run.settings
     predictor = Predictor([run], [model], run.recipe_decoding(stage))
+    language = settings.data.language
     evaluator = Evaluator(
-        predictor,
-        dataset.store,
-        images,
-        settings,
-        language=settings.data.language,
-        related=plan.records,
+        predictor, dataset.store, plan.records, images, settings, language=language
     )
     ours = evaluator.decode([*images][group.rank :: group.size], lambda: group.stop_signal)
     parts = group.gather({key: candidates[:1] for key, candidates in ours.items()})

@@ -32,7 +32,7 @@ def command(assignments: tuple[str, ...], as_json: bool, **options: Any) -> None
     """Write one HTML file of scores, curves, captions and attention."""
     from captioner.evaluation.leakage import describe_seen
     from extract.base.settings import parse_assignments
-    from pipelines.report import write_report
+    from pipelines.report.job import write_report
 
     result = write_report(settings=parse_assignments(assignments), **options)
     if as_json:

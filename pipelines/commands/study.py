@@ -37,7 +37,7 @@ def command(
     """
     from captioner.devices import keep_freed_memory
     from extract.base.settings import parse_assignments
-    from pipelines.study import run_study
+    from pipelines.study.job import run_study
 
     inputs = {"features": features, "captions": captions, **parse_assignments(others, "--input")}
     keep_freed_memory()

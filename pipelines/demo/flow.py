@@ -14,7 +14,7 @@ from extract.base.results import free_stem
 from pipelines.captioning.captioner import Captioner
 from pipelines.demo.scenes import Scene, draw_scene
 from pipelines.extraction import extract_features
-from pipelines.report import write_report
+from pipelines.report.job import write_report
 
 logger = logging.getLogger(__name__)
 

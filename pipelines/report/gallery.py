@@ -10,10 +10,9 @@ from captioner.data.caption_files import ImageId
 from captioner.data.features import load_batches
 from captioner.decoding import Hypothesis
 from captioner.evaluation.evaluator import Evaluation, Evaluator
-from captioner.evaluation.predictor import Predictor
 from extract.base.progress import counted
 from extract.store import FeatureStore
-from pipelines.captioning.caption import Attention, Caption, make_caption, place_attention
+from pipelines.captioning.caption import make_caption, place_attention
 from pipelines.report.pictures import Pictures
 
 LABELS = {"CIDEr": "CIDEr-D"} | {f"Bleu_{n}": f"BLEU-{n}" for n in (4, 3, 2, 1)}
@@ -26,46 +25,46 @@ class Gallery:
 
     def __init__(self, limit: int, pictures: Pictures) -> None:
         self._limit, self._pictures = limit, pictures
-        self._images: list[ImageId] | None = None
         self.metric = ""  # the score that cards show, if any
-        self.cards: list[dict[str, Any]] = []
+        self.cards: dict[ImageId, dict[str, Any]] = {}
 
     def add_run(self, evaluator: Evaluator, evaluation: Evaluation) -> None:
         predictor, store = evaluator.predictor, evaluator.store
-        if self._images is None:
-            self.metric = next((key for key in LABELS if key in evaluation.scores.overall), "")
-            ranked = sorted(evaluation.captions, key=lambda i: self._score(evaluation, i) or 0)
-            self._images = evenly_spaced(ranked[::-1], self._limit)
-            reading = counted(self._images, "Reading the gallery's pictures")
-            self.cards = [self._card(evaluator, evaluation.keys[image]) for image in reading]
-        keys = [evaluation.keys[image] for image in self._images]
-        best = [evaluation.candidates[image][0] for image in self._images]
-        looked = counted(_stored_attention(evaluator, keys, best), "Tracing attention", len(keys))
+        self.metric = self.metric or next((k for k in LABELS if k in evaluation.scores.overall), "")
+        scores = {image: row.get(self.metric) for image, row in evaluation.scores.per_image.items()}
+        if not self.cards:
+            ranked = sorted(evaluation.captions, key=lambda image: scores.get(image) or 0)[::-1]
+            for image in counted(evenly_spaced(ranked, self._limit), "Reading the pictures"):
+                self.cards[image] = self._card(evaluator, evaluation.keys[image])
+        best = {evaluation.keys[image]: evaluation.candidates[image][0] for image in self.cards}
+        looked = counted(_stored_attention(evaluator, best), "Tracing attention", len(best))
         view = predictor.models[0].views[0]
-        for weights, image, card, key in zip(looked, self._images, self.cards, keys, strict=True):
-            found = evaluation.candidates[image]
+        for weights, (image, card), key in zip(looked, self.cards.items(), best, strict=True):
             width, height = store.image_size(key)
             size = (width, height) if width and height else card["size"]
             changed = self._pictures.has_changed(key, store.entries(view)[key].origin)
             boxes, attention = store.read_view(key, view).boxes, None
             if weights is not None and not changed:
                 attention = place_attention(view, store.views[view], weights, boxes, size)
-            shown = _best_of_each_direction(predictor, found, attention).to_json()
-            shown |= {"width": size[0], "height": size[1], "changed": changed}
-            card["runs"].append(shown | {"score": self._score(evaluation, image)})
+            by_direction: dict[str, Hypothesis] = {}
+            for found in evaluation.candidates[image]:
+                by_direction.setdefault(found.direction, found)
+            caption = make_caption(
+                predictor.runs[0].codec, [*by_direction.values()], attention=attention
+            )
+            shown = {"width": size[0], "height": size[1], "changed": changed}
+            card["runs"].append(caption.to_json() | shown | {"score": scores.get(image)})
 
     def _card(self, evaluator: Evaluator, key: str) -> dict[str, Any]:
-        picture = self._pictures.read(evaluator.store, key, evaluator.images[key])
+        store, image = evaluator.store, evaluator.images[key]
+        picture, size = self._pictures.read(store, key, image) or (None, _blank_size(store, key))
         return {
             "name": key,
-            "picture": picture.thumbnail if picture else None,
-            "size": picture.size if picture else _size_without_picture(evaluator.store, key),
-            "references": evaluator.images[key].captions,
+            "picture": picture,
+            "size": size,
+            "references": image.captions,
             "runs": [],
         }
-
-    def _score(self, evaluation: Evaluation, image: ImageId) -> float | None:
-        return evaluation.scores.per_image.get(image, {}).get(self.metric)
 
 
 def evenly_spaced(ranked: Sequence[ImageId], limit: int) -> list[ImageId]:
@@ -74,22 +73,19 @@ def evenly_spaced(ranked: Sequence[ImageId], limit: int) -> list[ImageId]:
     return [ranked[round(place)] for place in places]
 
 
-def _stored_attention(
-    evaluator: Evaluator, keys: list[str], captions: list[Hypothesis]
-) -> Iterator[np.ndarray | None]:
+def _stored_attention(evaluator: Evaluator, captions: dict[str, Hypothesis]) -> Iterator[Any]:
     """Only the scores say which images are shown. To trace all while decoding would cost more."""
-    predictor, store, size = evaluator.predictor, evaluator.records, evaluator.batch_size
-    if not (model := predictor.models[0]).has_attention:
+    predictor, keys, size = evaluator.predictor, [*captions], evaluator.batch_size
+    if not predictor.models[0].has_attention:
         yield from [None] * len(keys)
         return
-    spans = [slice(start, start + size) for start in range(0, len(keys), size)]
-    groups = [keys[span] for span in spans]
-    batches = load_batches(store, groups, model.stored_views, predictor.device)
-    for span, features in zip(spans, batches, strict=True):
-        yield from predictor.attention(features, captions[span])
+    batches = [keys[start : start + size] for start in range(0, len(keys), size)]
+    loaded = load_batches(evaluator.records, batches, [*predictor.views], predictor.device)
+    for batch, features in zip(batches, loaded, strict=True):
+        yield from predictor.attention(features, [captions[key] for key in batch])
 
 
-def _size_without_picture(store: FeatureStore, key: str) -> tuple[int, int]:
+def _blank_size(store: FeatureStore, key: str) -> tuple[int, int]:
     width, height = store.image_size(key)
     if width and height:
         return width, height
@@ -99,11 +95,3 @@ def _size_without_picture(store: FeatureStore, key: str) -> tuple[int, int]:
             right, bottom = record.boxes[:, 2:].max(0).clip(1)
             return math.ceil(right), math.ceil(bottom)
     return _BLANK_SIZE
-
-
-def _best_of_each_direction(
-    predictor: Predictor, found: Sequence[Hypothesis], attention: Attention | None
-) -> Caption:
-    best = {h.direction: h for h in reversed(found)}
-    kept = [h for h in found if best[h.direction] is h]
-    return make_caption(predictor.runs[0].codec, kept, attention=attention)

@@ -97,7 +97,7 @@ def write_report(
             "version": version("captioner"),
         }
         with activity("Writing the report"), replacing(result.path) as partial:
-            data = {"runs": names, "cards": shown.cards}
+            data = {"runs": names, "cards": [*shown.cards.values()]}
             partial.write_bytes(render("report", data, **vars(result), **values))
     return result
 

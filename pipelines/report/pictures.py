@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
 
 from captioner.data.caption_files import CaptionedImage
 from extract.archives import ArchiveError, MemberReader
@@ -20,10 +19,7 @@ logger = logging.getLogger(__name__)
 
 _THUMBNAIL_SIDE = 384
 
-
-class Picture(NamedTuple):
-    thumbnail: str  # a data URL
-    size: tuple[int, int]  # of the original
+Picture = tuple[str, tuple[int, int]]  # a thumbnail as a data URL, and the original's size
 
 
 class Pictures:
@@ -54,7 +50,7 @@ class Pictures:
         try:
             with closing(MemberReader()) as reader:
                 source = place if isinstance(place, Path) else reader.read(place)
-            picture = load_image(source, lambda p: Picture(thumbnail(p, _THUMBNAIL_SIDE), p.size))
+            picture = load_image(source, lambda p: (thumbnail(p, _THUMBNAIL_SIDE), p.size))
         except (ArchiveError, ImageError) as error:
             self.missing[key] = getattr(error, "cause", str(error))
             return None

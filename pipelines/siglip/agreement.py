@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from captioner.data.caption_files import CaptionedImage
+from captioner.data.matching import ImagePaths
 from captioner.devices import pick_device
 from captioner.metrics.contract import ImageSet, Metric, NBest, Scorer, Scores
 from captioner.text.languages import is_english
@@ -64,11 +65,12 @@ class Siglip(Metric):
         if not (scored.features or self.inputs):
             raise SettingsError("siglip needs the images: give --images, or a store as --features")
         store = FeatureStore(scored.features) if scored.features else None
-        keys = _keys_in(store, scored.images) if store is not None else {}
+        keys = _match(ImagePaths(store), scored.images) if store is not None else {}
         tower = self._text_tower  # first, since it checks that the model is a SigLIP
         stored = self._stored_vectors(store, keys) if store is not None else {}
-        rest = [image for image in scored.images if image.image_id not in stored]
-        vectors = stored | self._encode(self._locate(rest, store, keys, len(scored.images)))
+        vectors = dict(stored)
+        if rest := [image for image in scored.images if image.image_id not in stored]:
+            vectors |= self._encode(self._locate(rest, store, keys))
         about = {
             "siglip_model": self._model,
             "siglip_weights": self._spec.views[_VIEW].identity["weights"],
@@ -96,18 +98,12 @@ class Siglip(Metric):
         }
 
     def _locate(
-        self,
-        images: Sequence[CaptionedImage],
-        store: FeatureStore | None,
-        keys: Mapping[Any, str],
-        total: int,
+        self, images: Sequence[CaptionedImage], store: FeatureStore | None, keys: Mapping[Any, str]
     ) -> dict[Any, Picture]:
-        if not images:
-            return {}
         if self.inputs:
             found = {as_key(image.relative): image for image in find_images(self.inputs)}
             names = _match({name: image.path for name, image in found.items()}, images)
-            paths = {image: found[name].member or found[name].path for image, name in names.items()}
+            paths = {image: found[name].place for image, name in names.items()}
             cause = f"{self.inputs[0]}: has no picture, or no single one,"
         else:
             assert store is not None
@@ -116,7 +112,7 @@ class Siglip(Metric):
             cause = f"{store.path}: has no vector from {self._model}, and no unchanged picture,"
         if lacking := [image.name for image in images if image.image_id not in paths]:
             raise CaptionerError(
-                f"{cause} for {len(lacking):,} of the {total:,} images ({examples(lacking)}); "
+                f"{cause} for {len(lacking):,} image(s) ({examples(lacking)}); "
                 "name their folder with --images"
             )
         return paths
@@ -168,10 +164,6 @@ def _score(
 def _pooled_identity(view: ViewInfo) -> dict[str, Any]:
     """The grid's side is the one setting that the pooled vector does not depend on."""
     return view.as_read_back().identity | {"side": None}
-
-
-def _keys_in(store: FeatureStore, images: Sequence[CaptionedImage]) -> dict[Any, str]:
-    return _match({key: store.image_path(key) for key in store}, images)
 
 
 def _match(paths: Mapping[str, Path | None], images: Sequence[CaptionedImage]) -> dict[Any, str]:

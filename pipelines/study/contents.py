@@ -3,11 +3,12 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 
-from captioner.data.caption_files import CaptionedImage, read_captions, source_digest
+from captioner.data.caption_files import CaptionedImage, Columns, source_digest
+from captioner.data.matching import ImagePaths
+from captioner.data.splits import Listing
 from captioner.recipes import load_recipe
 from captioner.runs import RunFolder
 from captioner.runs.images import Fingerprint, RunImages
@@ -45,7 +46,7 @@ class Contents:
         shown = self.of(row) | {"model file": run.stored.origin.get("sha256"), "tokenizer": None}
         if (shown["model file"] or shown["recipe file"]) and not _follows_recipe(run, row):
             shown["recipe file"] = "unknown"
-        known, root = RunImages.read(run.path), self._plan.lineage(row)[0].init
+        known, root = RunImages.read(run.path), row.lineage[0].init
         inherited = RunImages.read(RunFolder(root).path) if root else RunImages()
         if root and not RunFolder(root).bundled:
             shown["starting point"] = "unknown"
@@ -59,8 +60,8 @@ class Contents:
 
     def _entry(self, row: Row) -> Json:
         files = {name: self._file(name) for name in self._plan.inputs_of(row) if name != "features"}
-        base, model = self._plan.base(row), row.model and Path(row.model).name
-        init = self._entry(base) if base else Path(row.init or "").name
+        model = row.model and Path(row.model).name
+        init = self._entry(row.base) if row.base else Path(row.init or "").name
         return {"model": model, "size": row.size, **row.settings, **files, "init": init}
 
     def _model_files(self, row: Row) -> Json:
@@ -74,8 +75,8 @@ class Contents:
             found["recipe file"] = digest_of(read_settings_file(row.files[-1]))
         if codec.lower().endswith(".json"):
             found["tokenizer"] = sha256_of(Path(codec).expanduser())
-        if base := self._plan.base(row):
-            found["starting point"] = self._model(base.name)
+        if row.base:
+            found["starting point"] = self._model(row.base.name)
         elif row.init:
             found["starting point"] = checksums(run := RunFolder(row.init))[run.choose_stage()]
         return found
@@ -96,11 +97,8 @@ class Contents:
     @cached_property
     def _images(self) -> list[tuple[CaptionedImage, list[str]]]:
         """Each with the keys that it may have."""
-        inputs, images = self._plan.inputs, read_captions(self._plan.inputs["captions"]).images
-        for split in ("val", "test"):
-            if path := inputs.get(f"{split}_captions"):
-                images = [*images, *(replace(i, split=split) for i in read_captions(path).images)]
-        matcher = KeyMatcher({key: self._store.image_path(key) for key in self._store})
+        files = {name.removesuffix("_captions"): at for name, at in self._plan.inputs.items()}
+        images, matcher = Listing(files, Columns()).images, KeyMatcher(ImagePaths(self._store))
         return [(image, matcher.match(image.name, image.image_id)) for image in images]
 
     @cached_property

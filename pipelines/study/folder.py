@@ -49,8 +49,7 @@ class StudyFolder:
 
     def result(self, row: Row) -> RowResult | None:
         """None until it has been validated."""
-        trainers = self.plan.trainers(row)
-        if not all(self.run_path(t, seed).exists() for t in trainers for seed in row.seeds):
+        if not all(self.run_path(t, seed).exists() for t in row.trainers for seed in row.seeds):
             return None  # and the inputs that only this row reads need not be at hand
         runs = {task.run: task.finished() for chain in self._chains(row) for task in chain}
         if not all(runs.values()):
@@ -79,15 +78,12 @@ class StudyFolder:
 
     def _chains(self, row: Row) -> list[list[Training]]:
         """For each run that the row scores, those that it starts from, and then itself."""
-        lineages = [*map(self.plan.lineage, self.plan.trainers(row))]
-        return [
-            [self._training(step, seed) for step in rows] for rows in lineages for seed in row.seeds
-        ]
+        return [[self._training(r, n) for r in t.lineage] for t in row.trainers for n in row.seeds]
 
     def _training(self, row: Row, seed: int) -> Training:
-        base, settings = self.plan.base(row), row.settings | {"seed": seed}
-        options: Json = {"model": row.model, "size": row.size, "settings": settings}
-        options["init"] = self.run_path(base, seed) if base else row.init
+        init = self.run_path(row.base, seed) if row.base else row.init
+        options: Json = {"model": row.model, "size": row.size, "init": init}
+        options["settings"] = row.settings | {"seed": seed}
         return Training(
             f"{row.name}, seed {seed}: training",
             self.path / "scores" / row.name / f"training-seed{seed}.json",
@@ -97,7 +93,7 @@ class StudyFolder:
         )
 
     def _scorings(self, row: Row, split: str, choice: Json) -> Iterator[Scoring]:
-        trainers, metrics = self.plan.trainers(row), self.plan.metrics_of(split)
+        trainers, metrics = row.trainers, self.plan.metrics_of(split)
         settings = {k: v for k, v in row.settings.items() if k.startswith("decode.")} | choice
         files = {name: path for t in trainers for name, path in self.plan.inputs_of(t).items()}
         options: Json = {name: files.get(name) for name in ("features", "captions", "relations")}

@@ -55,11 +55,9 @@ def run_study(
     complete in `out`. `inputs` take the place of the plan's own, such as "features".
     """
     read = read_plan(plan, inputs)
-    for name in rows:
-        if name not in read.rows:
-            raise SettingsError(
-                f"{read.path}: has no row {name!r}; choose from {', '.join(read.rows)}"
-            )
+    if unknown := [name for name in rows if name not in read.rows]:
+        known = ", ".join(read.rows)
+        raise SettingsError(f"{read.path}: has no row {unknown[0]!r}; choose from {known}")
     wanted, folder = [read.rows[name] for name in rows or read.rows], StudyFolder(read, Path(out))
     split = "test" if test else "val"
     check_metrics(read.metrics_of(split))
@@ -70,7 +68,8 @@ def run_study(
         folder.check()
         failures = {}
         if [task for row in wanted for task in folder.ready(row, test)]:
-            failures = _work_through(folder, wanted, test, jobs, device, address)
+            with workers(jobs, device, address) as idle:
+                failures = _work_through(folder, wanted, test, idle)
         summary = summarise(folder, split)
         stem = free_stem(Path(out, "table" if test else "table-val"), _FORMS)
         files = [Path(f"{stem}{suffix}") for suffix in _FORMS]
@@ -82,18 +81,18 @@ def run_study(
 
 def _check_rows(plan: Plan, rows: Sequence[Row]) -> None:
     """With the rows that they need, so that a slip in the last one is not found days later."""
-    needed = [step for row in rows for other in plan.trainers(row) for step in plan.lineage(other)]
+    needed = [step for row in rows for other in row.trainers for step in other.lineage]
     for row in {row.name: row for row in (*needed, *rows)}.values():
         try:
-            _check_row(plan, row)
+            _check_row(row)
         except SettingsError as error:
             raise SettingsError(f"{plan.path}: rows.{row.name}: {error}") from None
 
 
-def _check_row(plan: Plan, row: Row) -> None:
-    if row.init and not (plan.base(row) or RunFolder.exists(row.init)):
+def _check_row(row: Row) -> None:
+    if row.init and not RunFolder.exists(row.init):
         raise SettingsError(f"init is {row.init!r}, which is no earlier row, and no run")
-    for trainer in plan.trainers(row):
+    for trainer in row.trainers:
         if not trainer.model:
             continue  # Its recipe is that of a run from elsewhere.
         recipe = load_recipe(trainer.model, trainer.size or "paper").settings
@@ -104,12 +103,7 @@ def _check_row(plan: Plan, row: Row) -> None:
 
 
 def _work_through(
-    folder: StudyFolder,
-    rows: Sequence[Row],
-    test: bool,
-    jobs: int | None,
-    device: str,
-    address: str | None,
+    folder: StudyFolder, rows: Sequence[Row], test: bool, idle: list[Worker]
 ) -> dict[str, str]:
     """A task that fails holds up only those that need it. A failure of the system ends all."""
     failures: dict[str, str] = {}
@@ -120,7 +114,7 @@ def _work_through(
     def waiting() -> Iterator[Task]:
         return (t for row in rows for t in folder.ready(row, test) if t.result not in started)
 
-    with workers(jobs, device, address) as idle, counting("Studying", unit="tasks") as progress:
+    with counting("Studying", unit="tasks") as progress:
         while True:
             while idle and (task := next(waiting(), None)):
                 started.add(task.result)

@@ -3,7 +3,7 @@
 import difflib
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -38,12 +38,23 @@ class Row:
     model: str | None = None
     size: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
-    init: str | None = None  # a row, whose run of the same seed it starts from; or any run
+    base: "Row | None" = None  # whose run of the same seed it starts from
+    init: str | None = None  # or else any run
     reads: tuple[str, ...] = ()
-    runs: tuple[str, ...] = ()  # the rows that it scores; several are an ensemble
+    runs: tuple["Row", ...] = ()  # the rows that it scores; several are an ensemble
     all_seeds: bool = False  # every seed of those is in one ensemble
     stage: str | None = None
     choices: tuple[dict[str, Any], ...] = ({},)  # decoding settings, of which validation picks one
+
+    @property
+    def trainers(self) -> tuple["Row", ...]:
+        """The rows whose runs it scores."""
+        return self.runs or (self,)
+
+    @property
+    def lineage(self) -> list["Row"]:
+        """The rows that it starts from, and then itself."""
+        return [*self.base.lineage, self] if self.base else [self]
 
     @property
     def files(self) -> list[Path]:
@@ -71,20 +82,6 @@ class Plan:
                 option = f"--{name} " if name in FOR_ALL else f"--input {name}="
                 raise SettingsError(f"{self.path}: needs its {name}; pass {option}PATH")
         return {name: at for name, at in self.inputs.items() if name in (*FOR_ALL, *row.reads)}
-
-    def trainers(self, row: Row) -> list[Row]:
-        """The rows whose runs it scores."""
-        return [self.rows[name] for name in row.runs] or [row]
-
-    def base(self, row: Row) -> Row | None:
-        """The earlier row that it starts from."""
-        earlier = itertools.takewhile(lambda other: other is not row, self.rows.values())
-        return next((other for other in earlier if other.name == row.init), None)
-
-    def lineage(self, row: Row) -> list[Row]:
-        """The rows that it starts from, and then itself."""
-        base = self.base(row)
-        return [*self.lineage(base), row] if base else [row]
 
 
 def shipped_plans() -> list[str]:
@@ -139,9 +136,9 @@ def _row(
     folder: Path,
 ) -> Row:
     place, settings = f"rows.{name}", flatten(entry.get("settings", {}))
-    runs = tuple(_known(run, earlier, f"{place}.runs") for run in entry.get("runs", ()))
+    runs = tuple(earlier[_known(run, earlier, f"{place}.runs")] for run in entry.get("runs", ()))
     init, model = entry.get("init", ""), entry.get("model")
-    parents = [earlier[run] for run in (*runs, init) if run in earlier]
+    parents = [*runs, base] if (base := earlier.get(init)) else runs
     seeds = tuple(entry.get("seeds", parents[0].seeds if parents else seeds))
     if not seeds or len(set(seeds)) < len(seeds) or min(seeds) < 0:
         raise SettingsError(f"{place}: its seeds must be distinct, not negative, and at least one")
@@ -153,7 +150,7 @@ def _row(
     if entry.get("stage", "xe") not in STAGES:
         raise SettingsError(f"{place}.stage: choose from {', '.join(STAGES)}")
     for read in entry.get("reads", ()):
-        _known(read, dict.fromkeys(ON_REQUEST), f"{place}.reads", "input")
+        _known(read, ON_REQUEST, f"{place}.reads", "input")
     row = Row(name, entry.get("title", name), seeds, settings=settings, stage=entry.get("stage"))
     changed = [*settings, *flatten(entry.get("sweep", {}))]
     if runs:
@@ -166,12 +163,13 @@ def _row(
         raise SettingsError(f"{place}: a row that trains takes its seeds from `seeds` alone")
     if model and model.endswith((".py", ".toml")):
         model = str(folder / model)
-    if init and init not in earlier and (folder / init).is_dir():
-        init = str(folder / init)
-    size, reads = entry.get("size", common.get("size")), tuple(entry.get("reads", ()))
-    model = model or (parents[0].model if parents else None if init else name)
-    size = size or (parents[0].size if parents else None)
-    return replace(row, model=model, size=size, settings=settings, init=init or None, reads=reads)
+    if base:
+        row, model = replace(row, base=base, size=base.size), model or base.model
+    elif init:
+        row = replace(row, init=str(folder / init) if (folder / init).is_dir() else init)
+    size, reads = entry.get("size", common.get("size", row.size)), tuple(entry.get("reads", ()))
+    model = model or (None if init else name)
+    return replace(row, model=model, size=size, settings=settings, reads=reads)
 
 
 def _swept(row: Row, entry: Mapping[str, Any]) -> Iterator[Row]:
@@ -204,7 +202,7 @@ def _pairs(claim: str, pairs: Any, rows: Mapping[str, Row]) -> list[tuple[str, s
     return [(_known(str(a), rows, place), _known(str(b), rows, place)) for a, b in pairs]
 
 
-def _known(name: str, names: Mapping[str, Any], place: str, kind: str = "earlier row") -> str:
+def _known(name: str, names: Collection[str], place: str, kind: str = "earlier row") -> str:
     if name not in names:
         nearest = difflib.get_close_matches(name, names, n=1, cutoff=0.4)
         hint = f"; did you mean {nearest[0]!r}?" if nearest else ""

@@ -69,7 +69,7 @@ class _Process:
         if self._pool is None:
             self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare)
             self._pid = self._pool.submit(os.getpid)
-        self._last = self._pool.submit(_work, task, self._device, self._threads)
+        self._last = self._pool.submit(_Actor().work, task, self._device, self._threads)
         return self._last
 
     def close(self) -> None:
@@ -91,17 +91,13 @@ def _prepare() -> None:
     threading.Thread(target=follow, daemon=True).start()
 
 
-def _work(task: Task, device: str, threads: int) -> list[str]:
-    torch.set_num_threads(threads)
-    keep_freed_memory()
-    return task(device)
-
-
-class _RayWorker:
-    """An actor keeps its process between tasks, and so imports torch once."""
+class _Actor:
+    """It keeps its process between tasks, and so imports torch once."""
 
     def work(self, task: Task, device: str, threads: int) -> list[str]:
-        return _work(task, device, threads)
+        torch.set_num_threads(threads)
+        keep_freed_memory()
+        return task(device)
 
 
 def _on_ray(jobs: int | None, device: str, stack: ExitStack) -> list[Worker]:
@@ -111,7 +107,7 @@ def _on_ray(jobs: int | None, device: str, stack: ExitStack) -> list[Worker]:
 
     share = allocate(live_nodes(), device, jobs)
     restarting = {"max_restarts": _RETRIES, "max_task_retries": _RETRIES}
-    kind = ray.remote(num_cpus=share.cpus, num_gpus=share.gpus, **restarting)(_RayWorker)
+    kind = ray.remote(num_cpus=share.cpus, num_gpus=share.gpus, **restarting)(_Actor)
 
     def start() -> Worker:
         actor = kind.remote()

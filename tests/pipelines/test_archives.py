@@ -160,7 +160,7 @@ def test_train_caption_score_and_report(tmp_path, photos):
     images = find_features(read_captions(shards[1]).images, opened, ["grid"], shards[1])
     for folder in (None, shards[1]):
         pictures = Pictures(folder)
-        assert [pictures.read(opened, *item).size[0] for item in images.items()] == [64, 80]
+        assert [pictures.read(opened, *item)[1][0] for item in images.items()] == [64, 80]
         assert not any(pictures.has_changed(k, opened.entries("grid")[k].origin) for k in images)
 
 

@@ -162,7 +162,7 @@ def test_moved_namesakes_are_told_apart_by_their_folders(tmp_path):
         Image.new("RGB", (width, 10)).save(tmp_path / folder / "001.png")
     store = SimpleNamespace(image_path=lambda key: Path("/gone", names[key], "001.png"))
     found, images = Pictures(tmp_path), [CaptionedImage(key, key, "val", ()) for key in names]
-    assert [found.read(store, image.name, image).size[0] for image in images] == [10, 11]
+    assert [found.read(store, image.name, image)[1][0] for image in images] == [10, 11]
 
 
 def test_a_picture_is_read_once_for_all_runs_and_attention_may_be_absent(
