@@ -32,7 +32,9 @@ class Trial:
         self._seen = []
         with chdir(self._work):
             scenario.prepare()
-            shutil.copytree(self._work, self._start)
+        self._work.rename(self._start)
+        # From a copy, as every disturbed course is: a command notes a copied file's new stamp.
+        with chdir(shutil.copytree(self._start, self._work)):
             with Injector(before_step=self._look).installed() as injector:
                 result = self._invoke()
             assert result.exit_code == 0, result.output
