@@ -12,8 +12,8 @@ from captioner.data.features import Features, RelatedRecord, stack_records, to_d
 from captioner.data.graphs.scene_graphs import SceneGraph, SceneGraphs
 from captioner.data.sentences import Sentences
 from captioner.decoding import DecodeSettings
-from captioner.decoding.attention import attention_weights
 from captioner.decoding.ensemble import encode
+from captioner.decoding.explaining import attention_weights
 from captioner.decoding.generation import generate
 from captioner.models import CaptionModel, Sizes
 from captioner.recipes import Recipe, load_recipe

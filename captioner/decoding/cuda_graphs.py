@@ -19,12 +19,10 @@ from torch import Tensor, nn
 
 from captioner.decoding.contexts import map_tensors
 from captioner.decoding.ensemble import Ensemble
-from captioner.decoding.search import Search, checks
+from captioner.decoding.search import Search, begin, checks
 from captioner.decoding.settings import DecodeSettings
 from captioner.models.fast.linear import repeated_calls
 from extract.base.errors import SettingsError
-
-Begin = Callable[[Sequence[Ensemble], DecodeSettings], Search]
 
 MOST_KEPT = 16  # searches for each model; each keeps a copy of its batch's contexts
 
@@ -33,9 +31,7 @@ _kept = weakref.WeakKeyDictionary()
 _lock = threading.Lock()  # A model's graphs share their memory, so one search runs at a time.
 
 
-def replay(
-    begin: Begin, ensembles: Sequence[Ensemble], settings: DecodeSettings
-) -> tuple[Tensor, Tensor]:
+def replay(ensembles: Sequence[Ensemble], settings: DecodeSettings) -> tuple[Tensor, Tensor]:
     """What `begin(ensembles, settings).run()` gives."""
     first, inputs = ensembles[0], []
 
@@ -60,7 +56,7 @@ def replay(
             # Samples must not depend on which graphs were there already. In an empty context,
             # no layer finds weights that the caller holds only for now.
             with torch.random.fork_rng([first.device]):
-                captured = Context().run(_Captured, begin, ensembles, settings, sibling)
+                captured = Context().run(_Captured, ensembles, settings, sibling)
         kept[key] = captured  # the most recently used, last
         if len(kept) > MOST_KEPT:
             del kept[next(iter(kept))]
@@ -69,11 +65,7 @@ def replay(
 
 class _Captured:
     def __init__(
-        self,
-        begin: Begin,
-        ensembles: Sequence[Ensemble],
-        settings: DecodeSettings,
-        sibling: "_Captured | None",
+        self, ensembles: Sequence[Ensemble], settings: DecodeSettings, sibling: "_Captured | None"
     ) -> None:
         """It works in `sibling`'s memory, since a search needs nothing that an earlier one left."""
         self._inputs: list[Tensor] = []
@@ -116,11 +108,11 @@ class _Captured:
         return self._inputs[-1]
 
 
-def _warm_up(begin: Callable[[], Search], stream: torch.cuda.Stream) -> None:
+def _warm_up(begin_afresh: Callable[[], Search], stream: torch.cuda.Stream) -> None:
     """Libraries set themselves up at their first call, which must not be captured."""
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream), repeated_calls():
-        search = begin()
+        search = begin_afresh()
         search.step()
         _step_in_place(search)
     torch.cuda.current_stream().wait_stream(stream)

@@ -1,18 +1,15 @@
 """Features to ranked sentences."""
 
 from collections.abc import Sequence
-from functools import reduce
 
 import torch
 
 from captioner.data.features import Features
-from captioner.decoding.beam import BeamSearch
 from captioner.decoding.cuda_graphs import replay
-from captioner.decoding.ensemble import Ensemble, Ensembles, encode
+from captioner.decoding.ensemble import Ensembles, encode
 from captioner.decoding.hypotheses import Hypothesis, collect
 from captioner.decoding.ranking import AsWords, rank
-from captioner.decoding.sampling import Sampling
-from captioner.decoding.search import Search
+from captioner.decoding.search import begin
 from captioner.decoding.settings import DecodeSettings
 from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel
@@ -54,7 +51,7 @@ def search_all(
     found = {}
     for batch in [chosen] if together else [[ensemble] for ensemble in chosen]:
         if settings.capture and batch[0].device.type == "cuda":
-            tokens, scores = replay(begin, batch, settings)
+            tokens, scores = replay(batch, settings)
         else:
             with repeated_calls():
                 tokens, scores = begin(batch, settings).run()
@@ -62,9 +59,3 @@ def search_all(
         for one, its_tokens, its_scores in zip(batch, *shares, strict=True):
             found[one.direction] = collect(its_tokens, its_scores, one.direction, one.special.end)
     return found
-
-
-def begin(ensembles: Sequence[Ensemble], settings: DecodeSettings) -> Search:
-    """One search for ensembles that can be joined, before its first step."""
-    method = BeamSearch if settings.method == "beam" else Sampling
-    return method(reduce(Ensemble.join, ensembles), settings)

@@ -13,10 +13,9 @@ import torch
 from captioner.data.features import Features, RecordSource, load_batches, stack_records, to_device
 from captioner.data.graphs.relations import Relations
 from captioner.decoding import DecodeSettings, Hypothesis
-from captioner.decoding.attention import attention_weights
 from captioner.decoding.ensemble import Ensembles, encode
+from captioner.decoding.explaining import attention_weights, token_log_probs
 from captioner.decoding.generation import decode, generate
-from captioner.decoding.probabilities import token_log_probs
 from captioner.decoding.ranking import AsWords
 from captioner.devices import pick_device, seed_generators
 from captioner.metrics.cider import CiderD
@@ -117,7 +116,8 @@ class Predictor:
 
     def records(self, store: FeatureStore, keys: Collection[str]) -> RecordSource[str]:
         """The store, with any side input of these images."""
-        return self.side_input.joined_to(store, keys) if self.side_input else store
+        side = self.side_input
+        return side.joined_to(store, side.of_stored(store, keys)) if side else store
 
     def stack(self, images: Sequence[Mapping[str, ViewRecord]]) -> Features:
         """A batch, from each image's record of each view."""

@@ -8,7 +8,7 @@ import pytest
 
 from captioner import Captioner, evaluate, write_report
 from captioner.data.graphs.parsing import graph_of
-from captioner.data.graphs.relations import Linker, Relation, RelationsFile
+from captioner.data.graphs.relations import Relation, Relations
 from captioner.data.graphs.scene_graphs import SceneGraph
 from captioner.runs import Run
 from extract.base.errors import CaptionerError, SettingsError
@@ -33,7 +33,8 @@ def test_a_box_finds_its_region_and_what_is_left_out_is_counted(tmp_path, caplog
         Relation((0.0, 0.0, 10.0, 21.0), "on", 1, 1),
         Relation(1, "rare", 0, 1),
     ]
-    linker = Linker(tmp_path, ["on", "under"])
+    (path := tmp_path / "relations.jsonl").write_text(relation())
+    linker = Relations(path, "regions", ["on", "under"])
     edges = linker.edges(ViewRecord("", np.zeros((3, 1)), boxes), relations)
     assert edges.tolist() == [[0, 2, 1], [0, 1, 2]]
     linker.report()
@@ -43,7 +44,7 @@ def test_a_box_finds_its_region_and_what_is_left_out_is_counted(tmp_path, caplog
 def test_a_file_as_other_programs_save_it(tmp_path):
     line = relation(subject=2.0, predicate="A\u0300  CÔTÉ", object=0).replace("001", " 7")
     (path := tmp_path / "relations.jsonl").write_text(f"\n{line}\n", "utf-16", newline="\r\n")
-    assert RelationsFile(path).of_image("photos/7.jpg") == [Relation(2, "à côté", 0, 2)]
+    assert Relations(path, "regions").of_image("photos/7.jpg") == [Relation(2, "à côté", 0, 2)]
 
 
 def relation(**changes):

@@ -4,7 +4,6 @@ import logging
 import reprlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,9 +37,19 @@ class Relation(NamedTuple):
     line: int
 
 
-class RelationsFile:
-    def __init__(self, path: Path) -> None:
-        self.path, self._lines = path, read_image_lines(path, _parse)
+def commonest_predicates(images: Iterable[Sequence[Relation]], count: int) -> list[str]:
+    counts = Counter(relation.predicate for relations in images for relation in relations)
+    return sorted(counts, key=lambda predicate: (-counts[predicate], predicate))[:count]
+
+
+class Relations:
+    """A file's relations, as edges between the regions of one view. It counts those left out."""
+
+    def __init__(self, path: Path, view: str, predicates: Sequence[str] = ()) -> None:
+        self.path, self.view, self.predicates = path, view, predicates
+        self._lines = read_image_lines(path, _parse)
+        self._matcher = KeyMatcher(dict.fromkeys(self._lines))
+        self._total, self._lost = 0, Counter[str]()
 
     def of_stored(self, store: FeatureStore, keys: Collection[str]) -> dict[str, list[Relation]]:
         found = by_key(self._lines, self.path, store, keys)
@@ -55,22 +64,19 @@ class RelationsFile:
             raise CaptionerError(f"{self.path}: {name} could be {examples(names)}")
         return [relation for _, line in self._lines[names[0]] for relation in line]
 
-    @cached_property
-    def _matcher(self) -> KeyMatcher:
-        return KeyMatcher(dict.fromkeys(self._lines))
+    def joined_to(self, store: FeatureStore, found: Mapping[str, list[Relation]]) -> "RelatedStore":
+        """`found` is what `of_stored` gave."""
+        edges = {
+            key: self.edges(store.read_view(key, self.view), found[key])
+            for key in counted([*found], "Matching relations to regions")
+        }
+        self.report()
+        return RelatedStore(store, self.view, edges)
 
-
-def commonest_predicates(images: Iterable[Sequence[Relation]], count: int) -> list[str]:
-    counts = Counter(relation.predicate for relations in images for relation in relations)
-    return sorted(counts, key=lambda predicate: (-counts[predicate], predicate))[:count]
-
-
-class Linker:
-    """Turns relations into edges between stored regions, and counts those that it cannot."""
-
-    def __init__(self, path: Path, predicates: Sequence[str]) -> None:
-        self._path, self._ids = path, {name: n for n, name in enumerate(predicates, 1)}
-        self._total, self._lost = 0, Counter[str]()
+    def added_to(self, name: str, records: Mapping[str, ViewRecord]) -> dict[str, ViewRecord]:
+        """For an image that is in no store: its path, and its record of each view."""
+        edges = self.edges(records[self.view], self.of_image(name))
+        return {**records, self.view: RelatedRecord.of(records[self.view], edges)}
 
     def edges(self, record: ViewRecord, relations: Sequence[Relation]) -> np.ndarray:
         """[edges, 3]: the subject's row, the object's row, and the predicate's id, from 1."""
@@ -79,12 +85,12 @@ class Linker:
             first, second = (self._row(record, end, line) for end in (subject, other))
             if first is None or second is None:
                 self._lost["a box that matches no stored region"] += 1
-            elif predicate not in self._ids:
-                self._lost[f"a predicate outside the run's {len(self._ids)}"] += 1
+            elif predicate not in self.predicates:
+                self._lost[f"a predicate outside the run's {len(self.predicates)}"] += 1
             elif first == second or (first, second) in edges:
                 self._lost["one region at both ends, or a pair that has a label already"] += 1
             else:
-                edges[first, second] = self._ids[predicate]
+                edges[first, second] = self.predicates.index(predicate) + 1
         self._total += len(relations)
         return np.array([(*pair, label) for pair, label in edges.items()], np.int64).reshape(-1, 3)
 
@@ -93,12 +99,12 @@ class Linker:
         if self._lost:
             causes = "; ".join(f"{count:,} for {cause}" for cause, count in self._lost.items())
             logger.warning(
-                "%s: of %s relations, left out %s", self._path, f"{self._total:,}", causes
+                "%s: of %s relations, left out %s", self.path, f"{self._total:,}", causes
             )
         self._total, self._lost = 0, Counter()
 
     def _row(self, record: ViewRecord, end: End, line: int) -> int | None:
-        place, rows = f"{self._path}, line {line}", len(record.features)
+        place, rows = f"{self.path}, line {line}", len(record.features)
         if isinstance(end, int):
             if end >= rows:
                 raise CaptionerError(
@@ -115,42 +121,11 @@ class Linker:
         return best if shared[best] >= _LEAST_OVERLAP * union[best] else None
 
 
-class Relations:
-    """A file's relations, as edges between the regions of one view."""
-
-    def __init__(self, path: Path, view: str, predicates: Sequence[str]) -> None:
-        self.path, self._view = path, view
-        self._file, self._linker = RelationsFile(path), Linker(path, predicates)
-
-    def joined_to(self, store: FeatureStore, keys: Collection[str]) -> "RelatedStore":
-        return RelatedStore(store, self._view, self._file.of_stored(store, keys), self._linker)
-
-    def added_to(self, name: str, records: Mapping[str, ViewRecord]) -> dict[str, ViewRecord]:
-        """For an image that is in no store: its path, and its record of each view."""
-        record = records[self._view]
-        edges = self._linker.edges(record, self._file.of_image(name))
-        return {**records, self._view: RelatedRecord.of(record, edges)}
-
-    def report(self) -> None:
-        self._linker.report()
-
-
 class RelatedStore:
     """A store whose records of one view come with their edges."""
 
-    def __init__(
-        self,
-        store: FeatureStore,
-        view: str,
-        relations: Mapping[str, list[Relation]],
-        linker: Linker,
-    ) -> None:
-        self._store, self._view, self.views = store, view, store.views
-        self._edges = {
-            key: linker.edges(store.read_view(key, view), relations[key])
-            for key in counted([*relations], "Matching relations to regions")
-        }
-        linker.report()
+    def __init__(self, store: FeatureStore, view: str, edges: Mapping[str, np.ndarray]) -> None:
+        self._store, self._view, self._edges, self.views = store, view, edges, store.views
 
     def read_view(self, key: str, view: str, /) -> ViewRecord:
         record = self._store.read_view(key, view)

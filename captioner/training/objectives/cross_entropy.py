@@ -8,7 +8,7 @@ import torch
 from captioner.data.features import Features
 from captioner.data.sentences import Sentences
 from captioner.decoding.ensemble import Ensemble, SearchState, encode
-from captioner.decoding.sampling import draw
+from captioner.decoding.search import draw
 from captioner.models import CaptionModel
 from captioner.models.fast.linear import repeated_calls
 from captioner.models.interface import StepOptions

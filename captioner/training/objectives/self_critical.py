@@ -12,7 +12,7 @@ from captioner.data.sentences import Sentences
 from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import Ensembles, encode
 from captioner.decoding.generation import search_all
-from captioner.decoding.sampling import SamplesThenGreedy
+from captioner.decoding.search import SamplesThenGreedy
 from captioner.metrics.endings import BAD_ENDINGS
 from captioner.models import CaptionModel
 from captioner.recipes.settings import SelfCriticalSettings

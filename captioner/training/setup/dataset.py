@@ -71,7 +71,7 @@ class TrainingSet:
             raise CaptionerError(f"{self.source}: no captioned image{cause} is left for {lacking}")
         if groups and not self.corpus.text_keys:
             raise CaptionerError(f"{inputs['text']}: its sentences have no words")
-        self.side_inputs = SideInputs(inputs, store, self.keys, [*self.validation])
+        self.side_inputs = SideInputs(inputs, store, views[0], self.keys, [*self.validation])
         self.glove = inputs.get("glove")
         self._vectors: dict[str, np.ndarray] = {}
 

@@ -2,17 +2,12 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 from captioner.data.features import RecordSource
 from captioner.data.graphs.parsing import parse_captions
-from captioner.data.graphs.relations import (
-    Linker,
-    RelatedStore,
-    Relation,
-    RelationsFile,
-    commonest_predicates,
-)
+from captioner.data.graphs.relations import Relations, commonest_predicates
 from captioner.data.graphs.scene_graphs import further_labels, read_graphs, write_graphs
 from captioner.recipes import Recipe
 from captioner.recipes.settings import CAPTIONS
@@ -58,12 +53,12 @@ def check_side_inputs(
 
 class SideInputs:
     def __init__(
-        self, paths: Mapping[str, Path], store: FeatureStore, train: list[str], val: list[str]
+        self, paths: Mapping[str, Path], store: FeatureStore, view: str, *splits: list[str]
     ) -> None:
-        self._paths, self._store, self._train = paths, store, train
-        self._relations: dict[str, list[Relation]] = {}
-        if "relations" in paths:
-            self._relations = RelationsFile(paths["relations"]).of_stored(store, train + val)
+        """`splits` are the keys of the training images, and of the validation ones."""
+        self._paths, self._store, self._train = paths, store, splits[0]
+        self._file = Relations(paths["relations"], view) if "relations" in paths else None
+        self._relations = self._file.of_stored(store, [*chain(*splits)]) if self._file else {}
 
     def prepare(
         self, out: Path, recipe: Recipe, codec: Codec, captions: Mapping[str, Sequence[str]]
@@ -88,10 +83,10 @@ class SideInputs:
 
     def records(self, run: Run) -> RecordSource[str]:
         """The store, with the relations if there are any."""
-        if not self._relations:
+        if not self._file:
             return self._store
-        linker = Linker(self._paths["relations"], run.record.labels["predicates"])
-        return RelatedStore(self._store, run.settings.model.view_names[0], self._relations, linker)
+        self._file.predicates = run.record.labels["predicates"]
+        return self._file.joined_to(self._store, self._relations)
 
     def graphs(self, run: Run) -> TrainingGraphs:
         graphs = read_graphs(run.path / GRAPHS_NAME, self._store, self._train)

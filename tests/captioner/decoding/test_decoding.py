@@ -8,10 +8,10 @@ import torch
 from torch.testing import assert_close
 
 from captioner.decoding import DecodeSettings, Hypothesis, ensemble
-from captioner.decoding.attention import attention_weights
+from captioner.decoding.explaining import attention_weights
 from captioner.decoding.generation import generate
 from captioner.decoding.ranking import consensus_scores, rank
-from captioner.decoding.sampling import draw, truncated
+from captioner.decoding.search import draw, truncated
 from captioner.metrics.cider import CiderD
 from captioner.recipes import model_names
 from captioner.text.directions import oriented

@@ -5,8 +5,8 @@ import pytest
 
 from captioner import Captioner
 from captioner.decoding import Hypothesis
-from captioner.decoding.attention import attention_weights
 from captioner.decoding.ensemble import encode
+from captioner.decoding.explaining import attention_weights
 from captioner.models import bitmulv
 from pipelines.captioning.loading import open_engine
 from tests.support.models import build, random_features

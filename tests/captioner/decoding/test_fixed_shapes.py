@@ -6,9 +6,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from captioner.decoding import DecodeSettings, cuda_graphs
-from captioner.decoding.attention import attention_weights
 from captioner.decoding.ensemble import encode
-from captioner.decoding.generation import begin, generate
+from captioner.decoding.explaining import attention_weights
+from captioner.decoding.generation import generate
+from captioner.decoding.search import begin
 from captioner.models.fast import launches
 from captioner.models.layers.attention import MultiHeadAttention
 from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from captioner.decoding import DecodeSettings, sampling, without_torch
+from captioner.decoding import DecodeSettings, search, without_torch
 from captioner.decoding.ensemble import Ensemble
 from captioner.decoding.generation import search_all
 from captioner.decoding.rules import Rules
@@ -75,7 +75,7 @@ def test_samples_come_from_the_same_distribution(changes):
     decoder = Table(0, "forward", 8, 1)
     first = decoder.table[:1].clone()
     first[:, :2] = -torch.inf  # The end token and the unknown word cannot come first.
-    expected = sampling.truncated(first, settings)[0].numpy()
+    expected = search.truncated(first, settings)[0].numpy()
     assert without_torch.truncated(first[0].numpy(), settings) == pytest.approx(expected, abs=1e-6)
     drawn = without_torch.search(
         decoder, Rules(settings, Vocabulary.special), np.random.default_rng(0)

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 from captioner.data.packing import Packing, Vectors
 from captioner.data.sentences import Sentences
 from captioner.decoding import DecodeSettings
-from captioner.decoding.attention import attention_weights
 from captioner.decoding.ensemble import encode
+from captioner.decoding.explaining import attention_weights
 from captioner.decoding.generation import generate
 from captioner.models import layers
 from captioner.models.fast import FASTER, launches, speed_up

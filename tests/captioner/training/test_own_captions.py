@@ -10,8 +10,8 @@ import torch
 from tokenizers import implementations
 
 from captioner.data.features import load_batches
-from captioner.decoding.attention import attention_weights
 from captioner.decoding.ensemble import encode
+from captioner.decoding.explaining import attention_weights
 from captioner.evaluation.evaluator import evaluate
 from captioner.evaluation.predictor import Predictor
 from captioner.metrics.cider import CiderD
