@@ -11,6 +11,7 @@ from extract.base.paths import IMAGE_SUFFIXES
 from extract.store.matching import as_key
 
 _COCO_NAME = re.compile(r"(?:COCO_[a-z-]+\d{4}_)?([0-9]{12})")
+_IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 _AS_FLOAT = re.compile(r"\d+[.,]0+|\d([.,]\d+)?[eE]\+\d{1,2}")
 # What would end a TSV field, or make a file or dataset name mean another place.
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:"%]|^[. ]| $')
@@ -35,7 +36,9 @@ def key_for(image_id: str) -> str:
 
 
 def without_decimals(image_id: str) -> str:
-    """The whole number that pandas, numpy or a spreadsheet has written as `391895.0`."""
+    """The whole number that pandas or a spreadsheet has written as `391895.0` or `391,895`."""
+    if _IN_THOUSANDS.fullmatch(image_id):
+        return image_id.replace(",", "")
     if not _AS_FLOAT.fullmatch(image_id):
         return image_id
     number = Decimal(image_id.replace(",", "."))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -99,7 +100,7 @@ def _record(fields: list[str], columns: tuple[str, ...]) -> ViewRecord:
     row = dict(zip(columns, fields, strict=True))
     image_id = id_in(row)
     count = count_in(row, "num_boxes")
-    labels = {
+    labels: dict[str, Any] = {
         name: array_in(row, column, dtype, count, 1)[:, 0]
         for column, (name, dtype) in _LABEL_COLUMNS.items()
         if column in row

@@ -21,7 +21,7 @@ def unused_bits(image: Image.Image, is_deep_colour: bool = False) -> int:
     Of 16-bit colour, Pillow has kept only the upper byte.
     """
     if is_deep_colour:
-        peak = 256 * max(band.getextrema()[1] for band in image.split()[:3])  # type: ignore[operator]
+        peak = 256 * max(map(_peak, image.split()[:3]))
     elif image.mode.startswith(("I", "F")) and _white_level(image) == 65535:
         peak = _peak(image)
     else:

@@ -37,8 +37,8 @@ class KeyMatcher:
             return [name]
         if "://" in name:
             return self._match_address(name, image_id)
-        if (bare := _QUERY.sub(r"\1", name)) != name and (keys := self.match(bare, image_id)):
-            return keys
+        if (bare := _QUERY.sub(r"\1", name)) != name and (found := self.match(bare, image_id)):
+            return found
         if not (member := _from_archive(name)):
             return self._match_path(name, image_id)
         # Shards number their images afresh, so only an unpacked file may stand for another's.

@@ -9,6 +9,7 @@ import pytest
 
 from extract.base.errors import ExtractError, SettingsError
 from extract.formats import import_features
+from extract.formats.ids import without_decimals
 from extract.store import FeatureStore
 from tests.support.commands import run_command
 from tests.support.published_features import encoded
@@ -135,6 +136,14 @@ def test_id_lists(tmp_path, load, form):
     path = write_hdf5(tmp_path / "a.h5", image_features=FEATURES, image_bb=BOXES)
     (tmp_path / "ids").write_bytes(ID_LISTS[form])
     assert_holds(load(path, ids=tmp_path / "ids"), "regions", FEATURES, BOXES)
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [("391,000", "391000"), ("25,0", "25"), ("0042", "0042"), ("12e45", "12e45"), ("1.5", "1.5")],
+)
+def test_only_a_number_in_anothers_spelling_is_respelt(text, meant):
+    assert without_decimals(text) == meant
 
 
 class Runs:
