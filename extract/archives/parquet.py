@@ -3,9 +3,9 @@
 import re
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import accumulate
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
@@ -76,31 +76,28 @@ def scan(path: Path) -> list[Member | None]:
     return [m if not m or (m.name and uses[m.name] == 1) else _named_by_row(m) for m in found]
 
 
-class Cursor:
-    """Going back means reading a row group from its start."""
+@contextmanager
+def cursor(path: Path) -> Iterator[Callable[[Member], bytes]]:
+    """What reads a member. Going back means reading a row group from its start."""
+    coming: Iterator[dict[str, Any]] = iter(())
+    ahead = range(0)  # the numbers of those rows
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._open = path, ExitStack()
-        self._file = self._open.enter_context(opened(path))
-        self._column = _picture_column(self._file, path) or ""
-        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
-        self._starts = [0, *accumulate(group.num_rows for group in groups)]
-        self._rows: Iterator[dict[str, Any]] = iter(())
-        self._ahead = range(0)  # the rows that are still to come from `_rows`
+    def read(member: Member) -> bytes:
+        nonlocal coming, ahead
+        with _explained(path):
+            if member.position not in ahead:
+                group = bisect_right(starts, member.position) - 1
+                coming = rows(file, [column], row_groups=[group])
+                ahead = range(*starts[group : group + 2])
+            row = next(islice(coming, member.position - ahead.start, None))
+        ahead = range(member.position + 1, ahead.stop)
+        return _picture(row[column], path, member.position)[0] or b""
 
-    def read(self, member: Member) -> bytes:
-        with _explained(self._path):
-            if member.position not in self._ahead:
-                group = bisect_right(self._starts, member.position) - 1
-                self._rows = rows(self._file, [self._column], row_groups=[group])
-                self._ahead = range(*self._starts[group : group + 2])
-            for _ in range(self._ahead.start, member.position + 1):
-                row = next(self._rows)
-        self._ahead = range(member.position + 1, self._ahead.stop)
-        return _picture(row[self._column], self._path, member.position)[0] or b""
-
-    def close(self) -> None:
-        self._open.close()
+    with opened(path) as file:
+        column = _picture_column(file, path) or ""
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        starts = [0, *accumulate(group.num_rows for group in groups)]
+        yield read
 
 
 def _is_filled(file: Any, leaf: int) -> bool:

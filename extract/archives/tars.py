@@ -63,21 +63,18 @@ def scan(
     return members, contents
 
 
-class Cursor:
-    """Going back in a gzipped tar means decompressing it from the start."""
+@contextmanager
+def cursor(path: Path) -> Iterator[Callable[[Member], bytes]]:
+    """What reads a member. Going back in a gzipped tar means decompressing it from the start."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def read(member: Member) -> bytes:
         with _explained(path):
-            self._tar: Any = tarfile.open(path)  # noqa: SIM115 (until `close`)
+            stream.seek(member.position)
+            return stream.read(member.size)
 
-    def read(self, member: Member) -> bytes:
-        with _explained(self._path):
-            self._tar.fileobj.seek(member.position)
-            return self._tar.fileobj.read(member.size)
-
-    def close(self) -> None:
-        self._tar.close()
+    with _explained(path), tarfile.open(path) as tar:
+        stream: Any = tar.fileobj
+        yield read
 
 
 @contextmanager

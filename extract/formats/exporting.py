@@ -14,7 +14,7 @@ from extract.base.progress import counted
 from extract.base.settings import comma_separated
 from extract.formats.hdf5 import write_hdf5
 from extract.formats.ids import ids_for
-from extract.formats.npz import write_npz_folders
+from extract.formats.per_image import write_npz_folders
 from extract.formats.tsv import write_tsv
 from extract.store import FeatureStore, ViewRecord
 

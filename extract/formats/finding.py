@@ -10,13 +10,12 @@ import h5py
 
 from extract.base.errors import ExtractError, SettingsError, examples
 from extract.base.walking import walk
-from extract.formats import npy
-from extract.formats.hdf5 import Hdf5Source, open_hdf5
-from extract.formats.npz import ATT, BOX, FC, NpzSource
-from extract.formats.oscar import OscarSource, is_oscar
-from extract.formats.source import Source
-from extract.formats.stacked import StackedSource, is_stacked
-from extract.formats.tsv import TsvSource
+from extract.formats.hdf5 import hdf5_source, open_hdf5
+from extract.formats.oscar import is_oscar, oscar_source
+from extract.formats.per_image import ATT, BOX, FC, npy_source, npz_source
+from extract.formats.source import NPY_MAGIC, Source
+from extract.formats.stacked import is_stacked, stacked_source
+from extract.formats.tsv import tsv_source
 
 # Inside a folder, names decide what is looked at. The published training set is `.tsv.0`, `.tsv.1`.
 _WHOLE_SET_NAME = re.compile(r".*\.(tsv(\.\d+)?|hdf5|h5)", re.IGNORECASE)
@@ -38,19 +37,19 @@ def find_sources(
             raise ExtractError(f"{path}: {cause}")
     if ids:
         path = paths[0]
-        if paths[1:] or path.is_dir() or not (h5py.is_hdf5(path) or _begins(path, npy.MAGIC)):
+        if paths[1:] or path.is_dir() or not (h5py.is_hdf5(path) or _begins(path, NPY_MAGIC)):
             raise SettingsError("--ids names the images of one stacked HDF5 or .npy file")
-        return [StackedSource(path, ids, rows_are)]
+        return [stacked_source(path, ids, rows_are)]
     sources: list[Source] = []
     arrays = []
     for path in paths:
         if path.is_dir():
             sources += _folder_sources(path, rows_are)
-        elif _begins(path, npy.MAGIC):
+        elif _begins(path, NPY_MAGIC):
             arrays.append(path)
         else:
             sources.append(_file_source(path, rows_are))
-    return sources + _npy_sources(arrays, rows_are)
+    return [*sources, npy_source(arrays, rows_are)] if arrays else sources
 
 
 def _features_path(path: Path) -> Path:
@@ -69,11 +68,13 @@ def _begins(path: Path, magic: bytes) -> bool:
 
 def _file_source(path: Path, rows_are: str) -> Source:
     if _begins(path, _ZIP_MAGIC):
-        return NpzSource([path])
+        return npz_source([path])
     if not h5py.is_hdf5(path):
-        return OscarSource(path) if is_oscar(path) else TsvSource(path)
+        return oscar_source(path) if is_oscar(path) else tsv_source(path)
     with open_hdf5(path) as file:
-        return StackedSource(path, None, rows_are) if is_stacked(file) else Hdf5Source(path, file)
+        if not is_stacked(file):
+            return hdf5_source(path, [name for name in file if isinstance(name, str)])
+    return stacked_source(path, None, rows_are)
 
 
 def _folder_sources(root: Path, rows_are: str) -> list[Source]:
@@ -83,7 +84,7 @@ def _folder_sources(root: Path, rows_are: str) -> list[Source]:
     for folder, found in groupby((root / name for name in walk(root)), lambda file: file.parent):
         files = list(found)
         if archives := [file for file in files if file.suffix.lower() == ".npz"]:
-            sources.append(NpzSource(archives))
+            sources.append(npz_source(archives))
         sets = [file for file in files if _WHOLE_SET_NAME.fullmatch(file.name)]
         sources += (_file_source(file, rows_are) for file in _without_oscars_others(sets))
         # Boxes and means go with the features in a third folder. MMF keeps a pickle beside each.
@@ -91,14 +92,10 @@ def _folder_sources(root: Path, rows_are: str) -> list[Source]:
             arrays.append([file for file in files if _ARRAY_NAME.fullmatch(file.name)])
     if sources and (others := [file for files in arrays for file in files]):
         logger.warning("passed over %d .npy file(s) (%s)", len(others), examples(others))
-    sources = sources or [source for files in arrays for source in _npy_sources(files, rows_are)]
+    sources = sources or [npy_source(files, rows_are) for files in arrays if files]
     if not sources:
         raise ExtractError(f"{root}: holds no .tsv, .npz, .npy or .hdf5 feature files")
     return sources
-
-
-def _npy_sources(files: list[Path], rows_are: str) -> list[Source]:
-    return [npy.NpySource(files, rows_are)] if files else []
 
 
 def _without_oscars_others(files: list[Path]) -> list[Path]:

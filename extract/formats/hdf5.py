@@ -11,7 +11,7 @@ import numpy as np
 
 from extract.base.errors import ExtractError
 from extract.formats.ids import key_for
-from extract.formats.source import LABELS, Row, as_rows, image_side, numbers
+from extract.formats.source import LABELS, Row, Source, as_rows, image_side, numbers
 from extract.store import ViewRecord
 
 DAMAGE = (OSError, RuntimeError, KeyError, TypeError)  # what h5py raises on a damaged file
@@ -28,23 +28,14 @@ def open_hdf5(path: Path) -> Iterator[h5py.File]:
         raise ExtractError(f"{path}: damaged or cut short ({error})") from error
 
 
-class Hdf5Source:
-    layout = "hdf5"
+def hdf5_source(path: Path, names: list[str]) -> Source:
+    def rows(kind: str) -> Iterator[Row]:
+        with open_hdf5(path) as file:
+            for name in filter(lambda name: name.endswith(f"_{_FEATURES_PART[kind]}"), names):
+                yield Row(f"{path}, {name}", partial(_record, file, name.rpartition("_")[0], kind))
 
-    def __init__(self, path: Path, file: h5py.File) -> None:
-        self._path = path
-        names = [name for name in file if isinstance(name, str)]
-        self._ids = {
-            kind: [name.removesuffix(f"_{part}") for name in names if name.endswith(f"_{part}")]
-            for kind, part in _FEATURES_PART.items()
-        }
-        self.kinds = tuple(kind for kind, ids in self._ids.items() if ids)
-
-    def rows(self, kind: str) -> Iterator[Row]:
-        with open_hdf5(self._path) as file:
-            for image_id in self._ids[kind]:
-                place = f"{self._path}, {image_id}_{_FEATURES_PART[kind]}"
-                yield Row(place, partial(_record, file, image_id, kind))
+    kinds = [k for k, part in _FEATURES_PART.items() if any(n.endswith(f"_{part}") for n in names)]
+    return Source("hdf5", tuple(kinds), rows)
 
 
 def write_hdf5(path: Path, records_by_kind: Mapping[str, Iterable[ViewRecord]]) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 from extract.base.errors import ExtractError
 from extract.base.pickles import read_plain_pickle
 from extract.base.text_files import decode_bytes, parse_json
-from extract.formats import npy
 from extract.formats.ids import without_decimals
+from extract.formats.source import NPY_MAGIC, open_array
 
 
 def ids_beside(path: Path) -> Path | None:
@@ -54,8 +54,8 @@ def ids_by_row(ids: Any, count: int) -> dict[int, str]:
 
 def _parsed(path: Path) -> Any:
     data = path.read_bytes()
-    if data.startswith(npy.MAGIC):
-        return npy.open_array(path)
+    if data.startswith(NPY_MAGIC):
+        return open_array(path)
     if data.startswith((b"\x80", b"(dp", b"(lp")):
         return read_plain_pickle(path)
     text = decode_bytes(data, path)

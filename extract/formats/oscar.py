@@ -10,7 +10,7 @@ import numpy as np
 
 from extract.base.text_files import read_text
 from extract.formats.ids import key_for
-from extract.formats.source import Row, image_side
+from extract.formats.source import Row, Source, image_side
 from extract.formats.tsv import LINES_TO_RECOGNISE, array_in, count_in, id_in, lines_of
 from extract.store import ViewRecord
 
@@ -30,39 +30,37 @@ def is_oscar(path: Path) -> bool:
     )
 
 
-class OscarSource:
-    layout = "oscar-tsv"
-    kinds: tuple[str, ...] = ("regions",)
+def oscar_source(path: Path) -> Source:
+    # train.hw.tsv is beside train.feature.tsv, and hw.tsv beside features.tsv.
+    beside = path.with_name(re.sub(r"features?(?=\.tsv$)", "hw", path.name))
+    sizes = {}
+    if beside != path and beside.is_file():
+        for line in read_text(beside).split("\n"):
+            image_id, _, size = line.partition("\t")
+            sizes[image_id.strip(' "').removesuffix(".0")] = dict(_MEMBER.findall(size))
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        # train.hw.tsv is beside train.feature.tsv, and hw.tsv beside features.tsv.
-        sizes = path.with_name(re.sub(r"features?(?=\.tsv$)", "hw", path.name))
-        self._sizes: dict[str, dict[str, str]] = {}
-        if sizes != path and sizes.is_file():
-            for line in read_text(sizes).split("\n"):
-                image_id, _, size = line.partition("\t")
-                self._sizes[image_id.strip(' "').removesuffix(".0")] = dict(_MEMBER.findall(size))
-
-    def rows(self, kind: str) -> Iterator[Row]:
-        for number, fields in lines_of(self._path):
+    def rows(_kind: str) -> Iterator[Row]:
+        for number, fields in lines_of(path):
             is_header = fields and _HEADINGS.fullmatch(fields[0]) and len(fields[-1]) < 16
             if fields and not is_header:
-                yield Row(f"{self._path}, line {number}", partial(self._record, fields))
+                yield Row(f"{path}, line {number}", partial(_record, fields, sizes))
 
-    def _record(self, fields: list[str]) -> ViewRecord:
-        row = _named(fields)
-        if not {"num_boxes", "features"} <= row.keys():
-            raise ValueError("has no num_boxes and features; is it cut short?")
-        image_id = id_in(row)
-        features = array_in(row, "features", "<f4", count_in(row, "num_boxes"))
-        size = self._sizes.get(image_id, {})
-        if not {"width", "height"} <= size.keys():
-            return ViewRecord(key_for(image_id), features)
-        width, height = (image_side(count_in(size, side), side) for side in ("width", "height"))
-        corners = _corners(features)
-        boxes = None if corners is None else corners * np.array([width, height] * 2, np.float32)
-        return ViewRecord(key_for(image_id), features, boxes=boxes, width=width, height=height)
+    return Source("oscar-tsv", ("regions",), rows)
+
+
+def _record(fields: list[str], sizes: dict[str, dict[str, str]]) -> ViewRecord:
+    row = _named(fields)
+    if not {"num_boxes", "features"} <= row.keys():
+        raise ValueError("has no num_boxes and features; is it cut short?")
+    image_id = id_in(row)
+    features = array_in(row, "features", "<f4", count_in(row, "num_boxes"))
+    size = sizes.get(image_id, {})
+    if not {"width", "height"} <= size.keys():
+        return ViewRecord(key_for(image_id), features)
+    width, height = (image_side(count_in(size, side), side) for side in ("width", "height"))
+    corners = _corners(features)
+    boxes = None if corners is None else corners * np.array([width, height] * 2, np.float32)
+    return ViewRecord(key_for(image_id), features, boxes=boxes, width=width, height=height)
 
 
 def _named(fields: list[str]) -> dict[str, str]:

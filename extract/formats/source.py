@@ -5,16 +5,13 @@ import math
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-from extract.base.errors import ExtractError
 from extract.store import ViewRecord
-
-T = TypeVar("T")
 
 # Arrays of a region record that only our own npz and HDF5 exports hold, under these names.
 LABELS = ("scores", "class_ids", "attribute_ids", "attribute_scores")
@@ -23,6 +20,7 @@ DAMAGE = (
     *(ValueError, EOFError, MemoryError, NotImplementedError, RuntimeError),
     *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
 )
+NPY_MAGIC = np.lib.format.MAGIC_PREFIX
 _LARGEST_SIDE = 1 << 20
 _MOST_ROWS = 1 << 14  # of one image
 
@@ -36,22 +34,20 @@ class Row(NamedTuple):
     read: Callable[[], ViewRecord]  # raises ValueError or OSError, with the cause
 
 
-class Source(Protocol):
+class Source(NamedTuple):
     layout: str  # becomes the imported view's extractor identity
     kinds: tuple[str, ...]
-
-    def rows(self, kind: str) -> Iterator[Row]:
-        """That kind's rows in a fixed order, one in memory at a time."""
+    rows: Callable[[str], Iterator[Row]]  # of a kind, in a fixed order, one in memory at a time
 
 
-def first_readable(paths: Sequence[Path], read: Callable[[Path], T]) -> T:
-    faults = []
-    for path in paths:
-        try:
-            return read(path)
-        except (ValueError, OSError) as error:
-            faults.append(f"{path}: {error}")
-    raise ExtractError(faults[0])
+def open_array(path: Path) -> np.ndarray:
+    """Mapped, so that its shape can be checked before any of it is read."""
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except DAMAGE as error:
+        if "Python objects" in str(error):
+            raise ValueError("holds a pickle, which is not opened; save a plain array") from error
+        raise ValueError(f"not a readable npy file; is it cut short? ({error})") from error
 
 
 def numbers(array: object, name: str) -> np.ndarray:

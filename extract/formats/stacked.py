@@ -14,8 +14,15 @@ from extract.base.errors import ExtractError, examples
 from extract.formats.hdf5 import DAMAGE, open_hdf5
 from extract.formats.id_lists import ids_beside, ids_by_row, read_ids
 from extract.formats.ids import key_for
-from extract.formats.npy import open_array
-from extract.formats.source import Row, as_rows, image_side, kind_of_array, numbers
+from extract.formats.source import (
+    Row,
+    Source,
+    as_rows,
+    image_side,
+    kind_of_array,
+    numbers,
+    open_array,
+)
 from extract.store import ViewRecord
 
 logger = logging.getLogger(__name__)
@@ -44,59 +51,48 @@ def is_stacked(file: h5py.File) -> bool:
     return not any(str(name).endswith(("_features", "_grids")) for name in file)
 
 
-class StackedSource:
-    def __init__(self, path: Path, ids: Path | None, rows_are: str) -> None:
-        self._path, self._is_hdf5 = path, h5py.is_hdf5(path)
-        self.layout = "stacked-hdf5" if self._is_hdf5 else "npy"
-        self._padded = False
-        try:
-            with self._open() as arrays:
-                count = _image_count(arrays)
-                if not ids and "ids" in arrays:
-                    self._ids = ids_by_row(arrays["ids"][()], count)
-                elif ids := ids or ids_beside(path):
-                    self._ids = read_ids(ids, count)
-                    logger.info("%s: the ids are those of %s", path, ids)
-                else:
-                    raise ValueError(f"holds {count:,} images but not their ids; pass --ids FILE")
-                shape = arrays["features"].shape[1:]
-                detected = "boxes" in arrays or "spans" in arrays
-                kind = "regions" if detected else kind_of_array(shape, rows_are, path)
-        except ValueError as error:
-            raise ExtractError(f"{path}: {error}") from error
-        self.kinds: tuple[str, ...] = (kind,)
+def stacked_source(path: Path, ids_file: Path | None, rows_are: str) -> Source:
+    try:
+        with _opened(path) as arrays:
+            count = _image_count(arrays)
+            if not ids_file and "ids" in arrays:
+                ids = ids_by_row(arrays["ids"][()], count)
+            elif ids_file := ids_file or ids_beside(path):
+                ids = read_ids(ids_file, count)
+                logger.info("%s: the ids are those of %s", path, ids_file)
+            else:
+                raise ValueError(f"holds {count:,} images but not their ids; pass --ids FILE")
+            detected, shape = "boxes" in arrays or "spans" in arrays, arrays["features"].shape[1:]
+            kind = "regions" if detected else kind_of_array(shape, rows_are, path)
+            if kind == "regions" and "counts" not in arrays:
+                logger.info("%s: any last rows of zeros are taken for padding", path)
+    except ValueError as error:
+        raise ExtractError(f"{path}: {error}") from error
 
-    def rows(self, kind: str) -> Iterator[Row]:
-        with self._open() as arrays:
-            for row in self._ids:
-                yield Row(f"{self._path}, row {row}", partial(self._record, arrays, row, kind))
+    def rows(kind: str) -> Iterator[Row]:
+        with _opened(path) as arrays:
+            for row, image_id in ids.items():
+                yield Row(f"{path}, row {row}", partial(_record, arrays, row, image_id, kind))
 
-    @contextmanager
-    def _open(self) -> Iterator[Arrays]:
-        if self._is_hdf5:
-            with open_hdf5(self._path) as file:
-                yield _by_part(file)
-        else:
-            yield {"features": open_array(self._path)}
+    return Source("stacked-hdf5" if h5py.is_hdf5(path) else "npy", (kind,), rows)
 
-    def _record(self, arrays: Arrays, row: int, kind: str) -> ViewRecord:
-        try:
-            features, boxes = _regions(arrays, row, kind)
-            sides: dict[str, Any] = {
-                p: image_side(arrays[p][row], p) for p in _SIDES if p in arrays
-            }
-        except DAMAGE as error:
-            raise ValueError(f"cannot be read ({error})") from error
-        if kind == "regions" and "counts" not in arrays and not features[-1].any():
-            count = int(np.nonzero(features)[0].max(initial=-1)) + 1
-            features, boxes = features[:count], None if boxes is None else boxes[:count]
-            if not self._padded:
-                logger.warning(
-                    "%s: an image's last rows of zeros are taken for padding", self._path
-                )
-            self._padded = True
-        size = sides if len(sides) == 2 else {}
-        return ViewRecord(key_for(self._ids[row]), features, boxes=boxes, **size)
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Arrays]:
+    if h5py.is_hdf5(path):
+        with open_hdf5(path) as file:
+            yield _by_part(file)
+    else:
+        yield {"features": open_array(path)}
+
+
+def _record(arrays: Arrays, row: int, image_id: str, kind: str) -> ViewRecord:
+    try:
+        features, boxes = _regions(arrays, row, kind)
+        sides: Arrays = {p: image_side(arrays[p][row], p) for p in _SIDES if p in arrays}
+    except DAMAGE as error:
+        raise ValueError(f"cannot be read ({error})") from error
+    return ViewRecord(key_for(image_id), features, boxes=boxes, **sides if len(sides) == 2 else {})
 
 
 def _by_part(file: Mapping[str, Any]) -> Arrays:
@@ -148,5 +144,7 @@ def _regions(arrays: Arrays, row: int, kind: str) -> tuple[np.ndarray, np.ndarra
         count = int(numbers(arrays["counts"][row], "num_boxes").item())
         if not 0 < count <= len(features):
             raise ValueError(f"num_boxes is {count}, of {len(features)} rows")
+    elif kind == "regions" and not features[-1].any():
+        count = int(np.nonzero(features)[0].max(initial=-1)) + 1
     boxes = None if boxes is None else numbers(boxes[:count], "boxes")
     return numbers(features[:count], "features"), boxes

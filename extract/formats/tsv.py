@@ -12,7 +12,7 @@ import numpy as np
 
 from extract.base.errors import ExtractError
 from extract.formats.ids import key_for, without_decimals
-from extract.formats.source import Row, image_side, numbers
+from extract.formats.source import Row, Source, image_side, numbers
 from extract.store import ViewRecord
 
 _CAFFE_COLUMNS = ("image_id", "image_w", "image_h", "num_boxes", "boxes", "features")
@@ -31,35 +31,20 @@ LINES_TO_RECOGNISE = 10
 _LONGEST_LINE = 1 << 25  # 30 times a published one
 
 
-class TsvSource:
-    kinds: tuple[str, ...] = ("regions",)
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.layout = self._recognise()
-
-    def rows(self, kind: str) -> Iterator[Row]:
-        columns = _LAYOUTS[self.layout]
-        for number, fields in lines_of(self._path):
-            if header := _header(fields, columns):
-                columns = header
-            elif fields:
-                yield Row(f"{self._path}, line {number}", partial(_record, fields, columns))
-
-    def _recognise(self) -> str:
-        for _, fields in islice(lines_of(self._path), LINES_TO_RECOGNISE):
-            if any("\0" in field for field in fields):
-                raise ExtractError(
-                    f"{self._path}: not a TSV (in UTF-8), npy, npz or HDF5 feature file; "
-                    "if it is an archive, unpack it first"
-                )
-            for layout, columns in _LAYOUTS.items():
-                if len(fields) == len(columns):
-                    return layout
-        raise ExtractError(
-            f"{self._path}, line 1: not a row of a bottom-up TSV, which has 6 or 10 fields "
-            "separated by tabs, or of Oscar's; the file is of another kind, empty or cut short"
-        )
+def tsv_source(path: Path) -> Source:
+    for _, fields in islice(lines_of(path), LINES_TO_RECOGNISE):
+        if any("\0" in field for field in fields):
+            raise ExtractError(
+                f"{path}: not a TSV (in UTF-8), npy, npz or HDF5 feature file; "
+                "if it is an archive, unpack it first"
+            )
+        for layout, columns in _LAYOUTS.items():
+            if len(fields) == len(columns):
+                return Source(layout, ("regions",), partial(_rows, path, columns))
+    raise ExtractError(
+        f"{path}, line 1: not a row of a bottom-up TSV, which has 6 or 10 fields "
+        "separated by tabs, or of Oscar's; the file is of another kind, empty or cut short"
+    )
 
 
 def write_tsv(path: Path, records: Iterable[ViewRecord]) -> None:
@@ -88,10 +73,14 @@ def _fields(line: str) -> list[str]:
     return [field.strip(' "') for field in line.split("\t")] if line else []
 
 
-def _header(fields: list[str], columns: tuple[str, ...]) -> tuple[str, ...] | None:
-    """The published files have no header, but one that a tool has added sets the order."""
-    names = tuple(field[:20].lower().replace("img_", "image_") for field in fields)
-    return names if sorted(names) == sorted(columns) else None
+def _rows(path: Path, columns: tuple[str, ...], _kind: str) -> Iterator[Row]:
+    for number, fields in lines_of(path):
+        # The published files have no header, but one that a tool has added sets the order.
+        names = tuple(field[:20].lower().replace("img_", "image_") for field in fields)
+        if sorted(names) == sorted(columns):
+            columns = names
+        elif fields:
+            yield Row(f"{path}, line {number}", partial(_record, fields, columns))
 
 
 def _record(fields: list[str], columns: tuple[str, ...]) -> ViewRecord:

@@ -16,8 +16,9 @@ from extract.images import ImageError, load_image
 from extract.images.tones import DIM
 from extract.jobs.planning import PlannedImage
 from extract.settings import DEFAULT_BATCH_SIZES
-from extract.store import Origin, ViewRecord, write_shard
+from extract.store import Origin, ViewRecord
 from extract.store.origins import version_of
+from extract.store.shards import write_shard
 
 Loaded = tuple[Prepared, Origin]
 

@@ -1,6 +1,6 @@
 """Reclaiming the space of records that later ones have superseded."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from extract.base.progress import counted
 from extract.store.manifest import Manifest, list_shards, write_ledger
 from extract.store.reader import FeatureStore
 from extract.store.records import Entry
-from extract.store.shards import EncodedRecord, read_encoded, read_entries, write_encoded
+from extract.store.shards import read_encoded, read_entries, write_encoded
 from extract.store.writer import StoreWriter
 
 
@@ -33,16 +33,16 @@ def compact_store(store: PathLike) -> Compaction:
         plans = [plan for view in opened.views for plan in _plans(opened, view)]
         for shard, dropped, kept in counted(plans, "Compacting", unit="shards"):
             before = (path / shard).stat().st_size
-            replace_shard(path, shard, [read_encoded(path, entry) for entry in kept])
+            replace_shard(path, shard, kept)
             result.bytes_freed += before - ((path / shard).stat().st_size if kept else 0)
             result.records += dropped
             result.shards += 1
     return result
 
 
-def replace_shard(store: Path, shard: str, kept: list[EncodedRecord]) -> None:
+def replace_shard(store: Path, shard: str, kept: Iterable[Entry]) -> None:
     """Leave only these of its records in a shard, or remove it. Call it as the store's writer."""
-    if not write_encoded(store / shard, kept):
+    if not write_encoded(store / shard, (read_encoded(store, entry) for entry in kept)):
         view = Path(shard).parent.name
         # In this order, or a kill between the two would look like the loss of a shard.
         write_ledger(store, view, [other for other in list_shards(store, view) if other != shard])

@@ -1,14 +1,18 @@
 """Whether an image file is still the one that a result was made from."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import closing
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from extract.archives import ArchiveError, Member, MemberReader, find_member
-from extract.archives.members import digest_of_bytes
+from extract.archives import ArchiveError, Member, MemberReader, list_images, on_disk
+from extract.archives.members import Archive, digest_of_bytes
 from extract.base.paths import sha256_of, stamp_of
 from extract.store.records import Origin
+
+logger = logging.getLogger(__name__)
 
 
 class Version(NamedTuple):
@@ -37,7 +41,18 @@ def is_unchanged(image: Path | Member, origin: Origin | Version) -> bool:
 
 def locate(path: Path) -> Path | Member | None:
     """The file at `path`, or the member of an archive that it names. None if there is neither."""
-    return path if path.exists() else find_member(path)
+    if (archive := on_disk(path)) == path:
+        return path if path.exists() else None
+    return _by_name(Archive.at(archive)).get(path.relative_to(archive).as_posix())
+
+
+@lru_cache(maxsize=64)
+def _by_name(archive: Archive) -> dict[str, Member]:
+    try:
+        return {member.name: member for member in list_images(archive.path)}
+    except ArchiveError as error:
+        logger.warning("%s", error)
+        return {}
 
 
 def _digest(image: Path | Member) -> str:

@@ -1,7 +1,6 @@
 """Checking every record of a store, and setting damage aside."""
 
 import shutil
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +14,6 @@ from extract.store.records import Entry
 from extract.store.shards import (
     DamagedShardError,
     RecordGoneError,
-    read_encoded,
     read_entries,
     read_record,
 )
@@ -82,7 +80,7 @@ def _set_aside(store: Path, shard: str, manifest: Manifest) -> None:
         remove_partial_files(folder)
         with atomic_path(folder / shard.replace("/", "-")) as copy:
             shutil.copyfile(store / shard, copy)
-    _keep_only(store, shard, sound)
+    replace_shard(store, shard, sound)
 
 
 def _drop_superseded(store: Path, shard: str, sound: set[str], manifest: Manifest) -> None:
@@ -102,7 +100,7 @@ def _drop_superseded(store: Path, shard: str, sound: set[str], manifest: Manifes
             break
         if stale := {entry.key for entry in _entries(store, older) if is_stale(entry)}:
             entries, _ = _check_shard(store, older, manifest)
-            _keep_only(store, older, (entry for entry in entries if entry.key not in stale))
+            replace_shard(store, older, (entry for entry in entries if entry.key not in stale))
 
 
 def _entries(store: Path, shard: str) -> list[Entry]:
@@ -110,7 +108,3 @@ def _entries(store: Path, shard: str) -> list[Entry]:
         return read_entries(store, shard)
     except DamagedShardError:
         return []
-
-
-def _keep_only(store: Path, shard: str, entries: Iterable[Entry]) -> None:
-    replace_shard(store, shard, [read_encoded(store, entry) for entry in entries])

@@ -37,12 +37,8 @@ class Finding:
 
 
 def versions() -> Iterator[Finding]:
-    found = {name: _version(name) for name in ("captioner", *_LIBRARIES)}
-    listed = ", ".join(f"{name} {version}" for name, version in found.items() if version)
+    listed = ", ".join(f"{name} {_version(name)}" for name in ("captioner", *_LIBRARIES))
     yield Finding("versions", "ok", f"Python {platform.python_version()}, {listed}")
-    if lacking := [name for name in _LIBRARIES if not found[name]]:
-        advice = "reinstall captioner with pip, which brings them"
-        yield Finding("versions", "note", f"not installed: {', '.join(lacking)}", advice)
 
 
 def devices(name: str) -> Iterator[Finding]:
@@ -109,11 +105,11 @@ def disks(folder: Path) -> Iterator[Finding]:
             yield Finding("disk", "ok", found)
 
 
-def _version(package: str) -> str | None:
+def _version(package: str) -> str:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
-        return None
+        return "not installed"
 
 
 def _is_cached(settings: dict[str, str]) -> bool:

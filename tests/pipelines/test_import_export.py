@@ -3,8 +3,9 @@ import json
 import pytest
 from click.testing import CliRunner
 
+from extract.base.errors import StoreError
 from extract.formats import export_features, import_features
-from extract.store import FeatureStore, StoreError
+from extract.store import FeatureStore
 from pipelines.commands import main
 from tests.support.processes import CLI, Process, small_disk
 from tests.support.published_features import made_up_image, tsv_text, write_tsv

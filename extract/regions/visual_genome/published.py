@@ -31,24 +31,15 @@ def published_checkpoint() -> Path:
     # File-sharing sites answer a dead link with a web page: only a checkpoint enters the cache.
     unchecked = path.with_suffix(".unchecked")
     try:
-        fetch(URL, unchecked)
-    except ExtractError as error:
-        raise _unavailable(str(error)) from error
-    try:
-        read_checkpoint(unchecked)
+        read_checkpoint(fetch(URL, unchecked))
         unchecked.replace(path)
-    except ExtractError as error:
+    except (ExtractError, FileNotFoundError) as error:
+        cause = f"{URL} sent something other than the checkpoint" if unchecked.exists() else error
         unchecked.unlink(missing_ok=True)
-        raise _unavailable(f"{URL} sent something other than the checkpoint") from error
-    except FileNotFoundError:
         if not path.exists():  # Otherwise another process has just put it there.
-            raise
+            raise ExtractError(
+                f"could not download the Visual Genome detector: {cause}. Get {FILE_NAME} from "
+                f"{HOME_PAGE} and pass --set regions.weights=FILE, or take the hub's other "
+                f"conversion with --set regions.weights={HUB_NAME}; or use --preset light"
+            ) from error
     return path
-
-
-def _unavailable(cause: str) -> ExtractError:
-    return ExtractError(
-        f"could not download the Visual Genome detector: {cause}. Get {FILE_NAME} from "
-        f"{HOME_PAGE} and pass --set regions.weights=FILE, or take the hub's other conversion "
-        f"with --set regions.weights={HUB_NAME}; --preset light needs no such file"
-    )

@@ -6,10 +6,10 @@ import h5py
 import numpy as np
 import pytest
 
-from extract.base.errors import ExtractError
+from extract.base.errors import ExtractError, StoreError
 from extract.formats import export_features, import_features
 from extract.formats.ids import ids_for
-from extract.store import FeatureStore, StoreError, StoreWriter, ViewInfo, ViewRecord
+from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord
 from tests.support.published_features import made_up_image
 
 FORMATS = ["tsv", "npz", "hdf5"]

@@ -5,7 +5,8 @@ import pytest
 
 from extract.base.errors import ExtractError, SettingsError
 from extract.formats import export_features, import_features
-from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord, write_shard
+from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord
+from extract.store.shards import write_shard
 from extract.store.verification import verify_store
 from tests.support.commands import run_command
 from tests.support.published_features import made_up_image

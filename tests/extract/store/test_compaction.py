@@ -4,10 +4,10 @@ import random
 import numpy as np
 import pytest
 
+from extract.base.errors import StoreError
 from extract.store import (
     FeatureStore,
     Origin,
-    StoreError,
     StoreWriter,
     ViewInfo,
     ViewRecord,

@@ -11,8 +11,14 @@ import lmdb
 import numpy as np
 import pytest
 
-from extract.store import Origin, ViewRecord, write_shard
-from extract.store.shards import DamagedShardError, read_encoded, read_entries, read_record
+from extract.store import Origin, ViewRecord
+from extract.store.shards import (
+    DamagedShardError,
+    read_encoded,
+    read_entries,
+    read_record,
+    write_shard,
+)
 
 
 def make_records(count, width):

@@ -9,7 +9,8 @@ import numpy as np
 import psutil
 import pytest
 
-from extract.store import FeatureStore, KeyMatcher, StoreError, StoreWriter, ViewInfo, ViewRecord
+from extract.base.errors import StoreError
+from extract.store import FeatureStore, KeyMatcher, StoreWriter, ViewInfo, ViewRecord
 from extract.store.verification import verify_store
 
 INFO = ViewInfo(512, "float16", {"backbone": "one"})

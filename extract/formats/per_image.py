@@ -1,8 +1,8 @@
-"""A file an image: ImageCaptioning.pytorch's three folders, and MILVLG's single one."""
+"""A file an image: a bare .npy array, or the .npz of ImageCaptioning.pytorch or of MILVLG."""
 
 import io
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,17 @@ import numpy as np
 
 from extract.base.errors import ExtractError
 from extract.formats.ids import key_for
-from extract.formats.source import DAMAGE, LABELS, Row, as_rows, first_readable, image_side, numbers
+from extract.formats.source import (
+    DAMAGE,
+    LABELS,
+    Row,
+    Source,
+    as_rows,
+    image_side,
+    kind_of_array,
+    numbers,
+    open_array,
+)
 from extract.store import ViewInfo, ViewRecord
 
 ATT, FC, BOX = "_att", "_fc", "_box"  # the endings of the three folders' names
@@ -23,32 +33,54 @@ _LAYOUT_BY_FEATURES = {"feat": "att-npz", "z": "att-npz", "x": "milvlg-npz"}
 _WANTED = {*_LAYOUT_BY_FEATURES, "bbox", "image_w", "image_h", "pooled", *LABELS}
 
 
-class NpzSource:
-    def __init__(self, paths: Sequence[Path]) -> None:
-        """`paths` are files of one folder. The first that can be read tells the layout."""
-        self._paths = paths
-        name, arrays = first_readable(paths, _read_npz)
-        self.layout = _LAYOUT_BY_FEATURES[name]
-        self.kinds: tuple[str, ...] = ("grid" if arrays[name].ndim == 3 else "regions",)
+def npy_source(paths: Sequence[Path], rows_are: str) -> Source:
+    def read(path: Path, kind: str) -> ViewRecord:
+        features = numbers(np.array(as_rows(open_array(path), kind)), "it")
+        boxes = _read_boxes(path) if kind == "regions" else None
+        return ViewRecord(key_for(path.stem), features, boxes=boxes)
 
-    def rows(self, kind: str) -> Iterator[Row]:
-        return (Row(str(path), partial(self._record, path, kind)) for path in self._paths)
+    kind = _first_readable(
+        paths, lambda path: kind_of_array(open_array(path).shape, rows_are, path)
+    )
+    return Source("npy", (kind,), partial(_rows, paths, read))
 
-    def _record(self, path: Path, kind: str) -> ViewRecord:
-        name, arrays = _read_npz(path)
-        features = arrays[name]
-        if _LAYOUT_BY_FEATURES[name] != self.layout or (features.ndim == 3) != (kind == "grid"):
-            raise ValueError(f"its {name} {list(features.shape)} is unlike the folder's first file")
-        fields: dict[str, Any] = {name: arrays.get(name) for name in ("pooled", *LABELS)}
-        if "image_w" in arrays and "image_h" in arrays:
-            fields["width"] = image_side(arrays["image_w"], "image_w")
-            fields["height"] = image_side(arrays["image_h"], "image_h")
-        if kind == "grid":
-            return ViewRecord(key_for(path.stem), as_rows(features, kind), **fields)
-        boxes = arrays["bbox"] if "bbox" in arrays else read_boxes(path)
-        if name == "x" and boxes is not None and features.shape[:1] != boxes.shape[:1]:
-            features = features.T  # MILVLG's VQA files are [2048, N].
-        return ViewRecord(key_for(path.stem), features, boxes=boxes, **fields)
+
+def npz_source(paths: Sequence[Path]) -> Source:
+    name, arrays = _first_readable(paths, _read_npz)
+    layout, kind = _LAYOUT_BY_FEATURES[name], "grid" if arrays[name].ndim == 3 else "regions"
+    return Source(layout, (kind,), partial(_rows, paths, partial(_npz_record, layout)))
+
+
+def _first_readable(paths: Sequence[Path], read: Callable[[Path], Any]) -> Any:
+    """It speaks for the folder."""
+    faults = []
+    for path in paths:
+        try:
+            return read(path)
+        except (ValueError, OSError) as error:
+            faults.append(f"{path}: {error}")
+    raise ExtractError(faults[0])
+
+
+def _rows(paths: Sequence[Path], read: Callable[..., ViewRecord], kind: str) -> Iterator[Row]:
+    return (Row(str(path), partial(read, path, kind)) for path in paths)
+
+
+def _npz_record(layout: str, path: Path, kind: str) -> ViewRecord:
+    name, arrays = _read_npz(path)
+    features = arrays[name]
+    if _LAYOUT_BY_FEATURES[name] != layout or (features.ndim == 3) != (kind == "grid"):
+        raise ValueError(f"its {name} {list(features.shape)} is unlike the folder's first file")
+    fields: dict[str, Any] = {name: arrays.get(name) for name in ("pooled", *LABELS)}
+    if "image_w" in arrays and "image_h" in arrays:
+        fields["width"] = image_side(arrays["image_w"], "image_w")
+        fields["height"] = image_side(arrays["image_h"], "image_h")
+    if kind == "grid":
+        return ViewRecord(key_for(path.stem), as_rows(features, kind), **fields)
+    boxes = arrays["bbox"] if "bbox" in arrays else _read_boxes(path)
+    if name == "x" and boxes is not None and features.shape[:1] != boxes.shape[:1]:
+        features = features.T  # MILVLG's VQA files are [2048, N].
+    return ViewRecord(key_for(path.stem), features, boxes=boxes, **fields)
 
 
 def write_npz_folders(folder: Path, records: Iterable[ViewRecord], info: ViewInfo) -> None:
@@ -90,16 +122,12 @@ def _read_npz(path: Path) -> tuple[str, dict[str, np.ndarray]]:
     return features, {name: numbers(array, name) for name, array in arrays.items()}
 
 
-def read_boxes(features_path: Path) -> np.ndarray | None:
+def _read_boxes(features_path: Path) -> np.ndarray | None:
     folder = features_path.absolute().parent
-    box_folder = folder.parent / (folder.name.removesuffix(ATT) + BOX)
-    if not folder.name.endswith(ATT) or not box_folder.is_dir():
-        return None
-    path = box_folder / f"{features_path.stem}.npy"
-    if not path.exists():
+    path = folder.parent / (folder.name.removesuffix(ATT) + BOX) / f"{features_path.stem}.npy"
+    if not (folder.name.endswith(ATT) and path.exists()):
         return None
     try:
-        with path.open("rb") as file:
-            return numbers(np.lib.format.read_array(file, allow_pickle=False), "it")
-    except DAMAGE as error:
+        return numbers(np.array(open_array(path)), "it")
+    except ValueError as error:
         raise ValueError(f"{path} is not a readable array of boxes ({error})") from error
