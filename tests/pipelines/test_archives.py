@@ -252,7 +252,7 @@ def test_rows_and_members_that_are_no_use_are_counted_by_extract_and_caption(tmp
     (data / "b.dng").write_bytes(picture)
     save_figure(Image.open(photos[0]), data, photos[0])
     assert extract(data, tmp_path / "store") == (2, 0, 6)
-    run = Path(__file__).parents[1] / "released/43e17a9/fixtures/runs/photos"
+    run = Path(__file__).parents[1] / "released/c25822f/fixtures/runs/photos"
     for options in ([], ["--out", tmp_path / "captions.csv"]):
         assert (
             run_command("caption", data, "--run", run, *options, status=3).stderr.count("Skipped")
