@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import IO, Any
 from unicodedata import normalize
@@ -24,7 +25,6 @@ def read_glove(path: Path, words: Collection[str]) -> dict[str, np.ndarray]:
     A word that a cased file has only with capitals gets the first such vector. A path may go
     on into a zip file, as in `glove.6B.zip/glove.6B.100d.txt`.
     """
-    path = Path(path)
     try:
         with _open_lines(path) as lines:
             return _read_vectors(lines, frozenset(words), path)
@@ -47,8 +47,7 @@ def _open_lines(path: Path) -> Iterator[IO[str]]:
 
 
 def _member(archive: zipfile.ZipFile, path: Path, is_named: bool) -> str:
-    files = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
-    files = [name for name in files if not name.endswith("/")]
+    files = [n for n in archive.namelist() if not (n.startswith("__MACOSX/") or n.endswith("/"))]
     if is_named:
         chosen = [name for name in files if Path(name).name == path.name]
     else:
@@ -72,7 +71,9 @@ def _read_vectors(lines: Iterable[str], words: frozenset[str], path: Path) -> di
             if len(fields) == 2 and all(map(str.isdecimal, fields)):  # word2vec: count and width
                 width = int(fields[1])
                 continue
-            width = _count_numbers(fields, place)
+            # The first field is the word, even if that is a number.
+            if not (width := len([*takewhile(_is_number, fields[:0:-1])])):
+                raise CaptionerError(f"{place}: expected a word and its numbers")
         # Most lines are of no interest, and their first word is enough to tell.
         if normalize("NFC", head[0]).lower() not in words and head[0] not in words:
             continue
@@ -92,15 +93,6 @@ def _is_number(field: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _count_numbers(fields: list[str], place: str) -> int:
-    """How many numbers end the line. The first field is the word, even if that is a number."""
-    values = fields[:0:-1]
-    count = next((i for i, field in enumerate(values) if not _is_number(field)), len(values))
-    if not count:
-        raise CaptionerError(f"{place}: expected a word and its numbers, separated by spaces")
-    return count
 
 
 def _parse(line: str, width: int, place: str) -> tuple[str, np.ndarray]:

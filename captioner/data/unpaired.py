@@ -2,16 +2,15 @@
 
 import logging
 import re
-import unicodedata
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 
 from captioner.data.caption_files import CaptionedImage, Columns, shapes
-from captioner.data.caption_files.cells import IMAGE_SUFFIX, MAX_CAPTION_CHARACTERS, kind_of
+from captioner.data.caption_files.cells import IMAGE_SUFFIX, EntryError, clean_caption, kind_of
 from captioner.data.caption_files.choosing import NoSuchColumnError, names_a_caption
 from captioner.data.caption_files.collector import Collector
-from captioner.data.caption_files.markup import may_have_markup, without_markup
+from captioner.data.caption_files.markup import without_markup
 from captioner.data.caption_files.reader import read_source
 from captioner.data.caption_files.shapes.headers import Layout, find_layout
 from captioner.data.caption_files.source import Source
@@ -56,9 +55,7 @@ def read_unpaired(
     groups = _read_groups(path, columns or Columns())
     kept = [group for name, group in groups if is_new(name, group)]
     if repeated := len(groups) - len(kept):
-        logger.info(
-            "%s: %s group(s) repeat an image's captions, and are left out", path, f"{repeated:,}"
-        )
+        logger.info("%s: %d group(s) repeat an image's captions, and are left out", path, repeated)
     if not kept:
         raise CaptionerError(f"{path}: has no sentences but those that your images have already")
     sentences = sum(map(len, kept))
@@ -83,13 +80,10 @@ def _read_groups(path: Path, columns: Columns) -> list[tuple[str, Group]]:
         if not isinstance(error.__cause__, NoSuchColumnError):
             raise
         return _read_groups(path, Columns())
-    if any(image.split for image in images):
-        if others := sum(image.split != "train" for image in images):
-            logger.info(
-                "%s: %d image(s) are not in its train split, and are left out", path, others
-            )
-        images = [image for image in images if image.split == "train"]
-    return [(image.name, image.captions) for image in images if image.captions]
+    split = "train" if any(image.split for image in images) else None
+    if others := sum(image.split != split for image in images):
+        logger.info("%s: %d image(s) are not in its train split, and are left out", path, others)
+    return [(i.name, i.captions) for i in images if i.captions and i.split == split]
 
 
 def _is_one_column(source: Source, into: Collector) -> bool:
@@ -113,15 +107,11 @@ def _is_one_column(source: Source, into: Collector) -> bool:
 
 def _read_lines(source: Source) -> list[Group]:
     blocks: list[list[str]] = [[]]
-    for number, line in enumerate(unicodedata.normalize("NFC", source.text).split("\n"), 1):
-        if len(line) > MAX_CAPTION_CHARACTERS:
-            raise CaptionerError(
-                f"{source.path}, line {number}: has {len(line):,} characters; "
-                "put one sentence on each line"
-            )
-        sentence = " ".join(line.split())
-        if sentence and may_have_markup(sentence):
-            sentence = without_markup(sentence)
+    for number, line in enumerate(source.text.split("\n"), 1):
+        try:
+            sentence = without_markup(clean_caption(line))
+        except EntryError as error:
+            raise error.at(source.path, f"line {number}") from error
         if sentence:
             blocks[-1].append(sentence)
         elif blocks[-1]:

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 from captioner.data.caption_files import CaptionFile, read_captions
 from captioner.evaluation.leakage import UNKNOWN_MAKER, joined_leakage
 from captioner.evaluation.loading import EvaluateOptions
-from captioner.metrics.score_files import ScoredResults, read_for, score_results
+from captioner.metrics.results import read_results
+from captioner.metrics.score_files import ScoredResults, score_results
 from captioner.metrics.scoring import DEFAULT_METRICS, check_metrics, needs_references
 from captioner.metrics.significance import (
     SAMPLES,
@@ -80,7 +81,7 @@ def compare(
     source, features = None, options.get("features")
     if runs:
         for path in files:
-            read_for(metrics, path, results_column)  # to refuse a bad one before any decoding
+            read_results(path, results_column, metrics)  # to refuse a bad one before any decoding
         split = split or "test"
         done, sources = zip(*for_each_run(runs, split, _evaluate, **options), strict=True)
         scored, source = dict(zip(runs, done, strict=True)), sources[0]

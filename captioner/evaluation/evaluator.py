@@ -20,7 +20,7 @@ from captioner.evaluation.loading import EvaluateOptions, LoadOptions
 from captioner.evaluation.predictor import Predictor
 from captioner.metrics import DEFAULT_METRICS, Scores, check_metrics
 from captioner.metrics.contract import ImageSet, Scorer, TrainingText
-from captioner.metrics.endings import length_and_endings
+from captioner.metrics.diversity import length_and_endings
 from captioner.metrics.score_files import ScoredResults
 from captioner.metrics.scoring import Metrics, needs_references, prepare_scorer, warn_of_few_images
 from captioner.recipes import TrainSettings

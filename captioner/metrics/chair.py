@@ -10,7 +10,7 @@ import numpy as np
 
 from captioner.data.caption_files import CaptionedImage
 from captioner.metrics.coco_objects import object_called, objects_in
-from captioner.metrics.contract import ImageSet, Metric, NBest, Scorer, Scores, require_english
+from captioner.metrics.contract import ImageSet, Metric, NBest, Scorer, Scores
 from extract.base.bulk import collector_paused
 from extract.base.errors import CaptionerError, examples
 from extract.base.paths import PathLike, as_paths
@@ -32,9 +32,6 @@ class Chair(Metric):
     def __init__(self, instances: PathLike | Iterable[PathLike] = ()) -> None:
         self.inputs = as_paths(instances)
         self.needs_references = not self.inputs
-
-    def check(self, language: str) -> None:
-        require_english(self.name, language)
 
     def prepare(self, scored: ImageSet) -> Scorer:
         present = {
@@ -90,14 +87,14 @@ def _score(present: Mapping[Any, set[str]], about: dict[str, Any], captions: NBe
     counts = np.array(rows)  # [images, 2]
     overall = {
         "CHAIRs": float(np.mean(counts[:, 0] > 0)),
-        "CHAIRi": float(chair_i_from_statistics(counts.sum(axis=0))),
+        "CHAIRi": float(ratio(counts.sum(axis=0))),
     }
     summary = {"chair_mentions": int(counts[:, 1].sum()), **about}
     return Scores(overall, per_image, statistics={"chair": counts}, summary=summary)
 
 
-def chair_i_from_statistics(statistics: np.ndarray) -> np.ndarray:
-    """[..., 2] mentions, of absent objects and of any, to [...] scores."""
+def ratio(statistics: np.ndarray) -> np.ndarray:
+    """[..., 2] sums and counts, such as mentions of absent objects and of any, to [...] scores."""
     return statistics[..., 0] / np.maximum(1, statistics[..., 1])
 
 

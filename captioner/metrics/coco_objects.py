@@ -4,7 +4,7 @@ The table has the names that CHAIR's authors list (Rohrbach et al. 2018, in Lisa
 and further ones that are model-written.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 from captioner.text.tokenizer import tokenize
@@ -172,20 +172,17 @@ _AFTER_A_NOUN = frozenset(
 def objects_in(sentence: str) -> list[tuple[str, str]]:
     """Each mention, as its words and its object. The longest name wins: a hot dog is no dog."""
     words = " ".join(tokenize(sentence)).replace("-", " ").split()
-    return [(" ".join(words[start:end]), found) for start, end, found in _mentions(words)]
+    mentions, start = [], 0
+    while start < len(words):
+        end, found = _name_at(words, start)
+        if found and not (end == start + 1 and _is_adjective(words, start)):
+            mentions.append((" ".join(words[start:end]), found))
+        start = end
+    return mentions
 
 
 def object_called(name: str) -> str | None:
     return _names().get(tuple(name.lower().replace("_", " ").split()))
-
-
-def _mentions(words: Sequence[str]) -> Iterator[tuple[int, int, str]]:
-    start = 0
-    while start < len(words):
-        end, found = _name_at(words, start)
-        if found and not (end == start + 1 and _is_adjective(words, start)):
-            yield start, end, found
-        start = end
 
 
 def _name_at(words: Sequence[str], start: int) -> tuple[int, str | None]:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from captioner.data.caption_files import CaptionedImage
-from captioner.text.languages import ENGLISH, is_english
-from extract.base.errors import SettingsError
+from captioner.metrics.cider import CiderD
+from captioner.text.languages import ENGLISH
 
 NBest = Mapping[Any, Sequence[str]]  # each image's raw captions, best first
 TrainingText = Mapping[Path, Sequence[Sequence[str]]]  # by file, each image's raw captions
@@ -47,6 +47,8 @@ class ImageSet:
     language: str = ENGLISH
     features: Path | None = None  # a store that holds them
     training: Callable[[], TrainingText] = dict  # empty if that is not known
+    frequencies: CiderD[str] | None = None  # by default those of its own references
+    timeout: float | None = None  # in seconds, for each Java metric
 
 
 Scorer = Callable[[NBest], Scores]
@@ -65,8 +67,3 @@ class Metric:
     def prepare(self, scored: ImageSet) -> Scorer:
         """Read and check all that needs no captions, so that a fault costs no decoding."""
         raise NotImplementedError
-
-
-def require_english(metric: str, language: str) -> None:
-    if not is_english(language):
-        raise SettingsError(f"{metric} knows English only, and the language is {language}")

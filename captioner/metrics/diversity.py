@@ -1,4 +1,4 @@
-"""How varied captions are: among images, from the training set, and within an n-best list."""
+"""Figures that need no references: how long, how whole and how varied captions are."""
 
 import logging
 from collections.abc import Collection, Iterable, Sequence
@@ -13,7 +13,7 @@ from captioner.metrics.bleu import bleu_from_statistics, bleu_statistics
 from captioner.metrics.contract import ImageSet, Metric, NBest, Scorer, Scores
 from captioner.metrics.ngram_index import NgramIndex, split_joined
 from captioner.text.encoded import EncodedCaptions
-from captioner.text.languages import Tokenizer, tokenizer_for
+from captioner.text.languages import Tokenizer, is_english, tokenizer_for
 from extract.base.errors import SettingsError
 from extract.base.paths import PathLike, as_paths
 from extract.base.progress import counted
@@ -21,6 +21,22 @@ from extract.base.progress import counted
 logger = logging.getLogger(__name__)
 
 Sentence = tuple[str, ...]
+
+# A caption that ends on one of these was cut short: the known ailment of self-critical training.
+BAD_ENDINGS = frozenset(
+    {"a", "an", "the", "in", "for", "at", "of", "with", "before", "after", "on", "upon", "near"}
+    | {"to", "is", "are", "am", "and"}
+)
+
+
+def length_and_endings(captions: Collection[str], language: str) -> dict[str, float]:
+    """The mean number of tokens and, in English, the share that end on a word like "with"."""
+    sentences = [*map(tokenizer_for(language), captions)]
+    found = {"words": sum(map(len, sentences)) / len(sentences)}
+    if is_english(language):
+        broken = sum(words[-1] in BAD_ENDINGS for words in sentences if words)
+        found["bad_endings"] = broken / len(sentences)
+    return found
 
 
 class Diversity(Metric):

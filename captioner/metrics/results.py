@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,15 +26,13 @@ def write_results(path: Path, captions: Mapping[Any, str], scores: Scores | None
         file.write(("[\n" + ",\n".join(map(json.dumps, entries)) + "\n]\n").encode("ascii"))
 
 
-def read_results(
-    path: Path, column: str | None = None, n_best: bool = False
-) -> list[CaptionedImage]:
-    """Images with one caption, which may be empty; with `n_best`, with several, best first."""
+def read_results(path: Path, column: str | None, metrics: Iterable[Any]) -> list[CaptionedImage]:
+    """Images with one caption, which may be empty. Diversity may have several, best first."""
     file = read_source(Collector(path, Columns(caption=column), results=True))
     ids = [image.image_id for image in file.images for _ in image.captions]
     if not ids:
         raise CaptionerError(f"{path}: there are no captions to score")
-    if not n_best:
+    if "diversity" not in (getattr(metric, "name", metric) for metric in metrics):
         _refuse_duplicates(ids, path, ", or n-best lists if the metrics include diversity")
     elif len(ids) == len(file.images) and not column:
         with suppress(CaptionerError):  # Only the JSON of `caption --n-best` has this column.

@@ -5,15 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from captioner.data.caption_files import CaptionedImage, CaptionFile, ImageId, read_captions
+from captioner.data.caption_files import CaptionFile, ImageId, read_captions
 from captioner.metrics.contract import ImageSet, Scores
-from captioner.metrics.diversity import Diversity
+from captioner.metrics.frequencies import load_frequencies
 from captioner.metrics.results import match_results, read_results
 from captioner.metrics.scoring import (
     DEFAULT_METRICS,
     Metrics,
     check_metrics,
-    further_metrics,
     needs_references,
     score_lists,
 )
@@ -60,8 +59,8 @@ def score_results(
     need_references = any(map(needs_references, metrics))
     if captions is None and (need_references or split):
         raise SettingsError("give the references with --captions")
-    results, frequencies = Path(results), Path(frequencies) if frequencies else None
-    listed = read_for(metrics, results, results_column)
+    results = Path(results)
+    listed = read_results(results, results_column, metrics)
     if captions is None:
         source = CaptionFile(results, "results", [replace(i, captions=()) for i in listed])
     elif isinstance(captions, CaptionFile):
@@ -84,22 +83,18 @@ def score_results(
             f"({examples(bare)}); only COCO's server can score its test sets"
         )
     if missing := [image.image_id for image in expected if image.image_id not in lists]:
-        logger.warning(
-            "%s is missing %s of the %s images %s (%s); the scores are of the other %s",
-            results,
-            f"{len(missing):,}",
-            f"{len(expected):,}",
-            f"of the {split} split" if split else f"in {source.path}",
-            examples(missing),
-            f"{len(lists):,}",
-        )
+        where = f"of the {split} split" if split else f"in {source.path}"
+        count = f"{len(missing):,} of the {len(expected):,} images {where} ({examples(missing)})"
+        logger.warning("%s is missing %s; the scores are of the others", results, count)
     scored = ImageSet(
         images,
         language,
         Path(features) if features else None,
         lambda: {source.path: [i.captions for i in source.images if i.split == "train"]},
+        load_frequencies(frequencies, language) if frequencies else None,
+        timeout,
     )
-    scores = score_lists(lists, scored, metrics, frequencies, timeout, (results, source.path))
+    scores = score_lists(lists, scored, metrics, (results, source.path))
     record = {
         "split": split,
         "images": len(lists),
@@ -114,9 +109,3 @@ def score_results(
     best = {image: texts[0] for image, texts in lists.items()}
     references = {image.image_id: image.captions for image in images if image.captions}
     return ScoredResults(best, references, scores, record)
-
-
-def read_for(metrics: Metrics, results: Path, column: str | None = None) -> list[CaptionedImage]:
-    """Several captions for an image are a fault, unless a metric reads n-best lists."""
-    n_best = any(isinstance(metric, Diversity) for metric in further_metrics(metrics))
-    return read_results(results, column, n_best)

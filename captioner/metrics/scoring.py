@@ -2,7 +2,8 @@
 
 import difflib
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -12,23 +13,21 @@ from captioner.data.caption_files import CaptionedImage
 from captioner.metrics import bleu
 from captioner.metrics.chair import Chair
 from captioner.metrics.cider import CiderD, corpus_cider
-from captioner.metrics.contract import ImageSet, Metric, NBest, Scorer, Scores, require_english
-from captioner.metrics.diversity import Diversity
-from captioner.metrics.endings import length_and_endings
+from captioner.metrics.contract import ImageSet, Metric, NBest, Scorer, Scores
+from captioner.metrics.diversity import Diversity, length_and_endings
 from captioner.metrics.frequencies import load_frequencies
 from captioner.metrics.meteor import meteor, meteor_command
 from captioner.metrics.ngram_index import NgramIndex, split_joined
 from captioner.metrics.rouge import rouge_l
 from captioner.metrics.spice import spice, spice_command
 from captioner.text.encoded import EncodedCaptions
-from captioner.text.languages import ENGLISH, check_segmented, tokenizer_for
+from captioner.text.languages import ENGLISH, check_segmented, is_english, tokenizer_for
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.paths import PathLike
 from extract.base.progress import activity
 
 logger = logging.getLogger(__name__)
 
-Image = list[list[str]]  # the tokens of its candidate, and then of each reference
 Metrics = Sequence[str | Metric]
 
 METRICS = ("bleu", "rouge", "cider", "meteor", "spice")  # coco-caption's
@@ -37,6 +36,7 @@ SCORE_KEYS = (*bleu.KEYS, "ROUGE_L", "CIDEr", "METEOR", "SPICE")
 FEW_IMAGES_FOR_CIDER = 100
 
 _FURTHER: dict[str, type[Metric]] = {"chair": Chair, "diversity": Diversity}
+_JAVA = {"meteor": meteor_command, "spice": spice_command}
 _NAMES = (*METRICS, *_FURTHER, "siglip")
 
 
@@ -54,10 +54,11 @@ def check_metrics(metrics: Metrics, language: str = ENGLISH) -> None:
         raise SettingsError("list captioner.Siglip() among the metrics, in place of its name")
     for metric in further_metrics(metrics):
         metric.check(language)
-    for name, command in {"meteor": meteor_command, "spice": spice_command}.items():
-        if name in metrics:
-            require_english(name, language)
-            command()
+    for name in (metric if isinstance(metric, str) else metric.name for metric in metrics):
+        if name in ("chair", *_JAVA) and not is_english(language):
+            raise SettingsError(f"{name} knows English only, and the language is {language}")
+        if name in _JAVA:
+            _JAVA[name]()
 
 
 def further_metrics(metrics: Metrics) -> list[Metric]:
@@ -106,51 +107,35 @@ def score_captions(
             )
         images.append(CaptionedImage(str(image), image, None, tuple(given)))
         lists[image] = [best, *others]
-    return score_lists(lists, ImageSet(images, language), metrics, frequencies, timeout)
+    if frequencies is not None and not isinstance(frequencies, CiderD):
+        frequencies = load_frequencies(frequencies, language)
+    scored = ImageSet(images, language, frequencies=frequencies, timeout=timeout)
+    return score_lists(lists, scored, metrics, ("the candidates", "the references"))
 
 
 def score_lists(
-    captions: NBest,
-    scored: ImageSet,
-    metrics: Metrics,
-    frequencies: CiderD[str] | PathLike | None,
-    timeout: float | None,
-    sources: tuple[object, object] = ("the candidates", "the references"),
+    captions: NBest, scored: ImageSet, metrics: Metrics, names: tuple[object, object]
 ) -> Scores:
-    """Score captions that were made elsewhere. `sources` name them and their references."""
+    """Score captions that were made elsewhere. `names` are theirs and their references'."""
     tokenizer, best = tokenizer_for(scored.language), [texts[0] for texts in captions.values()]
-    check_segmented(chain(*(image.captions for image in scored.images)), tokenizer, sources[1])
-    check_segmented(best, tokenizer, sources[0])
-    if frequencies is not None and not isinstance(frequencies, CiderD):
-        frequencies = load_frequencies(frequencies, scored.language)
+    check_segmented(chain(*(image.captions for image in scored.images)), tokenizer, names[1])
+    check_segmented(best, tokenizer, names[0])
     if "cider" in metrics:
-        warn_of_few_images(frequencies.images if frequencies else len(captions))
-    scores = prepare_scorer(scored, metrics, frequencies, timeout)(captions)
+        warn_of_few_images(scored.frequencies.images if scored.frequencies else len(captions))
+    scores = prepare_scorer(scored, metrics)(captions)
     return scores | Scores({}, {}, summary=length_and_endings(best, scored.language))
 
 
-def prepare_scorer(
-    scored: ImageSet,
-    metrics: Metrics,
-    frequencies: CiderD[str] | None = None,
-    timeout: float | None = None,
-) -> Scorer:
+def prepare_scorer(scored: ImageSet, metrics: Metrics) -> Scorer:
     """Read what the metrics need besides the captions, and give what scores those."""
-    further = [metric.prepare(scored) for metric in further_metrics(metrics)]
-    references = {image.image_id: image.captions for image in scored.images}
-    tokenize = tokenizer_for(scored.language).split
+    scorers = [metric.prepare(scored) for metric in further_metrics(metrics)]
+    if any(name in metrics for name in METRICS):
+        scorers.insert(0, partial(_official_scores, scored, metrics))
 
     def score(captions: NBest) -> Scores:
-        def tokens() -> Iterator[Image]:
-            """Keeping them all is slower."""
-            for image, texts in captions.items():
-                yield [*map(tokenize, (texts[0], *references[image]))]
-
         scores = Scores({}, {image: {} for image in captions})
         with activity("Scoring"):
-            if any(name in metrics for name in METRICS):
-                scores = _official_scores([*captions], tokens, metrics, frequencies, timeout)
-            for scorer in further:
+            for scorer in scorers:
                 scores |= scorer(captions)
         return scores
 
@@ -167,13 +152,15 @@ def warn_of_few_images(images: int) -> None:
         )
 
 
-def _official_scores(
-    images: list[Any],
-    tokens: Callable[[], Iterator[Image]],
-    metrics: Metrics,
-    frequencies: CiderD[str] | None,
-    timeout: float | None,
-) -> Scores:
+def _official_scores(scored: ImageSet, metrics: Metrics, captions: NBest) -> Scores:
+    references = {image.image_id: image.captions for image in scored.images}
+    tokenize = tokenizer_for(scored.language).split
+
+    def tokens() -> Iterator[list[list[str]]]:
+        """For each image, the candidate and then its references. Keeping them all is slower."""
+        for image, texts in captions.items():
+            yield [*map(tokenize, (texts[0], *references[image]))]
+
     encoded, words = EncodedCaptions.of(tokens())
     whole = NgramIndex(encoded)
     corpus = whole if split_joined(words) == words else NgramIndex(encoded.split(words))
@@ -190,14 +177,18 @@ def _official_scores(
         columns["ROUGE_L"] = rouge_l(whole).tolist()
         overall["ROUGE_L"] = float(np.mean(columns["ROUGE_L"]))
     if "cider" in metrics:
-        cider = _stored_cider(tokens(), frequencies) if frequencies else corpus_cider(corpus)
+        if scored.frequencies:
+            images = [[*map(split_joined, sentences)] for sentences in tokens()]
+            cider = scored.frequencies.score_batch([i[:1] for i in images], [i[1:] for i in images])
+        else:
+            cider = corpus_cider(corpus)
         columns["CIDEr"] = cider.tolist()
         overall["CIDEr"] = float(np.mean(columns["CIDEr"]))
 
     failures: dict[str, str] = {}
-    for name in (name for name in ("meteor", "spice") if name in metrics):
+    for name in (name for name in _JAVA if name in metrics):
         texts = [[*map(" ".join, sentences)] for sentences in tokens()]
-        seconds = timeout or 600 + len(images)
+        seconds = scored.timeout or 600 + len(captions)
         try:
             if name == "meteor":
                 overall["METEOR"], columns["METEOR"], statistics[name] = meteor(texts, seconds)
@@ -208,11 +199,6 @@ def _official_scores(
 
     per_image = {
         image: {key: column[row] for key, column in columns.items()}
-        for row, image in enumerate(images)
+        for row, image in enumerate(captions)
     }
     return Scores(overall, per_image, failures, statistics)
-
-
-def _stored_cider(tokens: Iterable[Image], stored: CiderD[str]) -> np.ndarray:
-    images = [[*map(split_joined, sentences)] for sentences in tokens]
-    return stored.score_batch([image[:1] for image in images], [image[1:] for image in images])

@@ -6,12 +6,13 @@ where several seeds are given. CIDEr-D's document frequencies stay those of the 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from captioner.metrics import bleu
-from captioner.metrics.chair import chair_i_from_statistics
+from captioner.metrics.chair import ratio
 from captioner.metrics.contract import Scores
 from captioner.metrics.meteor import meteor_from_statistics
 from extract.base.errors import CaptionerError, SettingsError
@@ -51,9 +52,10 @@ def bootstrap_intervals(
     scores: Seeds, *, samples: int = SAMPLES, seed: int = 0
 ) -> dict[str, Interval]:
     """A 95% percentile interval for each score, or for its mean over a list of seeds."""
+    seeds = [scores] if isinstance(scores, Scores) else scores
     return {
         key: Interval(float(values.mean()), *_bounds(draws + _seed_noise([values], samples, seed)))
-        for key, (values, draws) in _resampled(_listed(scores), samples, seed).items()
+        for key, (values, draws) in _resampled(seeds, samples, seed).items()
     }
 
 
@@ -70,7 +72,7 @@ def paired_test(
     the images it adds a draw from Student's t for the seeds' mean, and the p-value is from those.
     How the seeds differ on single images is in both, so it errs towards "within noise".
     """
-    sides = _listed(baseline), _listed(system)
+    sides = [[side] if isinstance(side, Scores) else side for side in (baseline, system)]
     _check_same_images(runs := [*sides[0], *sides[1]])
     first, second = (_resampled(side, samples, seed) for side in sides)
     swapped = _by_swapping(runs[0], runs[1], samples, seed) if len(runs) == 2 else {}
@@ -90,7 +92,7 @@ def _by_swapping(baseline: Scores, system: Scores, samples: int, seed: int) -> d
     """The randomization test's p-values."""
     first, second, p_values = _pooled(baseline), _pooled(system), {}
     changes = {key: second[key].rows - first[key].rows for key in first if key in second}
-    sums = _weighted_sums([*changes.values()], _coin_tosses, samples, seed)
+    sums = _sums([*changes.values()], samples, seed, tossing=True)
     for key, swapped in zip(changes, sums, strict=True):
         score = first[key].score
         before, after = first[key].rows.sum(axis=0), second[key].rows.sum(axis=0)
@@ -110,7 +112,7 @@ def _resampled(
     pooled, found = [*map(_pooled, seeds)], {}
     keys = [key for key in pooled[0] if all(key in other for other in pooled)]
     tables = [one[key].rows for key in keys for one in pooled]
-    sums = iter(_weighted_sums(tables, _with_replacement, samples, seed))
+    sums = iter(_sums(tables, samples, seed, tossing=False))
     for key in keys:
         resampled = np.mean([one[key].score(next(sums)) for one in pooled], axis=0)
         found[key] = np.array([scores.overall[key] for scores in seeds]), resampled
@@ -126,10 +128,6 @@ def _seed_noise(groups: Sequence[np.ndarray], samples: int, seed: int) -> np.nda
     return error * np.random.default_rng([seed, 1]).standard_t(freedom, samples)
 
 
-def _listed(seeds: Seeds) -> Sequence[Scores]:
-    return [seeds] if isinstance(seeds, Scores) else seeds
-
-
 def _check_same_images(systems: Sequence[Scores]) -> None:
     for system in systems[1:]:
         if unshared := len(systems[0].per_image.keys() ^ system.per_image.keys()):
@@ -141,50 +139,38 @@ def _pooled(scores: Scores) -> dict[str, _Pooled]:
     order = np.argsort([repr(image) for image in scores.per_image])
     pooled = {}
     for key in scores.overall:
+        score: Callable[[np.ndarray], np.ndarray] = ratio
         if key in bleu.KEYS:
-            rows, score = scores.statistics["bleu"], _bleu_of_order(bleu.KEYS.index(key))
+            rows, score = scores.statistics["bleu"], partial(_bleu, bleu.KEYS.index(key))
         elif key == "METEOR":
             rows, score = scores.statistics["meteor"], meteor_from_statistics
         elif key == "CHAIRi":
-            rows, score = scores.statistics["chair"], chair_i_from_statistics
+            rows = scores.statistics["chair"]
         else:
-            rows, score = np.array([(row[key], 1) for row in scores.per_image.values()]), _mean
+            rows = np.array([(row[key], 1) for row in scores.per_image.values()])
         pooled[key] = _Pooled(rows[order].astype(float), score)
     return pooled
 
 
-def _bleu_of_order(order: int) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda total: bleu.bleu_from_statistics(total)[..., order]
+def _bleu(order: int, total: np.ndarray) -> np.ndarray:
+    return bleu.bleu_from_statistics(total)[..., order]
 
 
-def _mean(total: np.ndarray) -> np.ndarray:
-    return total[..., 0] / total[..., 1]
+def _sums(tables: list[np.ndarray], samples: int, seed: int, *, tossing: bool) -> list[np.ndarray]:
+    """[images, columns] tables to [samples, columns] sums. One seed gives the same samples.
 
-
-def _with_replacement(random: np.random.Generator, images: int) -> np.ndarray:
-    return np.bincount(random.integers(images, size=images), minlength=images)
-
-
-def _coin_tosses(random: np.random.Generator, images: int) -> np.ndarray:
-    return random.integers(2, size=images)
-
-
-def _weighted_sums(
-    tables: list[np.ndarray],
-    draw_weights: Callable[[np.random.Generator, int], np.ndarray],
-    samples: int,
-    seed: int,
-) -> list[np.ndarray]:
-    """[images, columns] tables to [samples, columns] sums. One seed gives the same weights."""
+    A sample draws the images with replacement, or takes each on the toss of a coin.
+    """
     if not tables:
         return []
     random = np.random.default_rng(seed)
     joined = np.hstack(tables)
-    blocks = []
+    images, blocks = len(joined), []
     for done in range(0, samples, _SAMPLES_AT_ONCE):
         size = min(_SAMPLES_AT_ONCE, samples - done)
-        weights = np.array([draw_weights(random, len(joined)) for _ in range(size)], dtype=float)
-        blocks.append(weights @ joined)
+        draws = (random.integers(2 if tossing else images, size=images) for _ in range(size))
+        weights = [draw if tossing else np.bincount(draw, minlength=images) for draw in draws]
+        blocks.append(np.array(weights, dtype=float) @ joined)
     ends = np.cumsum([table.shape[1] for table in tables])
     return np.split(np.vstack(blocks), ends[:-1], axis=1)
 

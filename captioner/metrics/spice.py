@@ -68,8 +68,8 @@ def _unpack(archive: Path) -> None:
         raise CaptionerError(f"{archive}: not a whole zip file ({error})") from error
 
 
-def spice_runtime() -> tuple[str, Path]:
-    """A Java that can run SPICE, and SPICE's jar."""
+def spice_command(needs_corenlp: bool = True) -> list[str]:
+    """Raises if SPICE cannot run here."""
     jar = official_file("spice/spice-1.0.jar", "SPICE")
     java, version = find_java("SPICE", _JAVA_VARIABLE)
     if version not in _JAVA_VERSIONS:
@@ -77,13 +77,7 @@ def spice_runtime() -> tuple[str, Path]:
             f"SPICE needs Java 8 or 11, and {java} is Java {version}; "
             f"set {_JAVA_VARIABLE} to such a java program"
         )
-    return java, jar
-
-
-def spice_command() -> list[str]:
-    """Raises if SPICE cannot run here."""
-    java, jar = spice_runtime()
-    if not has_corenlp():
+    if needs_corenlp and not has_corenlp():
         raise CaptionerError(
             f"SPICE needs CoreNLP 3.6, which is not in {corenlp_folder()}; "
             "run: captioner setup-spice"

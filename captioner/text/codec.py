@@ -4,13 +4,14 @@ import copy
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import ClassVar, NamedTuple, Self
 
 import regex
 
 from captioner.text.languages import ENGLISH, tokenizer_for
-from captioner.text.tokenizer import tokenize_keeping_currency
+from captioner.text.tokenizer import tokenize
 from captioner.text.tokenizer.rules import BRACKETS
 from captioner.text.vocabulary import SpecialIds, Vocabulary
 
@@ -86,7 +87,7 @@ class WordCodec(Codec):
         """Unless it `keeps_currency`, English spells that as the scorer does: € as $."""
         tokenizer = tokenizer_for(language)
         keeps_currency = keeps_currency and tokenizer.name == "ptb"
-        self._split = tokenize_keeping_currency if keeps_currency else tokenizer.split
+        self._split = partial(tokenize, keep_currency=True) if keeps_currency else tokenizer.split
         self._space = "" if tokenizer.name == "characters" else " "
 
     def split(self, text: str) -> list[str]:

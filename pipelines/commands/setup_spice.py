@@ -12,7 +12,7 @@ def command(archive: Path | None, as_json: bool) -> None:
     """Check Java and fetch Stanford CoreNLP 3.6, which SPICE needs."""
     from captioner.metrics import spice
 
-    java, _ = spice.spice_runtime()
+    java, *_ = spice.spice_command(needs_corenlp=False)
     folder = spice.corenlp_folder()
     if archive or not spice.has_corenlp():
         spice.install_corenlp(archive)

@@ -48,21 +48,16 @@ class Collector:
         self.folder = ""  # what its names are relative to, ending in "/"
         self.split: Split | None = None
         # Where those names lead, if the images are kept with the captions.
-        self._root, self._members = "", dict[str, Member]()
+        self.root, self._members = "", dict[str, Member]()
         self._pictures: dict[object, tuple[str, Location]] = {}
         self._source = path
         self.images: dict[ImageId, _Image] = {}
         self._notes: dict[str, list[object]] = defaultdict(list)
 
-    @contextmanager
-    def images_in(self, root: Path, members: Iterable[Member] = ()) -> Iterator[None]:
-        """While this lasts, names are paths in the folder or archive `root`."""
-        self._root = f"{root.resolve() if root.is_dir() else root.parent.resolve() / root.name}/"
+    def images_in(self, root: Path, members: Iterable[Member] = ()) -> None:
+        """From now on, names are paths in the folder or archive `root`."""
+        self.root = f"{root.resolve() if root.is_dir() else root.parent.resolve() / root.name}/"
         self._members = {member.name: member for member in members}
-        try:
-            yield
-        finally:
-            self._root, self._members = "", {}
 
     def add_image(
         self, name: object = None, image_id: object = None, split: object = None
@@ -75,7 +70,7 @@ class Collector:
             return self.add_image(None, -1 - len(self.images), split)
         path = clean_name(name if has_name else clean_id(image_id))
         in_split, location = clean_split(split) or self.split, None
-        if (self._root or self.folder) and not (path.startswith("/") or "://" in path):
+        if (self.root or self.folder) and not (path.startswith("/") or "://" in path):
             path, location = self._placed(str(name), path, (in_split, str(image_id)))
         key = clean_id(image_id if has_id else path)
         new = _Image(path, in_split, location)
@@ -90,10 +85,10 @@ class Collector:
 
     def _placed(self, name: str, path: str, labels: object) -> tuple[str, Location | None]:
         """Its name in the source, and its place. One picture's rows may run into the next shard."""
-        if not (member := self._members.get(name)):
-            is_file = self._root and not self._members
-            return self.folder + path, Location(self._root + path) if is_file else None
-        placed = self.folder + path, Location(self._root + name, member.size)
+        if not (self.root and (member := self._members.get(name))):
+            is_file = self.root and not self._members
+            return self.folder + path, Location(self.root + path) if is_file else None
+        placed = self.folder + path, Location(self.root + name, member.size)
         if not member.digest:
             return placed
         # A name that only gives the row ends in part of the digest.
@@ -106,7 +101,7 @@ class Collector:
             return
         absent = caption is None or caption != caption  # NaN, which pandas writes into JSON
         text = "" if absent else clean_caption(caption)
-        if text and may_have_markup(text) and text != (text := without_markup(text)):
+        if text != (text := without_markup(text)):
             self.note("took special tokens or HTML off {} caption(s), the first for {}", image.name)
         if text not in NO_VALUE or (self.results and not absent):
             image.captions.append(text)
@@ -141,10 +136,8 @@ class Collector:
         chosen = self.chosen
         prefix = re.compile(rf"^(?:{'|'.join(map(re.escape, parts))})\.")
         self.chosen = Columns(*(name and prefix.sub("", name) for name in astuple(chosen)))
-        try:
-            yield
-        finally:
-            self.chosen = chosen
+        yield
+        self.chosen = chosen
 
     def note(self, warning: str, example: object) -> None:
         """One warning for all of a kind, which is filled with their count and the first example."""

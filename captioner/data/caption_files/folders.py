@@ -22,15 +22,20 @@ def read_folder(root: Path, into: Collector) -> str:
     names = sorted(walk(root))
     layout, files = _layout(root, names)
     if layout == "sidecars":
-        with into.images_in(root):
-            sidecars.read_samples(names, lambda name: read_text(root / name, newlines=False), into)
+        into.images_in(root)
+        sidecars.read_samples(names, lambda name: read_text(root / name, newlines=False), into)
     else:
         paths = (name.split("/") for name in files)
         splits = by_folders([[*folders, *WORD_BREAK.split(file)] for *folders, file in paths])
         formats = []
         for name, split in zip(counted(files, "Reading"), splits, strict=True):
-            into.path, into.split = root / name, split
-            formats.append(_read_part(name, layout, into))
+            into.path, into.split, into.root = root / name, split, ""
+            if layout == "metadata":
+                into.folder = name.removesuffix(into.path.name)
+                into.images_in(into.path.parent)
+            else:  # Shards that hold images often number them afresh.
+                into.folder = f"{name}/" if _holds_images(into.path) else ""
+            formats.append(read_file(into.path, into))
         layout = f"{layout} ({', '.join(dict.fromkeys(formats))})"
     images = into.images.values()
     splits = by_folders([image.name.split("/")[:-1] for image in images])
@@ -60,16 +65,6 @@ def _layout(root: Path, names: list[str]) -> tuple[str, list[str]]:
         f"{root}: found no metadata.jsonl or metadata.csv, no image with a .txt beside it, and no "
         "tar or Parquet shards" + (f"; name the file itself ({examples(others)})" if others else "")
     )
-
-
-def _read_part(name: str, layout: str, into: Collector) -> str:
-    if layout == "metadata":
-        into.folder = name.removesuffix(into.path.name)
-        with into.images_in(into.path.parent):
-            return read_file(into.path, into)
-    # Shards that hold images often number them afresh.
-    into.folder = f"{name}/" if _holds_images(into.path) else ""
-    return read_file(into.path, into)
 
 
 def _holds_images(shard: Path) -> bool:

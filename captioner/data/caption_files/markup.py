@@ -23,6 +23,8 @@ def may_have_markup(text: str) -> bool:
 
 def without_markup(text: str) -> str:
     """`<unk>` stays, since it stands for a word."""
+    if not (text and may_have_markup(text)):
+        return text
     text = _MARKERS.sub(" ", text)
     if _IS_HTML.search(text):
         text = html.unescape(_TAG.sub(lambda tag: "" if tag[1] else " ", text))

@@ -10,8 +10,6 @@ from captioner.text.tokenizer.characters import shape_of
 from captioner.text.tokenizer.rules import RULES
 from captioner.text.tokenizer.word_lists import ABBREVIATIONS, FUSED_WORDS
 
-__all__ = ["TOKENIZER_VERSION", "tokenize", "tokenize_keeping_currency"]
-
 # Runs and stored frequencies record this. Raise it whenever any text is split differently.
 TOKENIZER_VERSION = 1
 
@@ -25,18 +23,14 @@ _PLAIN_RUN = re.compile(
 )
 
 
-def tokenize(text: str) -> list[str]:
-    """The lower-case tokens of one caption."""
+def tokenize(text: str, keep_currency: bool = False) -> list[str]:
+    """The lower-case tokens of one caption.
+
+    Without `keep_currency`, currency signs are respelt (€ as $, £ as #) or dropped, as officially.
+    """
     if (plain := _PLAIN_CAPTION.fullmatch(text)) and (words := _plain_words(plain[1])):
         return words
-    return _scan(unicodedata.normalize("NFC", text) + "\n")
-
-
-def tokenize_keeping_currency(text: str) -> list[str]:
-    """The same, but for currency signs, which the scorer respells (€ as $, £ as #) or drops."""
-    if text.isascii():
-        return tokenize(text)
-    return _scan(unicodedata.normalize("NFC", text) + "\n", keep_currency=True)
+    return _scan(unicodedata.normalize("NFC", text) + "\n", keep_currency)
 
 
 def _plain_words(text: str) -> list[str] | None:
@@ -47,7 +41,7 @@ def _plain_words(text: str) -> list[str] | None:
     return None if text[-1:].isalpha() and words[-1] in ABBREVIATIONS else words
 
 
-def _scan(text: str, keep_currency: bool = False) -> list[str]:
+def _scan(text: str, keep_currency: bool) -> list[str]:
     shape = shape_of(text)
     tokens = []
     position = 0
@@ -60,15 +54,11 @@ def _scan(text: str, keep_currency: bool = False) -> list[str]:
         else:
             start = plain.start(1)
             token, position = _next_token(text, shape, start)
-            if keep_currency and position == start + 1 and _is_currency(text[start:position]):
-                token = text[start]
+            if keep_currency and position == start + 1 <= len(text):
+                token = text[start] if unicodedata.category(text[start]) == "Sc" else token
             if token not in _PUNCTUATION:
                 tokens.append(token)
     return tokens
-
-
-def _is_currency(sign: str) -> bool:
-    return bool(sign) and unicodedata.category(sign) == "Sc"
 
 
 def _next_token(text: str, shape: str, start: int) -> tuple[str, int]:

@@ -3,22 +3,19 @@
 As in the official lexer, what must follow counts towards the length of a match.
 """
 
+import html
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 from captioner.text.tokenizer import word_lists
 from captioner.text.tokenizer.characters import DIGIT, LETTER, MARK, SYMBOL
 
-
-class Rule(NamedTuple):
-    match: Callable[[str, int], re.Match[str] | None]
-    spell: Callable[[str], str]
+Rule = tuple[Callable[[str, int], re.Match[str] | None], Callable[[str], str]]
 
 
 def _rule(token: str, *, before: str = "", spell: Callable[[str], str] = str) -> Rule:
-    return Rule(re.compile(f"({token})(?:{before})").match, spell)
+    return re.compile(f"({token})(?:{before})").match, spell
 
 
 def _any_of(words: Iterable[str]) -> str:
@@ -38,7 +35,6 @@ _QUOTES = {
     **dict.fromkeys("”»\x94", "''"),
     **dict.fromkeys("“«\x93", "``"),
 }
-_ENTITIES = {"&amp;": "&", "&lt;": "<", "&gt;": ">"}
 
 
 def _replacing(table: dict[str, str]) -> Callable[[str], str]:
@@ -59,7 +55,7 @@ def _plain_fraction(token: str) -> str:
 
 
 def _unescaped(token: str) -> str:
-    return re.sub("(?i)&(amp|lt|gt);", lambda entity: _ENTITIES[entity[0].lower()], token)
+    return re.sub("(?i)&(amp|lt|gt);", lambda entity: html.unescape(entity[0].lower()), token)
 
 
 _replace_quotes = _replacing(_QUOTES)

@@ -13,7 +13,7 @@ from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import Ensembles, encode
 from captioner.decoding.generation import search_all
 from captioner.decoding.search import SamplesThenGreedy
-from captioner.metrics.endings import BAD_ENDINGS
+from captioner.metrics.diversity import BAD_ENDINGS
 from captioner.models import CaptionModel
 from captioner.recipes.settings import SelfCriticalSettings
 from captioner.text.directions import Direction, TokenIds

@@ -5,13 +5,13 @@ import pytest
 from pycocotools.coco import COCO
 
 from captioner.data.caption_files import CaptionedImage, CaptionFile
+from captioner.metrics import results
 from captioner.metrics.results import match_results, write_results
-from captioner.metrics.score_files import read_for
 from extract.base.errors import CaptionerError
 
 
 def read_results(path):
-    return {image.image_id: image.captions[0] for image in read_for(["bleu"], path)}
+    return {image.image_id: image.captions[0] for image in results.read_results(path, None, [])}
 
 
 def test_results_load_in_pycocotools_against_images_without_references(tmp_path):

@@ -4,13 +4,17 @@ from functools import partial
 from typing import Any
 
 from captioner.data.caption_files.cells import EntryError, clean_id, clean_name
-from captioner.data.caption_files.choosing import choose_captions, choose_roles, names_a_caption
+from captioner.data.caption_files.choosing import (
+    NoSuchColumnError,
+    choose_captions,
+    choose_roles,
+    names_a_caption,
+)
 from captioner.data.caption_files.collector import Collector
 from captioner.data.caption_files.columns import Column, Record, columns_of, is_rejected
 from captioner.data.caption_files.contents import Columns
 from captioner.data.caption_files.records import each_record, read_records
 from captioner.data.caption_files.roles import REJECTED
-from extract.base.errors import CaptionerError
 
 
 def is_karpathy(document: Record) -> bool:
@@ -64,7 +68,8 @@ def read_coco(document: Record, into: Collector) -> str:
     images, annotations = (_listed(document.get(key)) for key in ("images", "annotations"))
     name, first = into.chosen.image, _first(document, "images")
     if name and name not in (keys := [*first] or ["image_id"]):
-        raise CaptionerError(f"{into.path}: --image-column {name!r} is not among {keys}")
+        error = NoSuchColumnError(f"--image-column {name!r} is not among {keys}")
+        raise error.at(into.path, "images") from error
     usual = next(filter(first.get, ("file_name", "filename")), "id")
     into.columns |= {"image": name or usual, "id": "id"} if images else {"image": "image_id"}
 

@@ -35,8 +35,8 @@ def read(source: Source, into: Collector) -> str:
             numbered.append((number, record | {picture: member.name}))
         else:
             into.note("left out {} row(s) that hold no picture, the first is row {}", number)
-    with into.images_in(source.path, filter(None, members)):
-        read_records(numbered, "row", into, partial(_choose, picture))
+    into.images_in(source.path, filter(None, members))
+    read_records(numbered, "row", into, partial(_choose, picture))
     return "parquet"
 
 

@@ -26,8 +26,8 @@ def read(source: Source, into: Collector) -> str:
     members, sidecars = _scan(source.path)
     if not members:
         into.note("found nothing in {} shard(s), such as {}", source.path.name)
-    with into.images_in(source.path, members.values()):
-        read_samples([*members], lambda n: decode_bytes(sidecars[n], source.path / n), into)
+    into.images_in(source.path, members.values())
+    read_samples([*members], lambda n: decode_bytes(sidecars[n], source.path / n), into)
     return "webdataset"
 
 
