@@ -5,14 +5,12 @@ from .evaluation.comparison import Compared as Compared, compare as compare
 from .evaluation.evaluator import Evaluation as Evaluation, evaluate as evaluate
 from .evaluation.saving import save_evaluation as save_evaluation
 from .evaluation.tuning import sweep as sweep
-from .metrics import (
-    Chair as Chair,
-    Diversity as Diversity,
-    Scores as Scores,
-    score_captions as score_captions,
-)
+from .metrics.chair import Chair as Chair
+from .metrics.contract import Scores as Scores
+from .metrics.diversity import Diversity as Diversity
 from .metrics.frequencies import write_frequencies as write_frequencies
 from .metrics.score_files import ScoredResults as ScoredResults, score_results as score_results
+from .metrics.scoring import score_captions as score_captions
 from .runs import RunFolder as RunFolder
 from .training import (
     TrainingEvent as TrainingEvent,

@@ -17,7 +17,7 @@ from benchmarks.speed.photographs import photographs
 from captioner.data.features import load_batches
 from captioner.devices import seed_generators
 from captioner.evaluation.predictor import Predictor
-from captioner.metrics import score_captions
+from captioner.metrics.scoring import score_captions
 from captioner.models import CaptionModel, Sizes
 from captioner.models.layers.embedding import WordScores
 from captioner.recipes import Stage, TrainSettings, load_recipe

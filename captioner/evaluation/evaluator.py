@@ -18,11 +18,17 @@ from captioner.evaluation.inputs import is_own_data, read_split, read_training_t
 from captioner.evaluation.leakage import check_leakage
 from captioner.evaluation.loading import EvaluateOptions, LoadOptions
 from captioner.evaluation.predictor import Predictor
-from captioner.metrics import DEFAULT_METRICS, Scores, check_metrics
-from captioner.metrics.contract import ImageSet, Scorer, TrainingText
+from captioner.metrics.contract import ImageSet, Scorer, Scores, TrainingText
 from captioner.metrics.diversity import length_and_endings
 from captioner.metrics.score_files import ScoredResults
-from captioner.metrics.scoring import Metrics, needs_references, prepare_scorer, warn_of_few_images
+from captioner.metrics.scoring import (
+    DEFAULT_METRICS,
+    Metrics,
+    check_metrics,
+    needs_references,
+    prepare_scorer,
+    warn_of_few_images,
+)
 from captioner.recipes import TrainSettings
 from captioner.runs.folder import RunPaths
 from captioner.runs.images import fingerprints

@@ -35,9 +35,9 @@ DEFAULT_METRICS = ("bleu", "rouge", "cider")
 SCORE_KEYS = (*bleu.KEYS, "ROUGE_L", "CIDEr", "METEOR", "SPICE")
 FEW_IMAGES_FOR_CIDER = 100
 
-_FURTHER: dict[str, type[Metric]] = {"chair": Chair, "diversity": Diversity}
+FURTHER: dict[str, type[Metric]] = {"chair": Chair, "diversity": Diversity}
 _JAVA = {"meteor": meteor_command, "spice": spice_command}
-_NAMES = (*METRICS, *_FURTHER, "siglip")
+_NAMES = (*METRICS, *FURTHER, "siglip")
 
 
 def check_metrics(metrics: Metrics, language: str = ENGLISH) -> None:
@@ -64,7 +64,7 @@ def check_metrics(metrics: Metrics, language: str = ENGLISH) -> None:
 def further_metrics(metrics: Metrics) -> list[Metric]:
     """Those that are not coco-caption's. A name stands for the default settings."""
     further = [metric for metric in metrics if metric not in METRICS]
-    return [metric if isinstance(metric, Metric) else _FURTHER[metric]() for metric in further]
+    return [metric if isinstance(metric, Metric) else FURTHER[metric]() for metric in further]
 
 
 def needs_references(metric: str | Metric) -> bool:

@@ -10,21 +10,15 @@ import click
 from pipelines.commands._scoring import metrics_option
 from pipelines.commands._shared import PATH
 
-# For each metric, its options: the parameter of its class, the flag, and the rest for Click.
 _FILES = {"type": PATH, "multiple": True}
-_OPTIONS: dict[str, list[tuple[str, str, dict[str, Any]]]] = {
-    "chair": [
-        ("instances", "--instances", _FILES | {"help": "COCO's instances file; repeatable."})
-    ],
-    "diversity": [
-        ("training_captions", "--training-captions", _FILES | {"help": "What is not novel."}),
-        ("n_best", "--n-best", {"type": click.IntRange(2), "help": "Cut the lists to this many."}),
-    ],
-    "siglip": [
-        ("images", "--images", {"type": PATH, "help": "The images' folder."}),
-        ("model", "--siglip-model", {"metavar": "NAME", "help": "OWNER/NAME or a folder."}),
-    ],
-}
+# The metric, the flag, the parameter of the metric's class, the help, and the rest for Click.
+_OPTIONS: list[tuple[str, str, str, str, dict[str, Any]]] = [
+    ("chair", "--instances", "instances", "COCO's instances file; repeatable.", _FILES),
+    ("diversity", "--training-captions", "training_captions", "What is not novel.", _FILES),
+    ("diversity", "--n-best", "n_best", "Cut the lists to this many.", {"type": click.IntRange(2)}),
+    ("siglip", "--images", "images", "The images' folder.", {"type": PATH}),
+    ("siglip", "--siglip-model", "model", "OWNER/NAME or a folder.", {"metavar": "NAME"}),
+]
 
 
 def metric_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -32,19 +26,16 @@ def metric_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def with_metrics(metrics: list[str], **options: Any) -> None:
-        built = {}
-        for name, own in _OPTIONS.items():
-            values = {parameter: options.pop(parameter) for parameter, _, _ in own}
-            if name in metrics:
-                built[name] = _build(name, values, options["device"])
-            elif given := [flag for parameter, flag, _ in own if values[parameter]]:
-                raise click.UsageError(f"{given[0]} is for {name}; add that to --metrics")
-        command(metrics=[built.get(name, name) for name in dict.fromkeys(metrics)], **options)
+        values: dict[str, dict[str, Any]] = {name: {} for name in metrics}
+        for name, flag, parameter, *_ in _OPTIONS:
+            if value := options.pop(parameter):
+                if name not in metrics:
+                    raise click.UsageError(f"{flag} is for {name}; add that to --metrics")
+                values[name][parameter] = value
+        command(metrics=[_build(n, values[n], options["device"]) for n in values], **options)
 
-    for name, own in reversed(_OPTIONS.items()):
-        for parameter, flag, rest in reversed(own):
-            described = rest | {"help": f"For {name}. {rest['help']}"}
-            click.option(flag, parameter, **described)(with_metrics)
+    for name, flag, parameter, text, rest in reversed(_OPTIONS):
+        click.option(flag, parameter, help=f"For {name}. {text}", **rest)(with_metrics)
     return metrics_option(
         with_metrics,
         "Any of bleu, rouge, cider, meteor and spice (these two need Java), chair, diversity "
@@ -61,6 +52,6 @@ def _build(name: str, values: dict[str, Any], device: str) -> Any:
         from pipelines.siglip.agreement import Siglip  # Only this one needs torch.
 
         return Siglip(device=device, **values)
-    from captioner.metrics import Chair, Diversity
+    from captioner.metrics.scoring import FURTHER
 
-    return {"chair": Chair, "diversity": Diversity}[name](**values)
+    return FURTHER[name](**values) if name in FURTHER else name

@@ -10,8 +10,7 @@ from captioner.evaluation.evaluator import Evaluation, Evaluator
 from captioner.evaluation.leakage import Seen, describe_seen
 from captioner.evaluation.loading import EvaluateOptions
 from captioner.evaluation.predictor import Predictor
-from captioner.metrics import METRICS
-from captioner.metrics.scoring import FEW_IMAGES_FOR_CIDER
+from captioner.metrics.scoring import FEW_IMAGES_FOR_CIDER, METRICS
 from captioner.runs.folder import RunFolder, RunPaths, run_paths
 from extract.base.errors import SettingsError
 from extract.base.paths import PathLike

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from captioner.metrics import Scores
+from captioner.metrics.contract import Scores
 from captioner.runs import RunFolder
 from extract.base.errors import CaptionerError
 from extract.base.formats import Json

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from captioner.metrics import check_metrics
+from captioner.metrics.scoring import check_metrics
 from captioner.recipes import load_recipe
 from captioner.runs import RunFolder
 from extract.base.errors import Error, SettingsError

@@ -5,7 +5,7 @@ from statistics import fmean, stdev
 from typing import NamedTuple
 
 from captioner.evaluation.leakage import joined_leakage
-from captioner.metrics import Scores
+from captioner.metrics.contract import Scores
 from captioner.metrics.significance import Difference, paired_test
 from extract.base.formats import Json
 from pipelines.study.folder import RowResult, StudyFolder

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from captioner.evaluation.evaluator import evaluate
-from captioner.metrics import Scores
+from captioner.metrics.contract import Scores
 from captioner.metrics.results import write_results
 from captioner.runs import RunFolder
 from captioner.training import train

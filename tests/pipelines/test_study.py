@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import captioner
-from captioner.metrics import Scores
+from captioner.metrics.contract import Scores
 from captioner.metrics.significance import Difference, bootstrap_intervals, paired_test
 from captioner.runs import Run
 from extract.base.errors import CaptionerError, SettingsError

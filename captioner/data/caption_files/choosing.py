@@ -82,16 +82,12 @@ def names_a_caption(heading: str, *, vaguely: bool = False) -> bool:
     return exactly or (vaguely and bool(_words(heading) & {*_SAYS_TEXT, "prompt"}))
 
 
-def same_heading(heading: str, chosen: str) -> bool:
-    return heading.casefold() == chosen.strip().casefold()
-
-
 def _chosen(columns: list[Column], name: str | None, role: str) -> list[Column]:
     """By its heading or dotted path, or by its position in a table, counted from 1."""
     if not name:
         return []
     found = [column for column in columns if column.name == name]
-    found = found or [column for column in columns if same_heading(column.name, name)]
+    found = found or [c for c in columns if c.name.casefold() == name.strip().casefold()]
     if not found and name.isdecimal():
         found = [column for column in columns if column.keys == (int(name) - 1,)]
     if not found and columns:  # A path may hold a number, which picks an item of a list.

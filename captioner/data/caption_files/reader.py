@@ -55,14 +55,10 @@ def source_digest(path: Path) -> str:
     A folder's covers the files that hold captions, and nothing else that is kept there.
     """
     if not path.is_dir():
-        return _file_digest(path)
+        return webdataset.digest(path) if webdataset.recognises(Source(path)) else sha256_of(path)
     with activity(f"Reading {path.name}"):
-        listing = [(name, _file_digest(path / name)) for name in caption_files_in(path)]
+        listing = [(name, source_digest(path / name)) for name in caption_files_in(path)]
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
-
-
-def _file_digest(path: Path) -> str:
-    return webdataset.digest(path) if webdataset.recognises(Source(path)) else sha256_of(path)
 
 
 def _summary(file: CaptionFile) -> str:

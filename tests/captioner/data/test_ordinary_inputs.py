@@ -197,6 +197,8 @@ def test_one_systems_column_among_several(table):
     with pytest.raises(CaptionerError, match="choose with --results-column"):
         score_results(path, path, **options)
     assert score_results(path, path, results_column="new_caption", **options).captions == {1: DOG}
+    path.write_text(json.dumps([{"image_id": 1, "caption": CAT, "new": DOG, "reference": DOG}]))
+    assert score_results(path, path, results_column="new", **options).captions == {1: DOG}
 
 
 @pytest.mark.parametrize("delimiter", ",\t")

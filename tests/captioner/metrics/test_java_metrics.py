@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from captioner.metrics import check_metrics, score_captions, spice
+from captioner.metrics import spice
+from captioner.metrics.scoring import check_metrics, score_captions
 from extract.base.errors import CaptionerError
 from tests.support.java import hide_java, stand_in_java
 

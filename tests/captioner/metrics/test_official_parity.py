@@ -8,10 +8,10 @@ from pycocoevalcap.bleu.bleu import Bleu
 from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
 
-from captioner.metrics import score_captions
 from captioner.metrics.cider import CiderD
 from captioner.metrics.meteor import meteor_from_statistics
 from captioner.metrics.score_files import score_results
+from captioner.metrics.scoring import score_captions
 from captioner.text.tokenizer import tokenize
 from tests.support.java import hide_java, needs_java
 

@@ -3,9 +3,9 @@ import pickle
 
 import pytest
 
-from captioner.metrics import check_metrics, score_captions
 from captioner.metrics.cider import CiderD
 from captioner.metrics.frequencies import load_frequencies, write_frequencies
+from captioner.metrics.scoring import check_metrics, score_captions
 from extract.base.errors import CaptionerError, SettingsError
 
 REFERENCES = {

@@ -3,7 +3,8 @@ import random
 import numpy as np
 import pytest
 
-from captioner.metrics import Scores, score_captions
+from captioner.metrics.contract import Scores
+from captioner.metrics.scoring import score_captions
 from captioner.metrics.significance import bootstrap_intervals, paired_test
 from extract.base.errors import CaptionerError
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from captioner.data.caption_files.cells import kind_of
-from captioner.data.caption_files.choosing import names_a_caption, names_an_image, same_heading
+from captioner.data.caption_files.choosing import names_a_caption, names_an_image
 from captioner.data.caption_files.collector import Collector
 from captioner.data.caption_files.contents import Columns
 from captioner.data.caption_files.shapes.rows import cells_of_line
@@ -24,7 +24,9 @@ class Layout:
 def find_layout(lines: list[str], delimiters: str, into: Collector) -> Layout | None:
     """Any lines above the header, or above the first row that explains itself, are titles."""
     lines, chosen = lines[:_LINES_SEARCHED], into.chosen
-    names = [name for name in (chosen.image, chosen.caption) if name and not name.isdecimal()]
+    names = {
+        n.strip().casefold() for n in (chosen.image, chosen.caption) if n and not n.isdecimal()
+    }
     likely = None
     for index, delimiter, cells in _readings(lines, delimiters):
         kinds = [kind_of(cell) for cell in cells]
@@ -34,7 +36,7 @@ def find_layout(lines: list[str], delimiters: str, into: Collector) -> Layout | 
                 return likely or _from_first_row(
                     lines, Layout(delimiter, index, None, places), chosen
                 )
-        elif names and all(any(same_heading(cell, name) for cell in cells) for name in names):
+        elif names and names <= {cell.casefold() for cell in cells}:
             return Layout(delimiter, index + 1, cells)
         elif certainty := _header_certainty(cells):
             if certainty == "sure":

@@ -74,7 +74,7 @@ def _read_document(document: list[Any] | Record, into: Collector) -> str:
 
 
 def _read_list(records: list[tuple[int, Any]], kind: str, into: Collector) -> None:
-    if into.results and records and coco.is_result(records[0][1]):
+    if into.results and not into.chosen.caption and records and coco.is_result(records[0][1]):
         coco.read_results(records, kind, into)
     elif not into.needs_images and all(isinstance(text, str) for _, text in records):
         read_records([(number, {"text": text}) for number, text in records], kind, into)
