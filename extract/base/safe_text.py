@@ -14,7 +14,7 @@ def spreadsheet_text(text: str) -> str:
 
 def from_spreadsheet(cell: str) -> str:
     """The inverse of `spreadsheet_text`."""
-    return cell.removeprefix("'") if _FORMULA.match(cell) else cell
+    return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell
 
 
 def terminal_text(text: str) -> str:

@@ -48,8 +48,8 @@ class Roles:
         name, image_id = only_value(self.name, record), only_value(self.image_id, record)
         if folder := only_value(self.folder, record):
             name = f"{clean_name(folder).rstrip('/')}/{clean_name(name)}"
-        texts = (cell for column in self.captions for cell in column.values(record))
-        if name in _BLANK and image_id in _BLANK and all(text in _BLANK for text in texts):
+        nameless = name in _BLANK and image_id in _BLANK
+        if nameless and all(v in _BLANK for c in self.captions for v in c.values(record)):
             into.note("left out {} row(s) with neither an image nor a {}", "caption")
             return
         key = into.add_image(name, image_id, only_value(self.split, record))
