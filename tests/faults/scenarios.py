@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import h5py
@@ -33,7 +33,11 @@ def store_records():
         return {}
     assert verify_store("out").damage == {}
     store = FeatureStore("out")
-    return {(v, key): store.read_view(key, v) for v in store.views for key in store.entries(v)}
+    records = {(v, key): store.read_view(key, v) for v in store.views for key in store.entries(v)}
+    # Each course works on a copy, whose files have stamps of their own.
+    return {
+        k: replace(r, origin=r.origin and r.origin._replace(stamp=0)) for k, r in records.items()
+    }
 
 
 def sound_records():
