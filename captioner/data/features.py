@@ -98,12 +98,10 @@ def stack_records(
     return {name: _stack(found, views[name].kind, pin) for name, found in records.items()}
 
 
-def stack_features(arrays: Mapping[str, Sequence[np.ndarray]], *, pin: bool = False) -> Features:
+def stack_features(arrays: Mapping[str, Sequence[np.ndarray]]) -> Features:
     """The same from bare [rows, width] arrays. Only a view called `grid` is taken for one."""
     return {
-        name: _stack(
-            [ViewRecord("", rows) for rows in images], "grid" if name == "grid" else "regions", pin
-        )
+        name: _stack([ViewRecord("", r) for r in images], "grid" if name == "grid" else "regions")
         for name, images in arrays.items()
     }
 
@@ -167,7 +165,7 @@ def load_batches(
             yield features
 
 
-def _stack(records: Sequence[ViewRecord], kind: str, pin: bool) -> View:
+def _stack(records: Sequence[ViewRecord], kind: str, pin: bool = False) -> View:
     def joined(arrays: list[Any]) -> Any:
         if any(array is None for array in arrays):
             return None

@@ -179,7 +179,7 @@ class Predictor:
         """Only that ranking reads the run's n-gram frequencies."""
         if self.settings.ranking != "consensus":
             return None, list
-        return self.runs[0].cider, self.runs[0].as_words
+        return self.runs[0].cider, self.runs[0].lexicon.as_words
 
     def _within_memory(self) -> AbstractContextManager[None]:
         width = "samples" if self.settings.method == "sample" else "beam"

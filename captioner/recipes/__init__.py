@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, field
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,7 @@ _LINEAGE = {
     OWN: ("small", OWN),
 }
 SIZES = tuple(_LINEAGE)
-_SUFFIX = ".toml"
+_FOLDER, _SUFFIX = Path(__file__).parent, ".toml"
 
 
 @dataclass(frozen=True)
@@ -127,7 +126,7 @@ def _merged(values: dict[str, Any], size: str, *, common: bool) -> dict[str, Any
     """A file's tables for `size`, each after what all models have in `common` at that size."""
     changes: dict[str, Any] = {}
     for step in _LINEAGE[size]:
-        shared = _folder() / f"_{step}{_SUFFIX}"
+        shared = _FOLDER / f"_{step}{_SUFFIX}"
         of_step = read_settings_file(shared) if common and shared.exists() else {}
         # `[all]` beats what is common, and gives way to the file's own table of an earlier size.
         changes = _table(values, "all") | changes | of_step
@@ -141,11 +140,7 @@ def _table(values: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _our_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in _folder().glob(f"[!_]*{_SUFFIX}")}
-
-
-def _folder() -> Path:
-    return Path(str(files(__name__)))
+    return {path.stem: path for path in _FOLDER.glob(f"[!_]*{_SUFFIX}")}
 
 
 def _is_file(model: str) -> bool:

@@ -1,7 +1,7 @@
 """What a run's folder says of itself. This imports no torch, and executes no model's code."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +14,6 @@ from captioner.runs.notes import read_note
 from captioner.runs.record import RECORD_NAME, read_record
 from captioner.stages import STAGES, Stage
 from captioner.text.codec import WORDS, Codec, WordCodec
-from captioner.text.directions import TokenIds
 from captioner.text.lexicon import Lexicon
 from captioner.text.subwords import SubwordCodec
 from captioner.text.vocabulary import Vocabulary
@@ -74,7 +73,8 @@ class RunFolder:
     @cached_property
     def cider(self) -> CiderD[int]:
         """CIDEr-D on the `lexicon`'s ids, with the training split's document frequencies."""
-        return self._read(FREQUENCIES_NAME, _cider)
+        build = CiderD.from_frequencies
+        return self._read(FREQUENCIES_NAME, lambda data: build(data["ngrams"], data["images"]))
 
     @cached_property
     def lexicon(self) -> Lexicon:
@@ -82,9 +82,6 @@ class RunFolder:
             return Lexicon(self.codec)
         words = self._read(FREQUENCIES_NAME, lambda stored: _strings(stored["words"]))
         return Lexicon(self.codec, words, self._data["language"])
-
-    def as_words(self, sentences: Sequence[TokenIds]) -> Sequence[TokenIds]:
-        return self.lexicon.as_words(sentences)
 
     @cached_property
     def overlaps(self) -> Overlaps:
@@ -113,11 +110,6 @@ class RunFolder:
 
     def state_path(self, stage: str) -> Path:
         return self.path / f"{stage}.state.safetensors"
-
-    @property
-    def has_state(self) -> bool:
-        """Whether any stage has saved a state to resume from."""
-        return any(self.path.glob(self.state_path("*").name))
 
     def stages(self) -> dict[Stage, dict[str, Any]]:
         """For each stage that has weights: their step, epoch and validation scores."""
@@ -170,7 +162,3 @@ def _strings(words: Any) -> list[str]:
     if not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
         raise ValueError("not a list of words")
     return words
-
-
-def _cider(stored: Any) -> CiderD[int]:
-    return CiderD.from_frequencies(stored["ngrams"], stored["images"])

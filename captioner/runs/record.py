@@ -1,7 +1,7 @@
 """`run.json`: all that a run knows about itself, bar its words and weights. Needs no torch."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar, get_args, get_origin
 
@@ -55,9 +55,6 @@ class RunRecord(Generic[Settings]):
     # By input, the digest of what it held; of "graphs" that were parsed, the parser and version.
     sources: dict[str, str] = field(default_factory=dict)
     version: int = RUN.version  # that it was read from; only shown
-
-    def with_settings(self, settings: Any) -> "RunRecord[Any]":
-        return replace(self, settings=settings)
 
     def to_json(self, run: Path) -> Json:
         return {

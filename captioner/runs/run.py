@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -34,7 +34,8 @@ class Run(RunFolder):
         self._code = find_code(self.path, self.stored, model_file)
         defaults = TrainSettings(model=self._code.module.Settings())
         self.settings = with_changes(defaults, self.stored.settings, self.path / RECORD_NAME)
-        self.record: RunRecord[TrainSettings] = self.stored.with_settings(self.settings)
+        stored = cast(RunRecord[TrainSettings], self.stored)
+        self.record = replace(stored, settings=self.settings)
         self._check_tokenizer()
 
     @property

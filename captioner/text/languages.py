@@ -10,15 +10,6 @@ import regex
 from captioner.text.tokenizer import TOKENIZER_VERSION, tokenize
 from extract.base.errors import CaptionerError, SettingsError
 
-__all__ = [
-    "ENGLISH",
-    "Tokenizer",
-    "check_segmented",
-    "is_english",
-    "language_record",
-    "tokenizer_for",
-]
-
 logger = logging.getLogger(__name__)
 
 ENGLISH = "en"

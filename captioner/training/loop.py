@@ -7,10 +7,12 @@ a few counters are the whole state, and a resumed run repeats an undisturbed one
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from itertools import tee
+from statistics import fmean
 from typing import NoReturn
 
 import numpy as np
@@ -21,12 +23,11 @@ from captioner.devices import seed_generators
 from captioner.models import CaptionModel
 from captioner.recipes import STAGES
 from captioner.runs.tensors import write_tensors
-from captioner.training.epochs import Epochs
 from captioner.training.imagined import Draw, ImaginedFeatures
-from captioner.training.log import Callback, EventKind, TrainingEvent, TrainingLog
+from captioner.training.log import Callback, EventKind, TrainingEvent, open_log
 from captioner.training.objectives.loss import Objective
 from captioner.training.process_group import add_up
-from captioner.training.schedules import learning_rate, validation_due
+from captioner.training.schedules import Epochs, learning_rate, validation_due
 from captioner.training.setup.plan import Plan
 from captioner.training.updater import Pieces, StepResult, Updater
 from captioner.training.validation import Validator
@@ -77,6 +78,7 @@ class StageLoop:
         if (state := run.state_path(stage)).exists():
             self._progress = Progress(**self._updater.restore(state))
         self._results: list[StepResult] = []  # of the steps whose loss is still on the device
+        self._listeners: list[Callback] = []  # the run's log, while it is open
         self._waited = 0.0  # for the present batch
         self._clock = self._saved_at = time.monotonic()
 
@@ -88,23 +90,17 @@ class StageLoop:
             logger.info(
                 "%s: resuming at step %d of %d", self._stage, progress.step, self._last_step
             )
-        group.by_leader(self._open_log)
-        steps = counting(self._stage, self._last_step, "steps", done=progress.step)
-        try:
-            with steps as self._task, closing(self._batches()) as batches:
-                self._write("start", {}, {})
+        log = open_log(self._run, self._stage, progress.step, progress.validated)
+        with ExitStack() as stack:
+            group.by_leader(lambda: self._listeners.extend(stack.enter_context(log)))
+            steps = counting(self._stage, self._last_step, "steps", done=progress.step)
+            self._task = stack.enter_context(steps)
+            self._write("start", {}, {})
+            self._validate_if_due()
+            for pieces, counts in stack.enter_context(closing(self._batches())):
+                self._update(pieces, counts)
                 self._validate_if_due()
-                for pieces, counts in batches:
-                    self._update(pieces, counts)
-                    self._validate_if_due()
-                    self._save_or_stop_if_due()
-        finally:
-            if group.leads:
-                self._log_file.close()
-
-    def _open_log(self) -> None:
-        step, validated = self._progress.step, self._progress.validated
-        self._log_file = TrainingLog(self._run, self._stage, step, validated, self._callbacks)
+                self._save_or_stop_if_due()
 
     def _batches(self) -> Generator[tuple[Pieces, bool], None, None]:
         """Each remaining step's keys with their features, which are read ahead across epochs."""
@@ -157,16 +153,17 @@ class StageLoop:
             self._log(rate)
 
     def _memory_advice(self, pieces: Pieces) -> str:
-        stage, count = self._key, self._objective.sentence_count
-        keys = max((keys for keys, _ in pieces), key=lambda keys: sum(map(count, keys)))
-        largest, total = max(keys, key=count), sum(map(count, keys))
-        if len(keys) > 1 and count(largest) < _OUTLIER * (total - count(largest)) / (len(keys) - 1):
+        texts, samples = self._plan.dataset.corpus.texts, getattr(self._settings, "samples", 0)
+        batches = ({key: samples or len(texts[key]) for key in keys} for keys, _ in pieces)
+        counts = max(batches, key=lambda sentences: sum(sentences.values()))
+        (largest, most), *others = Counter(counts).most_common()
+        if others and most < _OUTLIER * fmean(count for _, count in others):
             return (
-                f"{len(keys)} images at once are too many for a step: resume with a higher "
-                f"{stage}.accumulation, or start again with a lower model.width"
+                f"{len(counts)} images at once are too many for a step: resume with a higher "
+                f"{self._key}.accumulation, or start again with a lower model.width"
             )
-        remedy = "lower scst.samples" if stage == "scst" else "give it fewer captions"
-        return f"{largest} alone has {count(largest):,} sentences: {remedy}, or lower model.width"
+        remedy = "lower scst.samples" if samples else "give it fewer captions"
+        return f"{largest} alone has {most:,} sentences: {remedy}, or lower model.width"
 
     def _read_results(self) -> None:
         """Only to log or to save, so that a GPU is not waited for at every step."""
@@ -251,7 +248,12 @@ class StageLoop:
         values = {**values, "seconds": round(self._tick(), 2)} if kind != "start" else {}
         place = run.path, self._stage, step, step / self._per_epoch
         event = TrainingEvent(kind, *place, flatten(run.settings), values, captions)
-        self._group.by_leader(lambda: self._log_file.write(event))
+
+        def tell() -> None:
+            for callback in (*self._listeners, *self._callbacks):
+                callback(event)
+
+        self._group.by_leader(tell)
 
     def _tick(self) -> float:
         before, self._clock = self._clock, time.monotonic()

@@ -30,9 +30,6 @@ class CrossEntropy:
         rises = epoch // settings.sampling_epochs
         return min(rises * settings.sampling_increase, settings.sampling_limit)
 
-    def sentence_count(self, key: str) -> int:
-        return len(self._captions[key])
-
     def prepare(
         self, model: CaptionModel, keys: Sequence[str], features: Features, epoch: int
     ) -> MicroBatch:

@@ -49,9 +49,6 @@ class Objective(Protocol):
     ) -> MicroBatch:
         """Choose the sentences to learn from. No gradient is taken here."""
 
-    def sentence_count(self, key: str) -> int:
-        """How many sentences `prepare` gives this image in each direction."""
-
 
 def count_terms(model: CaptionModel, batches: Sequence[MicroBatch]) -> Counter[str]:
     """The losses' denominators, to be summed over all the pieces and processes of a batch."""

@@ -46,9 +46,6 @@ class SelfCritical:
             capture=decode.capture,
         )
 
-    def sentence_count(self, key: str) -> int:
-        return self._settings.samples
-
     def prepare(
         self, model: CaptionModel, keys: Sequence[str], features: Features, epoch: int
     ) -> MicroBatch:

@@ -84,10 +84,6 @@ class TrainingSet:
                 raise CaptionerError(f"{self.glove}: has none of the captions' words")
         return self._vectors
 
-    def captions_digest(self) -> str:
-        """Of the training and validation captions, and any other sentences, as read."""
-        return self.corpus.digest(image.captions for image in self.validation.values())
-
     def features_digest(self) -> str:
         """Of the training images in their order, and of the validation images."""
         train, val = ([self._pictures[k] for k in keys] for keys in (self.keys, self.validation))

@@ -8,8 +8,8 @@ import torch
 from captioner.data.features import load_batches
 from captioner.models import CaptionModel
 from captioner.text.encoded import EncodedCaptions
-from captioner.training.epochs import shuffled_batches
 from captioner.training.parameters import check_layer_names
+from captioner.training.schedules import shuffled_batches
 from captioner.training.setup.plan import Plan
 from captioner.training.setup.warm_start import take_weights
 from extract.base.bulk import changes, sorted_pairs

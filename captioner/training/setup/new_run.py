@@ -18,7 +18,7 @@ from captioner.runs.record import RECORD_NAME
 from captioner.text.codec import Codec
 from captioner.text.lexicon import Lexicon
 from captioner.training.corpus import Corpus
-from captioner.training.epochs import Epochs
+from captioner.training.schedules import Epochs
 from captioner.training.setup.coverage import report_coverage
 from captioner.training.setup.dataset import TrainingSet
 from captioner.training.setup.new_codec import new_codec

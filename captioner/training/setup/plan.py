@@ -25,6 +25,8 @@ from extract.base.outputs import claim_output
 from extract.base.own_files import OWN_NAMES
 from extract.base.paths import PathLike, sha256_of
 
+_KNOWN_BY_FILE = {"glove", "relations", "graphs"}
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -76,9 +78,7 @@ def _record(request: Request, dataset: TrainingSet) -> RunRecord[TrainSettings]:
     recipe, inputs, base, version = request.recipe, request.inputs, request.base, ""
     with suppress(metadata.PackageNotFoundError):  # run from a checkout
         version = metadata.version("captioner")
-    files: dict[str, Path] = {
-        name: inputs[name] for name in ("glove", "relations", "graphs") if name in inputs
-    }
+    files = {name: path for name, path in inputs.items() if name in _KNOWN_BY_FILE}
     if base and RunFolder.exists(inputs["init"]):
         files["init"] = base.weights_path(base.choose_stage(request.base_stage))
     codec = Path(recipe.settings.data.codec).expanduser()
@@ -93,7 +93,7 @@ def _record(request: Request, dataset: TrainingSet) -> RunRecord[TrainSettings]:
         views={view: dataset.store.views[view] for view in recipe.settings.model.stored_views},
         inputs=inputs,
         captions_digest=source_digest(inputs["captions"]),
-        data_digest=dataset.captions_digest(),
+        data_digest=dataset.corpus.digest(image.captions for image in dataset.validation.values()),
         tokenizer_version=TOKENIZER_VERSION,
         origin=recipe.origin,
         columns=request.columns,

@@ -71,7 +71,9 @@ def resolve_request(
         columns = Columns(columns.image or was.image, columns.caption or was.caption)
     if init := inputs.get("init"):
         # Once it has a state, a run no longer needs the one that it started from.
-        orphaned = begun and begun.has_state and not RunFolder.exists(init)
+        orphaned = (
+            begun and any(out.glob(begun.state_path("*").name)) and not RunFolder.exists(init)
+        )
         base = Run(out.absolute() if orphaned else init, model_file=model_file)
         paths["init"] = paths["init"] if orphaned else base.path.resolve()
         model, size = model or _model_of(base), size or (begun or base).stored.size

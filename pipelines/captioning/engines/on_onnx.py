@@ -111,7 +111,7 @@ class OnnxEngine(Engine):
         rules = Rules(settings, run.codec.special, graphs.predicts_ahead)
         found = [h for decoder in searched for h in search(decoder, rules, self._chance)]
         cider = run.cider if settings.ranking == "consensus" else None
-        [ranked] = rank([found], decoders, settings, cider, run.as_words if cider else list)
+        [ranked] = rank([found], decoders, settings, cider, run.lexicon.as_words if cider else list)
         [(log_probs, by_token)] = decoders[ranked[0].direction].read([ranked[0].ids])
         looked = None
         if attention:

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from captioner.runs import Run
-from captioner.training.log import TrainingEvent, TrainingLog
+from captioner.training.log import TrainingEvent, open_log
 from tests.support.tiny import make_run
 
 
@@ -54,9 +54,9 @@ def test_resuming_drops_the_points_after_the_saved_state(run):
     assert later
     (events,) = (run.path / "tensorboard/xe").iterdir()
     events.rename(events.with_name("events.out.tfevents.0"))  # they are read in order of name
-    log = TrainingLog(run, "xe", step, validated=step)
-    log.write(TrainingEvent("train", run.path, "xe", step + 1, 1.5, {}, {"loss": 9.0}))
-    log.close()
+    with open_log(run, "xe", step, validated=step) as callbacks:
+        for callback in callbacks:
+            callback(TrainingEvent("train", run.path, "xe", step + 1, 1.5, {}, {"loss": 9.0}))
     assert curve(run, "xe", "train/loss") == logged(run, "xe", "train", "loss")
 
 

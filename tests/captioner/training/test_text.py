@@ -19,8 +19,8 @@ from captioner.runs.tensors import read_tensors
 from captioner.text.vocabulary import Vocabulary
 from captioner.training import imagined
 from captioner.training.corpus import Corpus
-from captioner.training.epochs import Epochs
 from captioner.training.imagined import Draw, ImaginedFeatures
+from captioner.training.schedules import Epochs
 from captioner.training.updater import Updater
 from extract.base.errors import CaptionerError
 from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord

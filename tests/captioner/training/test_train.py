@@ -290,7 +290,7 @@ def test_a_sweep_finds_and_saves_the_best_lookahead(tmp_path):
     chosen = evaluate(run)
     assert chosen.record["decode"]["lookahead"] == results[0][0]["lookahead"] != 0.7
     assert chosen.scores.overall["CIDEr"] == scores[0]
-    assert len(run_command("sweep", "--run", run).stdout.splitlines()) == 6
+    assert len(run_command("sweep", "--run", run).stdout.splitlines()) == 1 + 6
 
 
 def test_sampling_with_consensus_is_repeatable(trained):
