@@ -5,7 +5,7 @@ import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +15,8 @@ from captioner.data.graphs.relations import Relations
 from captioner.decoding import DecodeSettings, Hypothesis
 from captioner.decoding.ensemble import Ensembles, encode
 from captioner.decoding.explaining import attention_weights, token_log_probs
-from captioner.decoding.generation import decode, generate
-from captioner.decoding.ranking import AsWords
+from captioner.decoding.generation import decode
 from captioner.devices import pick_device, seed_generators
-from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel
 from captioner.runs import Run
 from captioner.runs.folder import ModelFiles, RunPaths, run_paths
@@ -28,19 +26,10 @@ from extract.base.paths import PathLike
 from extract.base.progress import activity
 from extract.store import FeatureStore, ViewInfo, ViewRecord
 
-logger = logging.getLogger(__name__)
-
 # The most images, and the most hypotheses, in a batch whose size nobody chose. A GPU takes as
 # many launches for a large batch as for a small one; a CPU gains nothing from a large one.
 _GPU_BATCH, _OTHER_BATCH = (250, 2000), (50, 1000)
-
-
-class Explained(NamedTuple):
-    """An image's candidates, best first, and how the best one was written."""
-
-    candidates: list[Hypothesis]
-    log_probs: np.ndarray  # [tokens], in reading order, with the end token last
-    attention: np.ndarray | None  # see `Predictor.attention`
+_warn_once = functools.cache(logging.getLogger(__name__).warning)
 
 
 @dataclass(frozen=True)
@@ -81,16 +70,27 @@ class Predictor:
     def __call__(self, features: Features) -> list[list[Hypothesis]]:
         """Each image's candidates, best first."""
         with self._within_memory():
-            return generate(self.models, features, self.settings, *self._consensus())
+            return self._decode(encode(self.models, features, self.settings.weights))
 
-    def explain(self, features: Features, *, attention: bool = False) -> list[Explained]:
-        """The same candidates, with the best one's probabilities. Each model encodes once."""
+    def explain(
+        self, images: Sequence[Mapping[str, ViewRecord]], *, attention: bool
+    ) -> Iterator[tuple[list[Hypothesis], np.ndarray, np.ndarray | None]]:
+        """With each image's candidates, the best one's log-probabilities [tokens] and attention."""
+        records = {view: [image[view] for image in images] for view in self.views}
+        features = to_device(stack_records(records, self.views), self.device)
         with self._within_memory():
-            ensembles = encode(self.models, features, self.settings.weights)
-            found = decode(ensembles, self.settings, *self._consensus())
+            found = self._decode(encoded := encode(self.models, features, self.settings.weights))
             best = [candidates[0] for candidates in found]
-            maps = self._attention(ensembles, features, best) if attention else [None] * len(best)
-            return [*map(Explained, found, token_log_probs(ensembles, best), maps)]
+            maps = self.attention(features, best, encoded) if attention else [None] * len(best)
+            return zip(found, token_log_probs(encoded, best), maps, strict=True)
+
+    def attention(
+        self, features: Features, captions: Sequence[Hypothesis], encoded: Ensembles | None = None
+    ) -> list[np.ndarray]:
+        """The first model's, [tokens, vectors] for each image."""
+        if note := self.models[0].attention_note:
+            _warn_once("%s: %s", self.runs[0].record.model, note)
+        return attention_weights(encoded or encode(self.models[:1], features), features, captions)
 
     @property
     def device(self) -> torch.device:
@@ -119,11 +119,6 @@ class Predictor:
         side = self.side_input
         return side.joined_to(store, side.of_stored(store, keys)) if side else store
 
-    def stack(self, images: Sequence[Mapping[str, ViewRecord]]) -> Features:
-        """A batch, from each image's record of each view."""
-        records = {view: [image[view] for image in images] for view in self.views}
-        return to_device(stack_records(records, self.views), self.device)
-
     @property
     def most_candidates(self) -> int:
         directions = {name for model in self.models for name in model.directions}
@@ -136,10 +131,6 @@ class Predictor:
 
     def text(self, hypothesis: Hypothesis) -> str:
         return self.runs[0].codec.decode(hypothesis.ids)
-
-    def attention(self, features: Features, captions: Sequence[Hypothesis]) -> list[np.ndarray]:
-        """The first model's, [words, vectors] for each image. A word's is its pieces' mean."""
-        return self._attention(encode(self.models[:1], features), features, captions)
 
     def caption_stored(
         self, store: RecordSource[str], keys: Sequence[str], batch_size: int
@@ -164,33 +155,17 @@ class Predictor:
                     f"{self.runs[0].path} ({'; '.join(differences)})"
                 )
 
-    def _attention(
-        self, ensembles: Ensembles, features: Features, captions: Sequence[Hypothesis]
-    ) -> list[np.ndarray]:
-        if note := self.models[0].attention_note:
-            _say_once(f"{self.runs[0].record.model}: {note}")
-        by_token = attention_weights(ensembles, features, captions)
-        return [
-            np.stack([rows[word.tokens].mean(0) for word in self.runs[0].codec.words(c.ids)])
-            for rows, c in zip(by_token, captions, strict=True)
-        ]
-
-    def _consensus(self) -> tuple[CiderD | None, AsWords]:
-        """Only that ranking reads the run's n-gram frequencies."""
+    def _decode(self, encoded: Ensembles) -> list[list[Hypothesis]]:
+        """Only one ranking reads the run's n-gram frequencies."""
         if self.settings.ranking != "consensus":
-            return None, list
-        return self.runs[0].cider, self.runs[0].lexicon.as_words
+            return decode(encoded, self.settings)
+        return decode(encoded, self.settings, self.runs[0].cider, self.runs[0].lexicon.as_words)
 
     def _within_memory(self) -> AbstractContextManager[None]:
         width = "samples" if self.settings.method == "sample" else "beam"
         return explaining_memory(
             f"lower decode.{width} (now {self.settings.hypotheses}), or runtime.decode_batch_size"
         )
-
-
-@functools.cache
-def _say_once(message: str) -> None:
-    logger.warning("%s", message)
 
 
 def _relations_read(run: Run) -> tuple[str, ...]:

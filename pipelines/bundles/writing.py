@@ -19,9 +19,9 @@ from extract.base.settings import flatten
 from extract.grid.backbone import find_architecture
 from extract.spec import ExtractorSpec
 from pipelines.captioning.bundle_manifest import write_manifest
+from pipelines.captioning.captioner import chosen_runs, open_engine
 from pipelines.captioning.engines.interface import EngineOptions
 from pipelines.captioning.engines.on_torch import TorchEngine
-from pipelines.captioning.loading import chosen_runs, open_engine
 
 _NOT_FOR_ONNX = {"h5py", "ray", "timm", "torch", "torchvision", "transformers"}
 _CONFIGURATIONS = ("config.json", "preprocessor_config.json")

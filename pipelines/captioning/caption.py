@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -72,12 +72,15 @@ def make_caption(
     log_probs: np.ndarray | None = None,
     attention: Attention | None = None,
 ) -> Caption:
-    """`hypotheses` come best first, and `log_probs` [tokens] are the best one's."""
+    """`hypotheses` come best first. The others have a row for each token of the best one."""
     distinct: dict[tuple[str, str], Candidate] = {}
     for h in hypotheses:
         candidate = Candidate(codec.decode(h.ids), h.logprob, h.direction, score=h.score)
         distinct.setdefault((candidate.text, h.direction), candidate)
     candidates, words = tuple(distinct.values()), codec.words(hypotheses[0].ids)
+    if attention:
+        by_word = [attention.weights[word.tokens].mean(0) for word in words]
+        attention = replace(attention, weights=np.stack(by_word))
     known = log_probs is not None
     values = np.asarray(log_probs if known else [], float)
     return Caption(

@@ -2,28 +2,28 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
-from functools import partial
-from typing import Any, NamedTuple, Unpack, cast
+from pathlib import Path
+from typing import Any, Unpack, cast
 
 import numpy as np
 from PIL.Image import Image
 
-from captioner.runs.folder import RunPaths
-from extract.archives import MemberReader
+from captioner.runs.bundled import DEFAULT_RUN, locate_run
+from captioner.runs.folder import RunPaths, run_paths
 from extract.base.ahead import read_ahead
 from extract.base.errors import SettingsError
-from extract.images import FoundImage, ImageError
+from extract.base.settings import flatten
+from extract.images import ImageError
+from pipelines.captioning.bundle_manifest import Bundle
 from pipelines.captioning.caption import Caption
 from pipelines.captioning.engines.interface import Engine, EngineOptions, ImageSource, Keep, Pending
-from pipelines.captioning.loading import open_engine
+from pipelines.captioning.engines.on_onnx import OnnxEngine
+from pipelines.captioning.engines.on_torch import StoreEngine, TorchEngine
 
-LOADER_THREADS = 4
+Named = tuple[str, Any]  # what messages call an image, and its source
+Captioned = tuple[Caption, Pending]
 
-
-class Captioned(NamedTuple):
-    caption: Caption
-    image: Pending
+_LOADER_THREADS = 4
 
 
 class Captioner:
@@ -61,62 +61,70 @@ class Captioner:
         is_array = isinstance(images, np.ndarray) and images.dtype.kind in "biuf"
         if is_array or isinstance(images, str | bytes) or not isinstance(images, Iterable):
             images = [cast(ImageSource, images)]
-        for outcome in self.outcomes(images, attention=attention):
-            if isinstance(outcome, Captioned):
-                yield outcome.caption
+        named = (
+            (os.fspath(image) if isinstance(image, str | os.PathLike) else f"image {n}", image)
+            for n, image in enumerate(images, 1)
+        )
+        for outcome in self.outcomes(named, attention=attention):
+            if not isinstance(outcome, ImageError):
+                yield outcome[0]
             elif on_error:
                 yield on_error(outcome)
             else:
                 raise outcome
 
     def outcomes(
-        self,
-        images: Iterable[ImageSource | FoundImage],
-        *,
-        attention: bool = False,
-        keep: Keep | None = None,
-        reader: MemberReader | None = None,
+        self, images: Iterable[Named], *, attention: bool = False, keep: Keep | None = None
     ) -> Iterator[Captioned | ImageError]:
-        """One for each image. A `reader` that several calls share goes through an archive once."""
+        """One for each image."""
         if attention and not self.engine.has_attention:
             raise SettingsError(f"{self.engine.models[0]} has no attention to show")
-        batch: list[Pending | ImageError] = []
-        size, usable = self.engine.batch_size, 0
-        with closing(MemberReader()) as own:
-            readings = self._readings(images, keep, reader or own)
-            for _, reading in read_ahead(lambda read: read(), readings, LOADER_THREADS, size):
-                batch.append(image := reading.result())
-                usable += isinstance(image, Pending)
-                if usable in (0, size):
-                    yield from self._caption_batch(batch, attention)
-                    batch, usable = [], 0
-        yield from self._caption_batch(batch, attention)
-        self.engine.report()
 
-    def _readings(
-        self, images: Iterable[ImageSource | FoundImage], keep: Keep | None, reader: MemberReader
-    ) -> Iterator[Callable[[], Pending | ImageError]]:
-        """For each image, what is left for a thread to do."""
-
-        def read(image: Any, name: str) -> Pending | ImageError:
+        def read(image: Named | Pending | ImageError) -> Pending | ImageError:
+            if isinstance(image, Pending | ImageError):
+                return image
             try:
-                return self.engine.read(image, name, keep)
+                return self.engine.read(*image, keep)
             except ImageError as error:
                 return error
 
-        for number, image in enumerate(images, 1):
-            if isinstance(image, FoundImage):
-                yield partial(read, image.contents(reader), str(image.path))
-            elif isinstance(image, str | os.PathLike):
-                yield partial(read, image, os.fspath(image))
-            elif isinstance(image, Image):  # Its owner may close it, or seek, before the next.
-                yield partial(lambda done: done, read(image, f"image {number}"))
-            else:
-                yield partial(read, image, f"image {number}")
+        # An open picture is read at once, since its owner may close it, or seek, before the next.
+        waiting = (read(image) if isinstance(image[1], Image) else image for image in images)
+        batch: list[Pending | ImageError] = []
+        size, usable = self.engine.batch_size, 0
+        for _, reading in read_ahead(read, waiting, _LOADER_THREADS, size):
+            batch.append(image := reading.result())
+            usable += isinstance(image, Pending)
+            if usable in (0, size):
+                yield from self._caption_batch(batch, attention)
+                batch, usable = [], 0
+        yield from self._caption_batch(batch, attention)
+        self.engine.report()
 
     def _caption_batch(
         self, batch: list[Pending | ImageError], attention: bool
     ) -> list[Captioned | ImageError]:
         usable = [image for image in batch if isinstance(image, Pending)]
         captions = iter(self.engine.captions(usable, attention) if usable else ())
-        return [Captioned(next(captions), i) if isinstance(i, Pending) else i for i in batch]
+        return [(next(captions), i) if isinstance(i, Pending) else i for i in batch]
+
+
+def open_engine(
+    run: RunPaths | None, store: Path | None = None, **options: Unpack[EngineOptions]
+) -> Engine:
+    """The one way to an engine, not yet loaded. With a `store`, it captions that one's keys."""
+    if unknown := options.keys() - EngineOptions.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    runs = chosen_runs(run)
+    options["settings"] = flatten(options.get("settings") or {})
+    for bundle in map(Bundle.at, runs):
+        if bundle and bundle.graphs:
+            if store or len(runs) > 1:
+                raise SettingsError(f"{bundle.path}: an ONNX bundle takes no store or other --run")
+            return OnnxEngine(bundle, options)
+    return StoreEngine(runs, options, store) if store else TorchEngine(runs, options)
+
+
+def chosen_runs(run: RunPaths | None) -> list[Path]:
+    """The folders that a call means."""
+    return [*map(locate_run, run_paths(DEFAULT_RUN if run is None else run))]

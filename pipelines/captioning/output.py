@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
@@ -20,6 +21,8 @@ from extract.store.matching import coco_id
 Row = dict[str, Any]  # a record, or a line's cells, as the file has them
 
 FORMATS = ("text", "jsonl", "json", "csv", "coco")
+OUR_KEYS = {"image", "image_id", "caption", "logprob", "direction", "score", "confidence"}
+OUR_KEYS |= {"words", "probabilities", "candidates", "needs_review"}
 _BY_SUFFIX = {".txt": "text", ".tsv": "text", ".jsonl": "jsonl", ".json": "json", ".csv": "csv"}
 _SCORES = ("logprob", "confidence")
 _NUMBER = re.compile(r"[-\d.e]*")
@@ -48,19 +51,13 @@ class Layout:
             raise SettingsError("--n-best is above the 1 on offer; COCO results hold one")
         self.flagged: set[str] = set()  # images, of the rows written
         self.image_key = "image_id" if self.format == "coco" else "image"
-        self._columns = [
-            "image",
-            "caption",
-            *_SCORES * self.has_scores,
-            *["needs_review"] * flagging,
-        ]
+        scores = _SCORES if self.has_scores else ()
+        self._columns = ["image", "caption", *scores, *["needs_review"] * flagging]
 
-    def check_names(self, names: Iterable[str]) -> None:
-        seen = set()
-        for image in map(self.image, names if self.format == "coco" else ()):
-            if image in seen:
-                raise CaptionerError(f"two images have the COCO id {image}; use --format jsonl")
-            seen.add(image)
+    def check_ids(self, names: Iterable[str]) -> None:
+        [(image, count)] = Counter(map(self.image, names)).most_common(1)
+        if count > 1:
+            raise CaptionerError(f"two images have the COCO id {image}; use --format jsonl")
 
     def image(self, name: str) -> int | str:
         """What a row calls the image. In COCO results, any number in its file name."""
@@ -110,12 +107,9 @@ class Layout:
             columns = [*dict.fromkeys(chain(self._columns, *first))]
             yield ",".join(c if c.isidentifier() else _quoted(c) for c in columns) + "\n"
             for row in chain(first, rows):
-                texts, others = columns[:2], (str(row.get(column, "")) for column in columns[2:])
-                cells = [_quoted(row[column]) for column in texts]
-                yield (
-                    ",".join(cells + [c if _NUMBER.fullmatch(c) else _quoted(c) for c in others])
-                    + "\n"
-                )
+                image, caption, *others = (str(row.get(column, "")) for column in columns)
+                others = [cell if _NUMBER.fullmatch(cell) else _quoted(cell) for cell in others]
+                yield ",".join([_quoted(image), _quoted(caption), *others]) + "\n"
 
     def _count(self, row: Row) -> Row:
         if row.get("needs_review") in (1, "1"):
@@ -130,10 +124,8 @@ class Layout:
         if self.format == "csv":
             rows = _csv_rows(text, path)
         elif self.format == "text":
-            rows = (
-                (n, dict(zip(self._columns, line.split("\t", 1), strict=False)))
-                for n, line in lines
-            )
+            cells = ((n, line.split("\t", 1)) for n, line in lines)
+            rows = ((n, dict(zip(self._columns, both, strict=False))) for n, both in cells)
         elif self.format == "jsonl":
             rows = ((n, parse_json(line, path, n)) for n, line in lines)
         else:
@@ -141,9 +133,8 @@ class Layout:
             rows = enumerate(listed if isinstance(listed, list) else [None], 1)
         for number, row in rows:
             if not (isinstance(row, dict) and row.keys() >= {self.image_key, "caption"}):
-                raise _unreadable(
-                    path, number, f"has no {self.image_key} and caption as {self.format}"
-                )
+                cause = f"has no {self.image_key} and caption as {self.format}"
+                raise _unreadable(path, number, cause)
             yield row
 
 
@@ -161,11 +152,9 @@ def _csv_rows(text: str, path: Path) -> Iterator[tuple[int, Row]]:
     filled = (cells for cells in reader if any(map(str.strip, cells)))
     try:
         headings = [heading.strip() for heading in next(filled, [])]
-        headings = [h.lower() if h.lower() in ("image", "caption") else h for h in headings]
+        headings = [h.lower() if h.lower() in OUR_KEYS else h for h in headings]
         for cells in filled:
-            named = [
-                (h, cell) for h, cell in zip_longest(headings, cells, fillvalue="") if h or cell
-            ]
+            named = [pair for pair in zip_longest(headings, cells, fillvalue="") if any(pair)]
             if "" in (row := dict(named)) or len(row) < len(named):
                 raise csv.Error("has a cell without a heading of its own")
             yield reader.line_num, row

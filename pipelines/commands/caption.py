@@ -72,8 +72,8 @@ def command(
     With - as a path, it reads a list of them from standard input.
     """
     from extract.base.settings import parse_assignments
+    from pipelines.captioning.batch.items import KINDS
     from pipelines.captioning.batch.job import caption_images
-    from pipelines.captioning.batch.tally import KINDS
 
     if options["font"] and not options["figures"]:
         raise click.UsageError("--font is for the figures of --attention")

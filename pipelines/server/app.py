@@ -111,7 +111,7 @@ def caption_uploads(captioner: Captioner, uploads: list[Upload]) -> list[Caption
     contents, asked = zip(*uploads, strict=True)
     preview = functools.partial(thumbnail, side=_PREVIEW_SIDE)
     outcomes = captioner.outcomes(
-        contents,
+        [("the upload", content) for content in contents],
         attention=any(extras.attention for extras in asked),
         keep=preview if any(extras.preview for extras in asked) else None,
     )

@@ -118,6 +118,14 @@ def test_a_mark_that_a_person_took_off_stays_off(run, photos, tmp_path):
     assert out.read_text() == reviewed
 
 
+def test_capitalised_headings_are_neither_corrections_nor_new_columns(run, photos, tmp_path):
+    job(run, *(line := ("photos", "--out=out.csv", "--min-confidence=1")))
+    heading, body = (ours := (out := tmp_path / "out.csv").read_text()).split("\n", 1)
+    out.write_text(f"{heading.title()}\n{body}")
+    assert not job(run, *line)["kept"]
+    assert out.read_text() == ours
+
+
 def test_an_edited_vocabulary_is_another_model(run, photos):
     job(mine := shutil.copytree(run, "mine"), "photos", "--out=out.csv")
     words = Path(mine, "vocabulary.json")

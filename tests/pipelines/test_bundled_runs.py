@@ -13,7 +13,7 @@ from captioner.evaluation.predictor import Predictor
 from captioner.runs import Run
 from captioner.runs.bundled import FOLDERS
 from captioner.runs.tensors import read_tensors
-from pipelines.captioning.loading import chosen_runs
+from pipelines.captioning.captioner import chosen_runs
 from tests.support.commands import error_of, run_command
 from tests.support.tiny import make_run
 

@@ -13,7 +13,7 @@ import pytest
 from captioner import Captioner, SettingsError, extract_features, write_bundle
 from captioner.recipes import model_names
 from extract.base.errors import ExtractError
-from pipelines.captioning.engines.onnx_sessions import Session, import_onnxruntime
+from pipelines.captioning.engines.on_onnx import Session
 from tests.extract.test_backbones import saved
 from tests.support.commands import error_of, run_command
 from tests.support.tiny import make_image_run, make_images, train_tiny
@@ -124,7 +124,8 @@ def test_a_file_that_is_partly_zeros_or_missing_is_named(run, kind, tmp_path, re
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs a CPU mask")
 def test_onnx_runtime_takes_only_the_cores_that_the_process_may_use(monkeypatch, tmp_path):
-    runtime, threads = import_onnxruntime(), []
+    threads = []
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {2, 5, 7})
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 64)
@@ -133,7 +134,7 @@ def test_onnx_runtime_takes_only_the_cores_that_the_process_may_use(monkeypatch,
         threads.append(options.intra_op_num_threads)
         return MagicMock()
 
-    monkeypatch.setattr(runtime, "InferenceSession", session)
+    monkeypatch.setattr("onnxruntime.InferenceSession", session)
     Session(tmp_path)
     assert threads == [3]
 

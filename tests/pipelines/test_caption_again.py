@@ -81,6 +81,16 @@ def test_a_file_that_a_spreadsheet_saved_keeps_its_order_notes_and_deletions():
         ]
 
 
+def test_rows_of_one_image_that_lie_apart_are_kept_or_discarded_together():
+    caption_images("photos", "out.csv")
+    ours = Path("out.csv").read_text()
+    Path("out.csv").write_text(edited := ours + '"photos/0.bmp","Rex"\n')
+    assert caption_images("photos", "out.csv").kept == {"corrections": 1}
+    assert Path("out.csv").read_text() == edited
+    caption_images("photos", "out.csv", discard="corrections")
+    assert Path("out.csv").read_text() == ours
+
+
 @pytest.mark.parametrize("typed", ["a pink, dog", '"a pink dog'])
 def test_a_row_that_cannot_be_kept_stops_the_job(typed):
     caption_images("photos", "out.csv")

@@ -9,13 +9,12 @@ from contextlib import closing, contextmanager
 from itertools import islice
 from os import fsdecode, fsencode
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from extract.base.errors import CaptionerError
 from extract.base.formats import Format, Json
 from extract.store.origins import Version
-from pipelines.captioning.batch.sources import Item, Job, Outcome
-from pipelines.captioning.engines.fingerprints import OTHER_FILES
+from pipelines.captioning.batch.items import Item, Outcome
+from pipelines.captioning.engines.interface import OTHER_FILES
 
 _NEW, _TO_RETRY, _DONE = range(3)
 
@@ -34,8 +33,9 @@ CREATE TEMP TABLE named (
 )
 """
 _FINGERPRINT = "SELECT value FROM facts WHERE name = 'fingerprint'"
+_NOTE_FINGERPRINT = "REPLACE INTO facts VALUES ('fingerprint', ?)"
 _FIND = """
-SELECT item, state, size, stamp, digest, entry, cause, row_digest, row_text
+SELECT item, state, size, stamp, digest, entry, cause, row_text, row_digest
 FROM named JOIN outcomes USING (name) WHERE name = ?
 """
 
@@ -49,21 +49,11 @@ def _to_version_2(database: sqlite3.Connection) -> sqlite3.Connection:
     if row := database.execute(_FINGERPRINT).fetchone():
         text = re.sub(r"Graphs\(.*?decode=(\{.*?\}), views=.*\)", r"\1", row[0])
         known = json.loads(text.replace('"--preset": "None"', '"--preset": ""'))
-        _note_fingerprint(database, known | {OTHER_FILES: None})
+        database.execute(_NOTE_FINGERPRINT, [json.dumps(known | {OTHER_FILES: None})])
     return database
 
 
 JOURNAL = Format("captioner-journal", [_to_version_2], "remove it, to caption all again")
-
-
-class Saved(NamedTuple):
-    """An image that this call names, with its outcome, and what we last wrote in its row."""
-
-    item: Item
-    is_current: bool
-    outcome: Outcome
-    row_digest: str | None  # of the picture, at that time
-    row_text: str | None
 
 
 def journal_path(out: Path) -> Path:
@@ -89,30 +79,26 @@ def open_database(path: Path | None, format: Format, schema: str) -> Iterator[sq
 
 
 @contextmanager
-def open_journal(out: Path | None) -> Iterator["Journal"]:
+def open_journal(out: Path | None, fingerprint: Json) -> Iterator["Journal"]:
     with open_database(out and journal_path(out), JOURNAL, _SCHEMA) as database:
-        database.execute(_NAMED)
-        yield Journal(database)
+        yield Journal(database, fingerprint if out else {})
 
 
 class Journal:
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self.database = database
+    def __init__(self, database: sqlite3.Connection, fingerprint: Json) -> None:
+        """Work that has another `fingerprint` goes only when some new is saved."""
+        database.execute(_NAMED)
         row = database.execute(_FINGERPRINT).fetchone()
-        self.fingerprint: Json = json.loads(row[0]) if row else {}  # None is what was not recorded
-        self._next: Json | None = None  # of a job that is starting over
-
-    def adopt(self, fingerprint: Json) -> list[str]:
-        """How it differs from that of the saved work, which goes only when some new is saved."""
-        earlier = self.fingerprint
-        keys = earlier | fingerprint
-        differing = [k for k in keys if earlier.get(k, "") not in (None, fingerprint.get(k, ""))]
-        if differing:
-            self._next = fingerprint
-        elif None in earlier.values():
-            with self.database:
-                _note_fingerprint(self.database, fingerprint)
-        return differing if earlier else []
+        earlier = json.loads(row[0]) if row else {}  # None is what was not recorded
+        self.database, self._fingerprint, self.is_new = database, fingerprint, not earlier
+        self.differing = [
+            key
+            for key in earlier | fingerprint
+            if earlier.get(key, "") not in (None, fingerprint.get(key, ""))
+        ]
+        if None in earlier.values() and not self.differing:
+            with database:
+                database.execute(_NOTE_FINGERPRINT, [json.dumps(fingerprint)])
 
     def take(self, items: Iterable[Item], is_unfinished: Callable[[Item], bool]) -> None:
         """Note which images this call is about, each once, and which of them are yet to do."""
@@ -123,7 +109,7 @@ class Journal:
                     continue
                 # The same file may have been named in another way.
                 database.execute("UPDATE OR IGNORE outcomes SET name=? WHERE path=?", [name, path])
-                state = _NEW if self._next or is_unfinished(item) else self._state(item)
+                state = _NEW if self.differing or is_unfinished(item) else self._state(item)
                 values = item.position, name, path, state, pickle.dumps(item)
                 database.execute("INSERT OR IGNORE INTO named VALUES (?, ?, ?, ?, ?)", values)
 
@@ -146,27 +132,28 @@ class Journal:
         query = "SELECT count(*), count(nullif(state, ?)) FROM named"
         return self.database.execute(query, [_DONE]).fetchone()
 
-    def jobs(self, size: int) -> Iterator[Job]:
+    def jobs(self, size: int) -> Iterator[list[Item]]:
         """Jobs are saved whole, and retries are kept apart, so a resumed call has the very batches
         of an undisturbed one. The last bits of a probability depend on the batch."""
         for state in (_NEW, _TO_RETRY):
             query = "SELECT item FROM named WHERE state = ? ORDER BY position"
             rows = self.database.execute(query, [state])
             while items := [pickle.loads(item) for (item,) in islice(rows, size)]:
-                yield Job(items)
+                yield items
 
-    def save(self, outcomes: Iterable[tuple[Item, Outcome]]) -> None:
+    def save(self, outcomes: Iterable[Outcome]) -> None:
         with self.database as database:
-            if self._next:
+            if self.differing:
                 database.execute("UPDATE outcomes SET stamp = 0, digest = '', cause = NULL")
-                _note_fingerprint(database, self._next)
-            for item, outcome in outcomes:
-                self.put(item, outcome)
-        self._next = None
+                database.execute(_NOTE_FINGERPRINT, [json.dumps(self._fingerprint)])
+            for outcome in outcomes:
+                self.put(outcome)
+        self.differing = []
 
-    def put(self, item: Item, outcome: Outcome) -> None:
+    def put(self, outcome: Outcome) -> None:
         """The caller commits."""
-        name, (version, entry, cause) = fsencode(item.name), outcome
+        item, version, entry, cause, *_ = outcome
+        name = fsencode(item.name)
         self.database.execute("INSERT OR IGNORE INTO outcomes (name) VALUES (?)", [name])
         self.database.execute(
             "UPDATE OR REPLACE outcomes "
@@ -174,15 +161,15 @@ class Journal:
             [fsencode(item.path), *version, entry and json.dumps(entry), cause, name],
         )
 
-    def find(self, name: str) -> Saved | None:
-        """If it is named, and has an outcome."""
+    def find(self, name: str) -> Outcome | None:
+        """If it is named, and has one."""
         if not (row := self.database.execute(_FIND, [fsencode(name)]).fetchone()):
             return None
-        item, state, *version, entry, cause, digest, text = row
-        outcome = Outcome(Version(*version), entry and json.loads(entry), cause)
-        return Saved(pickle.loads(item), state == _DONE, outcome, digest, text)
+        item, state, *version, entry, cause, text, digest = row
+        item, entry = pickle.loads(item), entry and json.loads(entry)
+        return Outcome(item, Version(*version), entry, cause, state == _DONE, text, digest)
 
-    def saved(self, but: Container[str | None] = ()) -> Iterator[Saved]:
+    def saved(self, but: Container[str | None] = ()) -> Iterator[Outcome]:
         """All such, in their order."""
         rows = self.database.execute("SELECT name FROM named ORDER BY position")
         names = (fsdecode(name) for (name,) in rows)
@@ -201,7 +188,3 @@ class Journal:
         query = "UPDATE outcomes SET (row_name, row_digest, row_text) = (?, ?, ?) WHERE name = ?"
         shown = None if digest is None else fsencode(name)
         self.database.execute(query, [shown, digest, text, fsencode(name)])
-
-
-def _note_fingerprint(database: sqlite3.Connection, fingerprint: Any) -> None:
-    database.execute("REPLACE INTO facts VALUES ('fingerprint', ?)", [json.dumps(fingerprint)])

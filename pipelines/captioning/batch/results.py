@@ -10,12 +10,9 @@ from extract.base.outputs import OutputError
 from extract.base.paths import stamp_of
 from extract.base.progress import counted
 from extract.base.safe_text import from_spreadsheet
-from pipelines.captioning.batch.journal import Journal, Saved
-from pipelines.captioning.batch.tally import Tally
-from pipelines.captioning.output import Layout, Row, distinct_candidates
-
-_OUR_KEYS = {"image", "image_id", "caption", "logprob", "direction", "score", "confidence"}
-_OUR_KEYS |= {"words", "probabilities", "candidates", "needs_review"}
+from pipelines.captioning.batch.items import Outcome, Tally
+from pipelines.captioning.batch.journal import Journal
+from pipelines.captioning.output import OUR_KEYS, Layout, Row, distinct_candidates
 
 
 class Results:
@@ -26,7 +23,7 @@ class Results:
         """Before new captions are saved: which rows are ours, and can the others be kept?"""
         with self._journal.database:
             for _, saved, rows in self._earlier():
-                if not (self._journal.fingerprint or "logprob" in rows[0]):
+                if self._journal.is_new and "logprob" not in rows[0]:
                     raise OutputError(f"{self._path}: was not written by `caption`; name another")
                 if saved and self._is_ours(saved, rows):
                     self._note(saved, _text(rows))
@@ -43,27 +40,29 @@ class Results:
     def _merged(self) -> Iterator[Row]:
         tally, seen = self._tally, set()
         for name, saved, rows in self._earlier():
+            is_first = name not in seen  # Sorting may have parted an image's rows.
             seen.add(name)
             if not saved:
                 kept = [row for row in rows if tally.keeps("other-rows")]
                 if name and not kept:
                     self._journal.note_row(name, None, None)
                 yield from kept
-            elif self._is_ours(saved, rows) or not tally.keeps("corrections"):
-                for row, old in zip(self._fresh(saved), chain(rows, repeat({})), strict=False):
-                    yield row | {key: value for key, value in old.items() if key not in _OUR_KEYS}
+            elif (is_first and self._is_ours(saved, rows)) or not tally.keeps("corrections"):
+                fresh = self._fresh(saved) if is_first else []
+                for row, old in zip(fresh, chain(rows, repeat({})), strict=False):
+                    yield row | {key: value for key, value in old.items() if key not in OUR_KEYS}
             else:
-                if saved.row_digest not in (None, saved.outcome.version.digest):
+                if saved.row_digest not in (None, saved.version.digest):
                     tally.outdated.add(saved.item.name)
                 self._note(saved, saved.row_text)
                 image = {self._layout.image_key: self._layout.image(saved.item.name)}
                 yield from (row | image for row in rows)
         for saved in self._journal.saved(but=seen):
-            deleted = seen and saved.row_digest == saved.outcome.version.digest
+            deleted = seen and saved.row_digest == saved.version.digest
             if not (deleted and tally.keeps("corrections")):
                 yield from self._fresh(saved)
 
-    def _earlier(self) -> Iterator[tuple[str | None, Saved | None, list[Row]]]:
+    def _earlier(self) -> Iterator[tuple[str | None, Outcome | None, list[Row]]]:
         """Each image's rows, with its name if the journal knows it, and more if it is named."""
         if not self._path.exists():
             return
@@ -76,26 +75,26 @@ class Results:
             name = names.get(image)
             yield name, self._journal.find(name) if name else None, [*rows]
 
-    def _is_ours(self, saved: Saved, rows: list[Row]) -> bool:
+    def _is_ours(self, saved: Outcome, rows: list[Row]) -> bool:
         if _text(rows) == saved.row_text:
             return True
-        if not (entry := saved.outcome.entry):
+        if not (entry := saved.entry):
             return False
         if saved.row_text:
             return _text(rows) == _text(self._layout.rows(saved.item.name, entry))
         best = (self._layout.cell(found["caption"]) for found in distinct_candidates(entry))
         return [_plain(row["caption"]) for row in rows] == [*map(_plain, best)][: len(rows)]
 
-    def _fresh(self, saved: Saved) -> list[Row]:
-        if not (entry := saved.outcome.entry):
+    def _fresh(self, saved: Outcome) -> list[Row]:
+        if not (entry := saved.entry):
             self._journal.note_row(saved.item.name, None, None)
             return []
         rows = self._layout.rows(saved.item.name, entry)
         self._note(saved, _text(rows))
         return rows
 
-    def _note(self, saved: Saved, text: str | None) -> None:
-        self._journal.note_row(saved.item.name, saved.outcome.version.digest, text)
+    def _note(self, saved: Outcome, text: str | None) -> None:
+        self._journal.note_row(saved.item.name, saved.version.digest, text)
 
     def _stamp(self) -> int | None:
         return stamp_of(self._path.stat()) if self._path.exists() else None

@@ -17,9 +17,8 @@ from extract.base.formats import Format, Json
 from extract.base.outputs import OutputError
 from extract.base.paths import stamp_of
 from extract.store.origins import Version
+from pipelines.captioning.batch.items import Item, Outcome, Tally
 from pipelines.captioning.batch.journal import Journal, open_database
-from pipelines.captioning.batch.sources import Item, Outcome
-from pipelines.captioning.batch.tally import Tally
 
 JOURNAL_NAME = ".sidecars.journal"
 SIDECARS = Format("captioner-sidecars", remedy="remove it, and these sidecars count as your own")
@@ -61,8 +60,8 @@ class Sidecars:
             record = folder.records.get(image, _Record())
             if record.model == self._model:
                 if journal:
-                    journal.put(item, Outcome(record.version, {"caption": record.captions[0]}))
-            elif (text := folder.text(image)) in record.captions:
+                    journal.put(Outcome(item, record.version, {"caption": record.captions[0]}))
+            elif (text := folder.text(image, record)) in record.captions:
                 if record.model and not self._overwrite:
                     raise OutputError(
                         f"{folder.sidecar(image)}: is from another model or other settings; pass "
@@ -73,44 +72,35 @@ class Sidecars:
                 continue
             yield item
 
-    def catch_up(self, journal: Journal) -> None:
-        """With the job's journal. A sidecar that has the caption saved there is ours."""
-        for place, group in groupby(journal.saved(), lambda s: s.item.path.parent):
-            folder, current, claimed = self._folder(place), {}, {}
-            for item, is_current, (version, entry, _), *_ in group:
-                if entry and item.path.name not in folder.records:
-                    claimed[item.path.name] = _Record((entry["caption"],))
-                if entry and is_current:
-                    current[item.path.name] = version, entry["caption"]
-            folder.note(claimed)
-            self._write(folder, current)
+    def write(self, outcomes: Iterable[Outcome]) -> None:
+        for place, group in groupby(outcomes, lambda outcome: outcome.item.path.parent):
+            self._write(self._folder(place), group)
 
-    def write(self, outcomes: Iterable[tuple[Item, Outcome]]) -> None:
-        for place, group in groupby(outcomes, lambda pair: pair[0].path.parent):
-            found = {i.path.name: (v, (entry or {}).get("caption")) for i, (v, entry, _) in group}
-            self._write(self._folder(place), found)
-
-    def _write(self, folder: "_Folder", captions: dict[str, tuple[Version, str | None]]) -> None:
+    def _write(self, folder: "_Folder", outcomes: Iterable[Outcome]) -> None:
         due, settled = {}, {}
-        for image, (version, caption) in captions.items():
-            record, text = folder.records.get(image, _Record()), folder.text(image)
-            if caption is None:
+        for item, version, entry, _, is_current, *_ in outcomes:
+            image, captions = item.path.name, (entry["caption"],) if entry else ()
+            # Without a record, a sidecar that has the caption in the job's journal is ours.
+            record = folder.records.get(image, _Record(captions))
+            new, text = _Record(captions, version, self._model), folder.text(image, record)
+            if not is_current:
+                settled[image] = record
+            elif not entry:
                 if text in record.captions:  # of a picture that is no longer there
                     folder.sidecar(image).unlink()
-            elif text == caption:
-                settled[image] = _Record((caption,), version, self._model, folder.stamp(image))
+            elif text in captions:
+                settled[image] = new._replace(stamp=folder.stamp(image))
             elif text in ("", *record.captions) or not self._tally.keeps("sidecars"):
-                due[image] = _Record((caption, *record.captions))
+                due[image], settled[image] = _Record(captions + record.captions), new
             else:
+                settled[image] = new
                 if record.version.digest not in ("", version.digest):
-                    self._tally.outdated.add(str(folder.path / image))
-                settled[image] = _Record((caption,), version, self._model)
+                    self._tally.outdated.add(str(item.path))
         folder.note(due)  # first, so that after a kill both the old and the new are known as ours
         for image, record in due.items():
             with atomic_write(folder.sidecar(image)) as file:
                 file.write(f"{record.captions[0]}\n".encode())
-            version, stamp = captions[image][0], folder.stamp(image)
-            settled[image] = _Record(record.captions[:1], version, self._model, stamp)
+            settled[image] = settled[image]._replace(stamp=folder.stamp(image))
         folder.note(settled)
 
 
@@ -141,20 +131,19 @@ class _Folder:
     def stamp(self, image: str) -> int:
         return stamp_of(self.sidecar(image).stat())
 
-    def text(self, image: str) -> str | None:
+    def text(self, image: str, record: _Record) -> str | None:
         """Its caption, or "" for none. None is one that cannot be ours, and is left unread."""
-        path, record = self.sidecar(image), self.records.get(image)
-        if not path.is_file():
+        if not (path := self.sidecar(image)).is_file():
             beside = (self.path / self._json[image]).read_bytes() if image in self._json else b""
             return None if os.path.lexists(path) or _HOLDS_A_CAPTION.search(beside) else ""
-        if record and record.stamp == self.stamp(image):
+        if record.stamp == self.stamp(image):
             return record.captions[0]
-        if record or path.stat().st_size <= _MOST_BLANK:
+        if record.captions or path.stat().st_size <= _MOST_BLANK:
             return path.read_text("utf-8-sig", "replace").strip()
         return None
 
     def note(self, records: dict[str, _Record]) -> None:
-        if new := {image: r for image, r in records.items() if r != self.records.get(image)}:
+        if new := {i: r for i, r in records.items() if r != self.records.get(i, _Record())}:
             with open_database(self.path / JOURNAL_NAME, SIDECARS, _SCHEMA) as database, database:
                 rows = ((os.fsencode(image), json.dumps(r)) for image, r in new.items())
                 database.executemany("REPLACE INTO sidecars VALUES (?, ?)", rows)

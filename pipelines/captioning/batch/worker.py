@@ -1,32 +1,54 @@
-"""Captioning a job's items, in this process or in one of Ray's."""
+"""Captioning a job's items, in this process or on the Ray pool that extraction uses."""
 
+import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from PIL import Image
 
 from extract.archives import MemberReader
+from extract.base.errors import SettingsError
 from extract.base.paths import PathLike, printable
 from extract.images import ImageError
+from extract.settings import DEFAULT_BATCH_SIZES
 from extract.store.origins import Version
 from pipelines.captioning.attention_figure import draw_on_tile, figure_path, make_tile, save_figure
-from pipelines.captioning.batch.sources import Item, Job, Outcome
+from pipelines.captioning.batch.items import Item, Outcome
+from pipelines.captioning.batch.journal import Journal
 from pipelines.captioning.captioner import Captioner
 from pipelines.captioning.engines.interface import Engine
+
+if TYPE_CHECKING:
+    from pipelines.cluster.placement import Placement
+
+_BATCHES_A_JOB = 8  # the work that a kill can lose
+_GPU_JOB_FACTOR = DEFAULT_BATCH_SIZES["cuda"] // DEFAULT_BATCH_SIZES["cpu"]
 
 
 @dataclass(frozen=True)
 class Worker:
     engine: Engine
     inputs: list[Path]  # that every node of a cluster must see
+    n_best: int
     seed: int
     figures: Path | None
     font: PathLike | None
     folder: Path = field(default_factory=Path.cwd)  # which relative paths start from
     reader: MemberReader = field(default_factory=MemberReader)  # one pass over an archive
+
+    def load(self, device: str) -> int:
+        """The images in a job, which is the unit of work, retry and resume."""
+        self.engine.load(device)
+        if self.n_best > (most := self.engine.most_candidates):
+            raise SettingsError(
+                f"--n-best {self.n_best} is above the {most} on offer; "
+                "raise decode.beam or decode.samples"
+            )
+        return _BATCHES_A_JOB * self.engine.batch_size
 
     def lacks_figure(self, item: Item) -> bool:
         return bool(self.figures and not figure_path(self.figures, item.path).exists())
@@ -35,28 +57,75 @@ class Worker:
         """Sampling follows the first one's position."""
         # Taken before the pixels, so that a file that changes meanwhile is captioned again.
         versions = [item.version() if to_save else Version() for item in items]
-        found = Captioner(self.engine).outcomes(
-            [item.image or item.name for item in items],
-            attention=bool(self.figures),
-            keep=make_tile if self.figures else None,
-            reader=self.reader,
-        )
+        sources = (item.source(self.reader) for item in items)
+        keep = make_tile if self.figures else None
+        found = Captioner(self.engine).outcomes(sources, attention=bool(keep), keep=keep)
         with self.engine.seeded(self.seed + items[0].position):
             for item, version, outcome in zip(items, versions, found, strict=True):
                 if isinstance(outcome, ImageError):
-                    yield Outcome(version, None, outcome.cause)
+                    yield Outcome(item, version, None, outcome.cause)
                     continue
+                caption, image = outcome
                 if self.figures:
-                    title = printable(item.name)
-                    figure = draw_on_tile(outcome.image.kept, outcome.caption, title, self.font)
+                    figure = draw_on_tile(image.kept, caption, printable(item.name), self.font)
                     save_figure(figure, self.figures, item.path)
-                yield Outcome(version, outcome.caption.to_json(attention=False))
+                yield Outcome(item, version, caption.to_json(attention=False))
 
-    def start(self, device: str, threads: int, rehearse: bool) -> Callable[[Job], list[Outcome]]:
+    def start(self, device: str, threads: int, rehearse: bool) -> Callable[["Job"], list[Outcome]]:
         """On a Ray worker."""
         with suppress(OSError):  # Another node need not have it, if all paths are absolute.
             os.chdir(self.folder)
         self.engine.load(device)
         if rehearse and not self.engine.needs_names:
-            next(Captioner(self.engine).outcomes([Image.new("RGB", (640, 480))]))
+            Captioner(self.engine).caption(Image.new("RGB", (640, 480)))
         return lambda job: [*self.outcomes(job.images)]
+
+
+def place_on_ray(
+    engine: Engine, workers: int | None, device: str, address: str | None, gpus: float | None
+) -> "Placement | None":
+    """Unasked, only for several GPUs: one process already uses every core, and starts sooner."""
+    device = "cpu" if device == "auto" and not engine.can_use_gpu else device
+    is_asked = workers or address or gpus
+    if not is_asked and (workers == 0 or device not in ("auto", "cuda")):
+        return None
+    import torch
+
+    from pipelines.cluster.placement import Placement
+
+    placement = Placement(workers, device, address, gpus)
+    is_wanted = is_asked or torch.cuda.device_count() > 1
+    return placement if is_wanted and placement.uses_ray() else None
+
+
+@dataclass(frozen=True)
+class Job:
+    images: list[Item]
+
+
+class RayWork:
+    def __init__(self, worker: Worker, finish: Callable[[Iterable[Outcome]], None]) -> None:
+        self.setup, self._finish = worker.start, finish
+        self.needed = [path.absolute() for path in worker.inputs]
+        self.written = worker.figures and worker.figures.absolute()
+
+    def run(self, journal: Journal, size: int, placement: "Placement") -> None:
+        """`size` is that of a job on a CPU."""
+        with placement.allocated() as allocation:
+            from pipelines.cluster.ray_pool import RayPool  # after Ray is confined
+
+            size *= _GPU_JOB_FACTOR if allocation.gpus else 1
+            count = math.ceil(journal.counts()[1] / size)
+            RayPool(allocation, self).run(map(Job, journal.jobs(size)), count)
+
+    def order(self, job: Job) -> Job:
+        return job
+
+    def done(self, job: Job, order: Job, result: list[Outcome]) -> None:
+        self._finish(result)
+
+    def remaining(self, job: Job, order: Job) -> list[Item]:
+        return job.images
+
+    def give_up(self, job: Job, cause: str) -> None:
+        self._finish(Outcome(item, Version(), None, cause) for item in job.images)

@@ -1,7 +1,7 @@
 """What every engine gives, whichever library runs it."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -9,12 +9,19 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from PIL.Image import Image
 
 from captioner.evaluation.loading import LoadOptions
+from captioner.runs.folder import FREQUENCIES_NAME, SUBWORDS_NAME, VOCABULARY_NAME
+from captioner.runs.record import RECORD_NAME
+from extract.base.paths import PathLike, sha256_of
 from extract.images import ImageError, load_image
+from pipelines.captioning.bundle_manifest import MANIFEST_NAME
 from pipelines.captioning.caption import Caption
 
 ImageSource = str | os.PathLike[str] | bytes | Image  # bytes are a file's content
 Keep = Callable[[Image], Any]  # makes something small of a picture before it is let go
 Small = TypeVar("Small")
+
+OTHER_FILES = "record, vocabulary or extractor"
+_NAMES = (RECORD_NAME, MANIFEST_NAME, VOCABULARY_NAME, SUBWORDS_NAME, FREQUENCIES_NAME)
 
 
 class EngineOptions(LoadOptions, total=False):
@@ -56,7 +63,7 @@ class Engine(Protocol):
     def captions(self, images: Sequence[Pending], attention: bool) -> list[Caption]:
         """Of one batch."""
 
-    def read(self, image: ImageSource, name: str, keep: Keep | None) -> Pending:
+    def read(self, name: str, image: ImageSource, keep: Keep | None) -> Pending:
         def shrink(picture: Image) -> Pending:
             return Pending(name, self.prepare(picture), picture.size, keep and keep(picture))
 
@@ -81,3 +88,15 @@ def read_source(image: ImageSource, shrink: Callable[[Image], Small], name: str 
             "be RGB or OpenCV's BGR: make it RGB, and pass Image.fromarray(array)",
         )
     return load_image(image, shrink, name)
+
+
+def fingerprint_of(runs: Sequence[Path], settings: Mapping[str, Any]) -> dict[str, str]:
+    """All but the weights. A setting that names a file, such as code, is also its bytes."""
+    found = {key: str(value) for key, value in settings.items()}
+    files = [run / name for run in runs for name in _NAMES]
+    return found | {OTHER_FILES: digests([*files, *sorted(found.values())])}
+
+
+def digests(paths: Iterable[PathLike]) -> str:
+    """Of those that are files."""
+    return " ".join(sha256_of(Path(path)) for path in filter(os.path.isfile, paths))

@@ -21,8 +21,15 @@ from extract.store import FeatureStore, ViewInfo, ViewRecord
 from extract.store.records import rounded
 from pipelines.captioning.bundle_manifest import Bundle, checking
 from pipelines.captioning.caption import Caption, make_caption, place_attention
-from pipelines.captioning.engines.fingerprints import digests, fingerprint_of
-from pipelines.captioning.engines.interface import Engine, EngineOptions, ImageSource, Keep, Pending
+from pipelines.captioning.engines.interface import (
+    Engine,
+    EngineOptions,
+    ImageSource,
+    Keep,
+    Pending,
+    digests,
+    fingerprint_of,
+)
 
 if TYPE_CHECKING:
     from extract.spec import ExtractorSpec
@@ -85,13 +92,11 @@ class TorchEngine(Engine):
     def captions(self, images: Sequence[Pending], attention: bool) -> list[Caption]:
         predictor, records, captions = self.predictor, self._records(images), []
         view, codec = predictor.models[0].views[0], predictor.runs[0].codec
-        explained = predictor.explain(predictor.stack(records), attention=attention)
-        for image, own, found in zip(images, records, explained, strict=True):
-            placed = None
-            if found.attention is not None:
-                info, boxes = self._views[view], own[view].boxes
-                placed = place_attention(view, info, found.attention, boxes, image.size)
-            captions.append(make_caption(codec, found.candidates, found.log_probs, placed))
+        explained = predictor.explain(records, attention=attention)
+        for image, own, (found, log_probs, weights) in zip(images, records, explained, strict=True):
+            info, boxes, size = self._views[view], own[view].boxes, image.size
+            placed = None if weights is None else place_attention(view, info, weights, boxes, size)
+            captions.append(make_caption(codec, found, log_probs, placed))
         return captions
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
@@ -182,7 +187,7 @@ class StoreEngine(TorchEngine):
         self._source = self.predictor.records(self._store, [*self._store])
         self.batch_size = self.predictor.batch_size()
 
-    def read(self, image: ImageSource, name: str, keep: Keep | None) -> Pending:
+    def read(self, name: str, image: ImageSource, keep: Keep | None) -> Pending:
         if keep:
             raise SettingsError(f"{self._path}: is a store, and --attention needs images")
         if lacking := [view for view in self._views if name not in self._store.entries(view)]:

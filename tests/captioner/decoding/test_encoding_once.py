@@ -8,7 +8,7 @@ from captioner.decoding import Hypothesis
 from captioner.decoding.ensemble import encode
 from captioner.decoding.explaining import attention_weights
 from captioner.models import bitmulv
-from pipelines.captioning.loading import open_engine
+from pipelines.captioning.captioner import open_engine
 from tests.support.models import build, random_features
 from tests.support.tiny import make_image_run
 

@@ -10,8 +10,6 @@ import torch
 from tokenizers import implementations
 
 from captioner.data.features import load_batches
-from captioner.decoding.ensemble import encode
-from captioner.decoding.explaining import attention_weights
 from captioner.evaluation.evaluator import evaluate
 from captioner.evaluation.predictor import Predictor
 from captioner.metrics.cider import CiderD
@@ -23,7 +21,7 @@ from captioner.training import train
 from captioner.training.rewards import CiderReward, Samples
 from extract.base.errors import CaptionerError, SettingsError
 from extract.store import FeatureStore
-from pipelines.captioning.caption import make_caption
+from pipelines.captioning.caption import Attention, make_caption
 from tests.support.commands import error_of
 from tests.support.models import END
 from tests.support.tiny import dataset_of, make_data, tiny_settings, train_tiny, with_captions
@@ -98,11 +96,10 @@ def test_attention_is_by_word(learned):
     store = FeatureStore(learned.record.inputs["features"])
     [features] = load_batches(store, [["000.jpg"]], [*predictor.views], predictor.device)
     [[best, *_]] = predictor(features)
-    assert make_caption(predictor.runs[0].codec, [best]).words == tuple(
-        product("red", "dog").split()
-    )
-    [by_word] = predictor.attention(features, [best])
-    [by_piece] = attention_weights(encode(predictor.models, features), features, [best])
+    [by_piece] = predictor.attention(features, [best])
+    caption = make_caption(learned.codec, [best], attention=Attention("grid", None, by_piece))
+    assert caption.words == tuple(product("red", "dog").split())
+    by_word = caption.attention.weights
     pieces = len(learned.codec.split("€."))
     assert len(by_word) == 6 < len(by_piece) and pieces > 1
     np.testing.assert_allclose(by_word[-1], by_piece[-pieces:].mean(0))

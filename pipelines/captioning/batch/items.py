@@ -1,18 +1,28 @@
-"""What is to be captioned: image files, or the records of a store."""
+"""A job's items, which are image files or the records of a store, and what became of them."""
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from extract.archives import MemberReader
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.formats import Json
+from extract.base.paths import printable
+from extract.base.progress import Task
 from extract.images import FoundImage
 from extract.images.finding import each_image
 from extract.store import FeatureStore
 from extract.store.manifest import MANIFEST_NAME
 from extract.store.origins import Version, version_of
+from pipelines.captioning.captioner import Named
+
+KINDS = {
+    "other-rows": "row(s) of images that were not named",
+    "corrections": "corrected or deleted row(s)",
+    "sidecars": "sidecar(s) that may be your own",
+}
 
 
 class Item(NamedTuple):
@@ -25,6 +35,9 @@ class Item(NamedTuple):
     def path(self) -> Path:
         return self.image.path if self.image else Path(self.name)
 
+    def source(self, reader: MemberReader) -> Named:
+        return (str(self.path), self.image.contents(reader)) if self.image else (self.name, None)
+
     def version(self, known: Version = Version()) -> Version:  # noqa: B008 (a tuple)
         """As it is now. A file is read only if its stamp is not the `known` one."""
         if not self.image:
@@ -35,16 +48,38 @@ class Item(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    item: Item
     version: Version
     entry: Json | None  # from `Caption.to_json`
     cause: str | None = None  # of there being no entry
+    # Only a journal knows the rest.
+    is_current: bool = True
+    row_text: str | None = None  # what we last wrote in its row
+    row_digest: str | None = None  # of the picture, at that time
 
 
-@dataclass(frozen=True)
-class Job:
-    """The unit of work, retry and resume."""
+class Tally:
+    """What is not the job's own to replace stays, unless `discard` names its kind."""
 
-    images: list[Item]
+    def __init__(self, discard: str | Iterable[str]) -> None:
+        self.discard = {discard} if isinstance(discard, str) else set(discard)
+        if unknown := self.discard - KINDS.keys():
+            raise SettingsError(f"cannot discard {min(unknown)!r}; choose from {', '.join(KINDS)}")
+        self.kept, self.discarded = Counter[str](), Counter[str]()
+        self.skipped: dict[str, str] = {}  # each with its cause
+        self.outdated: set[str] = set()  # images that have changed under a person's caption
+
+    def keeps(self, kind: str) -> bool:
+        """Count one of that kind."""
+        (self.discarded if kind in self.discard else self.kept)[kind] += 1
+        return kind not in self.discard
+
+    def count(self, outcomes: Iterable[Outcome], task: Task) -> Iterator[Outcome]:
+        for outcome in outcomes:
+            if outcome.cause:
+                self.skipped[printable(outcome.item.name)] = outcome.cause
+            task.advance()
+            yield outcome
 
 
 def store_among(paths: Sequence[Path]) -> Path | None:
