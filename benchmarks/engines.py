@@ -10,8 +10,8 @@ import numpy as np
 
 from benchmarks.held_out import Validation
 from captioner import Captioner, write_bundle
-from captioner.devices import keep_freed_memory
 from captioner.metrics.significance import paired_test
+from extract.base.memory import keep_freed_memory
 from extract.kernels.torch_private import has_bfloat16
 
 _DRAWS = 10_000

@@ -1,8 +1,6 @@
 """Choosing where to compute, and in what precision."""
 
-import ctypes
 import os
-import platform
 import re
 import shutil
 import subprocess
@@ -13,7 +11,6 @@ import torch
 from extract.base.errors import CaptionerError, SettingsError
 from extract.kernels import torch_private
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's mallopt parameters
 _SMI_DRIVER_MISMATCH = 18  # nvidia-smi's exit status after an upgrade that awaits a reboot
 _SMI_SECONDS = 20
 _OTHER_TORCH = "from https://pytorch.org/get-started/locally/"
@@ -103,14 +100,6 @@ def seed_generators(seed: int, device: torch.device) -> None:
             torch.cuda.manual_seed(seed)
     elif device.type == "mps":
         torch.mps.manual_seed(seed)
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large freed blocks, where it would fault in each new tensor's pages."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 1 << 28)
-        mallopt(_M_TRIM_THRESHOLD, 1 << 29)
 
 
 def autocast_dtype(device: torch.device, precision: str) -> torch.dtype | None:

@@ -22,12 +22,12 @@ from benchmarks.feeding import sleeper
 from benchmarks.feeding.clock import DEVICE
 from benchmarks.speed import ours, workload
 from benchmarks.speed.contestant import Setup
-from captioner.devices import keep_freed_memory
 from captioner.training import loop
 from captioner.training.objectives import self_critical
 from captioner.training.objectives.self_critical import SelfCritical
 from captioner.training.rewards import CiderReward, Samples
 from captioner.training.updater import Updater
+from extract.base.memory import keep_freed_memory
 from extract.store import FeatureStore
 
 RATES = {"xe": 1000, "scst": 300}  # images a second

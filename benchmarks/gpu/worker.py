@@ -11,7 +11,7 @@ import torch
 from benchmarks.gpu.rows import ROWS
 from benchmarks.gpu.work import Timing
 from benchmarks.speed.contestant import Setup
-from captioner.devices import keep_freed_memory
+from extract.base.memory import keep_freed_memory
 
 
 class Worker:

@@ -9,7 +9,7 @@ from PIL import Image
 from benchmarks.speed.contestant import Done, Setup, Work
 from benchmarks.speed.photographs import photographs
 from captioner import Captioner
-from captioner.devices import keep_freed_memory
+from extract.base.memory import keep_freed_memory
 
 _IMAGES = 200
 _BLIP_IMAGES = 12  # a steady rate needs no more

@@ -12,8 +12,8 @@ from torchvision import models, ops, transforms
 
 from benchmarks.speed.contestant import Done, Setup, Work
 from benchmarks.speed.photographs import photographs
-from captioner.devices import keep_freed_memory
 from extract import grid
+from extract.base.memory import keep_freed_memory
 from extract.extractor import Extractor
 from extract.images.tensors import IMAGENET_MEAN, IMAGENET_STD
 from extract.kernels.convolution import pack_convolutions

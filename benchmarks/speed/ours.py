@@ -20,7 +20,6 @@ from captioner.data.features import Features, load_batches, stack_features, to_d
 from captioner.decoding import DecodeSettings
 from captioner.decoding.generation import generate
 from captioner.decoding.search import Search
-from captioner.devices import keep_freed_memory
 from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel, Sizes
 from captioner.recipes import TrainSettings, load_recipe
@@ -33,6 +32,7 @@ from captioner.training.objectives.self_critical import SelfCritical
 from captioner.training.process_group import ProcessGroup
 from captioner.training.rewards import CiderReward, Samples
 from captioner.training.updater import Updater
+from extract.base.memory import keep_freed_memory
 from extract.base.settings import with_changes
 from extract.kernels import torch_private
 from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord

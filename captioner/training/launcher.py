@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
-from captioner.devices import keep_freed_memory, pick_device
+from captioner.devices import pick_device
 from captioner.training.job import TrainingResult, train
 from captioner.training.process_group import (
     RENDEZVOUS_VARIABLE,
@@ -22,6 +22,7 @@ from captioner.training.process_group import (
     deferred_signals,
 )
 from extract.base.errors import CaptionerError, Error
+from extract.base.memory import keep_freed_memory
 from extract.base.progress import idle, reporting
 
 _POLL_SECONDS = 0.2

@@ -1,6 +1,8 @@
-"""Running out of memory, told in one line that names what to change."""
+"""Reusing memory, and telling in one line what to change when it runs out."""
 
+import ctypes
 import errno
+import platform
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +12,7 @@ from extract.base.errors import CaptionerError, ExtractError
 # torch has a class only for a GPU's own allocator; the rest are RuntimeErrors with these words.
 _ON_A_GPU = re.compile(r"(CUDA|HIP|MPS)\b.*out of memory|CU\w+_ALLOC(ATION)?_FAILED")
 _ON_THE_HOST = re.compile(r"DefaultCPUAllocator|std::bad_alloc|Cannot allocate memory")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's mallopt parameters
 
 
 class OutOfMemoryError(CaptionerError, ExtractError):
@@ -40,3 +43,11 @@ def explaining_memory(advice: str | Callable[[], str]) -> Iterator[None]:
             raise
         remedy = advice if isinstance(advice, str) else advice()
         raise OutOfMemoryError(f"out of {memory}; {remedy}") from error
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large freed blocks, where it would fault in each new tensor's pages."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 1 << 28)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 29)

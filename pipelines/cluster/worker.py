@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from captioner.devices import keep_freed_memory
 from extract.base.errors import ExtractError
+from extract.base.memory import keep_freed_memory
 from pipelines.cluster.resources import Allocation
 
 # From a device, a number of threads and whether to rehearse, to what does each order.

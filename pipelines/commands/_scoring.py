@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from extract.base.settings import comma_separated
 from pipelines.commands import _shared
 
 SPLIT = click.Choice(["train", "val", "test"])
@@ -60,7 +61,7 @@ def metrics_option(
         default="bleu,rouge,cider",
         show_default=True,
         metavar="LIST",
-        callback=lambda _context, _parameter, text: _shared.comma_separated(text.lower()),
+        callback=lambda _context, _parameter, text: comma_separated(text.lower()),
         help=choices,
     )(command)
 

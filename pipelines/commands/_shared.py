@@ -2,20 +2,33 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 
 from extract.base.paths import printable as printable
+from extract.base.settings import parse_assignments
 
 EXIT_SKIPPED = 3
 
 PATH = click.Path(path_type=Path)
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+json_option = click.option(
+    "--json",
+    is_flag=True,
+    expose_value=False,
+    callback=lambda context, _, asked: context.meta.update(json=asked),
+    help="Print the result as JSON.",
+)
 set_option = click.option(
-    "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change one setting."
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=lambda _context, _, assignments: parse_assignments(assignments),
+    help="Change one setting.",
 )
 device_option = click.option(
     "--device",
@@ -79,22 +92,22 @@ def cluster_options(command: Callable[..., None]) -> Callable[..., None]:
     return address(share(command))
 
 
+def wants_json() -> bool:
+    return click.get_current_context().meta["json"]
+
+
 def echo_json(value: Any) -> None:
-    click.echo(json.dumps(value, default=str))
+    click.echo(json.dumps(value, default=lambda x: vars(x) if is_dataclass(x) else str(x)))
 
 
-def finish(result: Any, as_json: bool, *lines: str | Path) -> None:
-    """Print a result's fields as JSON, or else the lines. Then list what it skipped."""
+def show(result: Any, *lines: str | Path) -> None:
+    """Print the result as JSON if that was asked for, or else the lines. List what it skipped."""
     skipped = {printable(name): cause for name, cause in getattr(result, "skipped", {}).items()}
-    if as_json:
-        echo_json(vars(result) | ({"skipped": skipped} if skipped else {}))
+    if wants_json():
+        echo_json(vars(result) | {"skipped": skipped} if skipped else result)
     else:
         click.echo("\n".join(map(printable, lines)))
     exit_if_skipped(skipped)
-
-
-def comma_separated(text: str) -> list[str]:
-    return [part.strip() for part in text.split(",") if part.strip()]
 
 
 def exit_if_skipped(skipped: dict[str, str]) -> None:

@@ -2,6 +2,7 @@ from typing import Any
 
 import click
 
+import captioner
 from pipelines.commands import _shared
 
 
@@ -21,14 +22,7 @@ from pipelines.commands import _shared
 @_shared.preset_option
 @_shared.set_option
 @_shared.json_option
-def command(assignments: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def command(**options: Any) -> None:
     """Write a run with its extractor's weights, for machines that are offline."""
-    from extract.base.settings import parse_assignments
-    from pipelines.bundles.writing import write_bundle
-
-    result = write_bundle(settings=parse_assignments(assignments), **options)
-    if as_json:
-        _shared.echo_json(vars(result))
-    else:
-        size = f"{result.bytes / 1e6:,.0f} MB"
-        click.echo(f"{_shared.printable(result.path)}: {size}; pass it as --run")
+    result = captioner.write_bundle(**options)
+    _shared.show(result, f"{result.path}: {result.bytes / 1e6:,.0f} MB; pass it as --run")

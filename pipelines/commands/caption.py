@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+import captioner
 from extract.base.progress import aside
 from extract.base.safe_text import terminal_text
 from pipelines.commands import _shared
@@ -58,45 +59,39 @@ _FOR_A_JOB = ("workers", "address", "gpus_per_worker", "overwrite", "discard")
 @_shared.device_option
 @_shared.cluster_options
 @_shared.json_option
-def command(
-    paths: tuple[Path, ...],
-    runs: tuple[Path, ...],
-    out: Path | None,
-    sidecar: bool,
-    assignments: tuple[str, ...],
-    as_json: bool,
-    **options: Any,
-) -> None:
+def command(paths: tuple[Path, ...], runs: tuple[Path, ...], **options: Any) -> None:
     """Caption images: files, folders, WebDataset tars, Parquet, or a store.
 
     With - as a path, it reads a list of them from standard input.
     """
-    from extract.base.settings import parse_assignments
-    from pipelines.captioning.batch.items import KINDS
-    from pipelines.captioning.batch.job import caption_images
-
+    out, is_job = options["out"], options["out"] or options["sidecar"]
     if options["font"] and not options["figures"]:
         raise click.UsageError("--font is for the figures of --attention")
-    if not (out or sidecar):
+    if not is_job:
         if misplaced := [name for name in _FOR_A_JOB if options[name]]:
             raise click.UsageError(f"--{misplaced[0].replace('_', '-')} needs --out or --sidecar")
-        options["format"] = "json" if as_json else options["format"]
+        options["format"] = "json" if _shared.wants_json() else options["format"]
     given = [path for named in paths for path in _expanded(named)]
-    options |= {"run": runs or None, "settings": parse_assignments(assignments)}
-    result = caption_images(given, out, sidecar=sidecar, echo=_echo, **options)
-    if out or sidecar:
-        counts = f"{result.captioned} captioned, {result.unchanged} unchanged"
-        counts += f", {len(result.skipped)} skipped"
-        for verb, found in (("kept", result.kept), ("discarded", result.discarded)):
-            counts += "".join(f"; {verb} {count} {KINDS[kind]}" for kind, count in found.items())
-        place = f"{_shared.printable(out)}: " if out else ""
-        _shared.echo_json(vars(result)) if as_json else click.echo(place + counts)
+    result = captioner.caption_images(given, run=runs or None, echo=_echo, **options)
     if options["min_confidence"] is not None:
         done = result.captioned + result.unchanged
         click.echo(f"{result.flagged} of {done} caption(s) need review", err=True)
     if options["figures"] and result.captioned:
         click.echo(f"The figures are in {_shared.printable(options['figures'])}", err=True)
-    _shared.exit_if_skipped(result.skipped)
+    if is_job:
+        _shared.show(result, f"{out}: {_counts(result)}" if out else _counts(result))
+    else:
+        _shared.exit_if_skipped(result.skipped)
+
+
+def _counts(result: "captioner.CaptioningResult") -> str:
+    from pipelines.captioning.batch.items import KINDS
+
+    counts = f"{result.captioned} captioned, {result.unchanged} unchanged"
+    counts += f", {len(result.skipped)} skipped"
+    for verb, found in (("kept", result.kept), ("discarded", result.discarded)):
+        counts += "".join(f"; {verb} {count} {KINDS[kind]}" for kind, count in found.items())
+    return counts
 
 
 def _expanded(path: Path) -> Iterator[Path]:

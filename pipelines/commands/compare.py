@@ -1,12 +1,12 @@
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
 
+import captioner
 from pipelines.commands import _scoring
 from pipelines.commands._metrics import metric_options
-from pipelines.commands._shared import PATH, echo_json, printable
+from pipelines.commands._shared import PATH, echo_json, printable, wants_json
 
 if TYPE_CHECKING:
     from captioner.evaluation.comparison import Compared
@@ -33,17 +33,14 @@ if TYPE_CHECKING:
     "--results-column", metavar="NAME", help="Which column of the results files to score."
 )
 @_scoring.data_options
-def command(systems: tuple[Path, ...], as_json: bool, **options: Any) -> None:
+def command(**options: Any) -> None:
     """Compare runs or results files, with intervals and a paired test against the first.
 
     With no run, give --captions. Scores are printed times 100; in JSON they are not.
     """
-    from captioner.evaluation.comparison import compare
-
-    compared = compare(systems, **options)
-    if as_json:
-        resampling = {"samples": options["samples"], "seed": options["seed"]}
-        echo_json({"systems": [asdict(system) for system in compared], **resampling})
+    compared = captioner.compare(**options)
+    if wants_json():
+        echo_json({"systems": compared, "samples": options["samples"], "seed": options["seed"]})
     else:
         _echo_table([replace(system, name=printable(system.name)) for system in compared])
     _scoring.fail_for(message for system in compared for message in system.failures.values())

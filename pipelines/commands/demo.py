@@ -1,7 +1,8 @@
-from pathlib import Path
+from typing import Any
 
 import click
 
+from extract.base.memory import keep_freed_memory
 from pipelines.commands import _shared
 
 
@@ -10,24 +11,20 @@ from pipelines.commands import _shared
 @click.option("--workers", type=int, help="Ray workers; 0 does without Ray.")
 @_shared.device_option
 @_shared.json_option
-def command(out: Path, workers: int | None, device: str, as_json: bool) -> None:
+def command(**options: Any) -> None:
     """The whole flow on drawn scenes: extract, train, caption, report."""
-    from captioner.devices import keep_freed_memory
     from pipelines.demo import run_demo
 
     keep_freed_memory()
-    result = run_demo(out, workers=workers, device=device)
-    if as_json:
-        _shared.echo_json({**vars(result), "scenes": [vars(scene) for scene in result.scenes]})
-        return
-    width = max(len(scene.caption) for scene in result.scenes)
-    click.echo(f"\n{'':6}{'The model says':<{width}}  The truth")
-    for scene in result.scenes:
-        verdict = "right" if scene.right else "wrong"
-        click.echo(f"{verdict} {scene.caption:<{width}}  {scene.truth}")
-    right = sum(scene.right for scene in result.scenes)
-    click.echo(
-        f"\n{right} of {len(result.scenes)} unseen scenes have every colour and shape right."
+    result = run_demo(**options)
+    scenes, width = result.scenes, max(len(scene.caption) for scene in result.scenes)
+    right = sum(scene.right for scene in scenes)
+    _shared.show(
+        result,
+        f"{'':6}{'The model says':<{width}}  The truth",
+        *(f"{'right' if s.right else 'wrong'} {s.caption:<{width}}  {s.truth}" for s in scenes),
+        "",
+        f"{right} of {len(scenes)} unseen scenes have every colour and shape right.",
+        f"The run is in {result.run}",
+        f"Open the report in a browser: {result.report}",
     )
-    click.echo(f"The run is in {_shared.printable(result.run)}")
-    click.echo(f"Open the report in a browser: {_shared.printable(result.report)}")

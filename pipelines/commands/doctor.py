@@ -1,8 +1,8 @@
-from dataclasses import asdict
-from pathlib import Path
+from typing import Any
 
 import click
 
+import captioner
 from pipelines.commands import _shared
 
 
@@ -12,17 +12,13 @@ from pipelines.commands import _shared
     "--folder", type=_shared.PATH, default=".", help="Where stores and runs will go.  [default: .]"
 )
 @_shared.json_option
-def command(device: str, folder: Path, as_json: bool) -> None:
+def command(**options: Any) -> None:
     """Check this machine, and try training on its device."""
-    from pipelines.diagnosis import doctor
-
-    diagnosis = doctor(device, folder)
-    if as_json:
-        _shared.echo_json({"healthy": diagnosis.healthy, **asdict(diagnosis)})
-    else:
-        for finding in diagnosis.findings:
-            click.echo(f"{finding.status:6}{finding.topic:10}{_shared.printable(finding.found)}")
-            if finding.advice:
-                click.echo(f"{'':16}{_shared.printable(finding.advice)}")
+    diagnosis, lines = captioner.doctor(**options), []
+    for finding in diagnosis.findings:
+        lines.append(f"{finding.status:6}{finding.topic:10}{finding.found}")
+        if finding.advice:
+            lines.append(f"{'':16}{finding.advice}")
+    _shared.show({"healthy": diagnosis.healthy, **vars(diagnosis)}, *lines)
     if errors := [finding for finding in diagnosis.findings if finding.status == "error"]:
         raise click.ClickException(f"{errors[0].found}: {errors[0].advice}")

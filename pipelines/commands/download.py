@@ -2,6 +2,7 @@ from pathlib import Path
 
 import click
 
+from extract.base.settings import comma_separated
 from pipelines.commands import _shared
 
 
@@ -16,9 +17,7 @@ from pipelines.commands import _shared
 @click.option("--mirror", metavar="URL", help="Take the zip files from this address instead.")
 @click.option("--no-verify", is_flag=True, help="Accept archives whose checksum differs.")
 @_shared.json_option
-def command(
-    name: str, out: Path | None, parts: str, mirror: str | None, no_verify: bool, as_json: bool
-) -> None:
+def command(name: str, out: Path | None, parts: str, mirror: str | None, no_verify: bool) -> None:
     """Fetch and unpack COCO 2014, Flickr8k or GloVe.
 
     COCO comes with the Karpathy split. Run again, it resumes. A zip file that you put in the
@@ -27,6 +26,5 @@ def command(
     from pipelines.download.job import download_data_set
 
     folder = out or Path("data", name)
-    result = download_data_set(name, folder, _shared.comma_separated(parts), mirror, not no_verify)
-    present = [f"{path} (already there)" for path in result.present]
-    _shared.finish(result, as_json, *result.added, *present)
+    result = download_data_set(name, folder, comma_separated(parts), mirror, not no_verify)
+    _shared.show(result, *result.added, *(f"{path} (already there)" for path in result.present))

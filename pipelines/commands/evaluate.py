@@ -16,14 +16,7 @@ from pipelines.commands._metrics import inputs_of, metric_options
 @click.option("--per-image", type=_shared.PATH, help="Also write each image's scores here.")
 @_shared.set_option
 @_scoring.data_options
-def command(
-    runs: tuple[Path, ...],
-    out: Path | None,
-    per_image: Path | None,
-    assignments: tuple[str, ...],
-    as_json: bool,
-    **options: Any,
-) -> None:
+def command(runs: list[Path], out: Path | None, per_image: Path | None, **options: Any) -> None:
     """Caption a split, score it, and write COCO results.
 
     Scores are printed times 100; in JSON they are not.
@@ -31,19 +24,18 @@ def command(
     from captioner.evaluation.evaluator import Evaluator
     from captioner.evaluation.leakage import describe_seen
     from captioner.evaluation.saving import claim_evaluation
-    from extract.base.settings import parse_assignments
 
-    evaluator = Evaluator.open(runs, settings=parse_assignments(assignments), **options)
+    evaluator = Evaluator.open(runs, **options)
     inputs = [*options["model_file"], options["relations"], *inputs_of(options["metrics"])]
     with claim_evaluation(evaluator.record(), out, per_image, inputs) as save:
         result = evaluator.evaluate()
         scores, record = result.scores, result.record
-        if not as_json:
+        if not _shared.wants_json():
             weights = f"{' + '.join(record['stages'])} weights"
             click.echo(f"{_scoring.images_of(record)}, {weights}; {describe_seen(record)}")
             _scoring.echo_scores(scores.overall, record)
         out = save(result)
-    if as_json:
+    if _shared.wants_json():
         _shared.echo_json({**scores.overall, **record, "failures": scores.failures, "results": out})
     else:
         click.echo(f"Results are in {_shared.printable(out)}", err=True)

@@ -1,15 +1,15 @@
-from pathlib import Path
+from typing import Any
 
 import click
 
+import captioner
 from pipelines.commands import _shared
 
 
 @click.command("export")
-@click.argument("store", type=_shared.PATH)
+@click.argument("store_path", metavar="STORE", type=_shared.PATH)
 @click.option(
     "--format",
-    "format_",
     type=click.Choice(["tsv", "npz", "hdf5"]),
     required=True,
     help="Bottom-up TSV, ImageCaptioning.pytorch's folders, or meshed-memory-style HDF5.",
@@ -20,12 +20,7 @@ from pipelines.commands import _shared
 )
 @click.option("--keep-keys", is_flag=True, help="Use whole keys as ids, not COCO numbers or stems.")
 @_shared.json_option
-def command(
-    store: Path, format_: str, out: Path, views: str, keep_keys: bool, as_json: bool
-) -> None:
+def command(**options: Any) -> None:
     """Write a store in a layout that other projects read."""
-    from extract.formats import export_features
-
-    result = export_features(store, out, format_, views, keep_keys)
-    summary = f"{out}: {' and '.join(result.views)} of {result.images} images"
-    _shared.finish(result, as_json, summary)
+    result = captioner.export_features(**options)
+    _shared.show(result, f"{result.out}: {' and '.join(result.views)} of {result.images} images")

@@ -2,6 +2,8 @@ from typing import Any
 
 import click
 
+import captioner
+from extract.base.memory import keep_freed_memory
 from pipelines.commands import _shared
 
 
@@ -27,16 +29,12 @@ from pipelines.commands import _shared
 @_shared.cluster_options
 @_shared.set_option
 @_shared.json_option
-def command(assignments: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def command(**options: Any) -> None:
     """Store the features of images, in files, folders, WebDataset tars or Parquet.
 
     Run again, it does only what is missing or changed.
     """
-    from captioner.devices import keep_freed_memory
-    from extract.base.settings import parse_assignments
-    from pipelines.extraction import extract_features
-
     keep_freed_memory()
-    result = extract_features(settings=parse_assignments(assignments), **options)
+    result = captioner.extract_features(**options)
     counts = f"{result.extracted} extracted, {result.unchanged} unchanged"
-    _shared.finish(result, as_json, f"{result.store}: {counts}, {len(result.skipped)} skipped")
+    _shared.show(result, f"{result.store}: {counts}, {len(result.skipped)} skipped")

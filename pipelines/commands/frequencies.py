@@ -1,10 +1,10 @@
-from pathlib import Path
 from typing import Any
 
 import click
 
+import captioner
 from pipelines.commands._scoring import SPLIT, language_option
-from pipelines.commands._shared import PATH, column_options, echo_json, json_option, printable
+from pipelines.commands._shared import PATH, column_options, json_option, show
 
 
 @click.command()
@@ -14,14 +14,11 @@ from pipelines.commands._shared import PATH, column_options, echo_json, json_opt
 @column_options
 @language_option("en")
 @json_option
-def command(captions: Path, out: Path, as_json: bool, **options: Any) -> None:
+def command(**options: Any) -> None:
     """Store a caption file's CIDEr-D frequencies, for `score --frequencies`."""
-    from captioner.metrics.frequencies import write_frequencies
     from captioner.text.languages import language_record
 
-    images = write_frequencies(captions, out, **options)
-    if as_json:
-        language = language_record(options["language"])
-        echo_json({"out": out, "split": options["split"], "images": images, **language})
-    else:
-        click.echo(f"Wrote the frequencies of {images:,} images to {printable(out)}")
+    images, out = captioner.write_frequencies(**options), options["out"]
+    result = {"out": out, "split": options["split"], "images": images}
+    said = f"Wrote the frequencies of {images:,} images to {out}"
+    show(result | language_record(options["language"]), said)

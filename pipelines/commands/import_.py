@@ -2,6 +2,7 @@ from typing import Any
 
 import click
 
+import captioner
 from pipelines.commands import _shared
 
 
@@ -18,19 +19,15 @@ from pipelines.commands import _shared
 @click.option("--replace", is_flag=True, help="Replace records that have other values.")
 @_shared.set_option
 @_shared.json_option
-def command(assignments: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def command(**options: Any) -> None:
     """Store published features: TSV, npy, npz or HDF5.
 
     A folder stands for the feature files in it. Run again, it writes only what is missing.
     The settings are store.dtype (float16 or float32) and store.shard_size.
     """
-    from extract.base.settings import parse_assignments
-    from extract.formats import import_features
-
-    result = import_features(settings=parse_assignments(assignments), **options)
-    counts = (
-        f"{result.imported} imported, {result.unchanged} unchanged, {len(result.skipped)} skipped"
-    )
+    result = captioner.import_features(**options)
+    counts = f"{result.imported} imported, {result.unchanged} unchanged"
+    counts += f", {len(result.skipped)} skipped"
     counts += f", {result.replaced} replaced" if result.replaced else ""
     layouts = ", ".join(f"{view} from {layout}" for view, layout in result.layouts.items())
-    _shared.finish(result, as_json, f"{result.store}: {counts} ({layouts})")
+    _shared.show(result, f"{result.store}: {counts} ({layouts})")

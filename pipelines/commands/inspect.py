@@ -3,6 +3,8 @@ from typing import Any
 
 import click
 
+import captioner
+from extract.base.progress import idle
 from pipelines.commands import _shared
 from pipelines.commands._scoring import points
 
@@ -12,20 +14,18 @@ from pipelines.commands._scoring import points
 @click.option("--list", "as_list", is_flag=True, help="A JSON line for each image or caption.")
 @_shared.column_options
 @_shared.json_option
-def command(path: Path, as_list: bool, as_json: bool, **columns: str | None) -> None:
+def command(path: Path, as_list: bool, **columns: str | None) -> None:
     """Show what a store, a run or a caption file holds."""
     from captioner.metrics.scoring import SCORE_KEYS
-    from extract.base.progress import idle
-    from pipelines.inspection.contents import describe, list_contents
 
     if as_list:
-        entries = list_contents(path, **columns)
+        entries = captioner.list_contents(path, **columns)
         with idle():  # It goes at the pace of whoever reads.
             for entry in entries:
                 _shared.echo_json(entry)
         return
-    summary = describe(path, **columns)
-    if as_json:
+    summary = captioner.describe(path, **columns)
+    if _shared.wants_json():
         _shared.echo_json(summary)
         return
     for scores in (stage["scores"] for stage in summary.get("stages", {}).values()):

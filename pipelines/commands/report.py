@@ -2,6 +2,7 @@ from typing import Any
 
 import click
 
+import captioner
 from pipelines.commands import _scoring, _shared
 
 
@@ -28,22 +29,16 @@ from pipelines.commands import _scoring, _shared
 @_scoring.metrics_option
 @_shared.set_option
 @_scoring.data_options
-def command(assignments: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def command(**options: Any) -> None:
     """Write one HTML file of scores, curves, captions and attention."""
     from captioner.evaluation.leakage import describe_seen
-    from extract.base.settings import parse_assignments
-    from pipelines.report.job import write_report
 
-    result = write_report(settings=parse_assignments(assignments), **options)
-    if as_json:
-        _shared.echo_json(vars(result))
-    else:
-        for name, seen in result.seen.items():
-            checked = describe_seen({"seen": seen, "leakage": result.leakage[name]})
-            click.echo(f"{_shared.printable(name)}: {checked}")
-        megabytes = result.path.stat().st_size / 1e6
-        click.echo(
-            f"The report is in {_shared.printable(result.path)} ({megabytes:.1f} MB; it shows "
-            f"{result.shown:,} of the {result.split} split's {result.images:,} images)"
-        )
+    result = captioner.write_report(**options)
+    checked = [
+        f"{name}: {describe_seen({'seen': seen, 'leakage': result.leakage[name]})}"
+        for name, seen in result.seen.items()
+    ]
+    size = f"{result.path.stat().st_size / 1e6:.1f} MB"
+    shown = f"{result.shown:,} of the {result.split} split's {result.images:,} images"
+    _shared.show(result, *checked, f"The report is in {result.path} ({size}; it shows {shown})")
     _scoring.fail_for(result.failures)

@@ -3,9 +3,11 @@ from typing import Any
 
 import click
 
+import captioner
+from pipelines.commands import _shared
 from pipelines.commands._metrics import inputs_of, metric_options
 from pipelines.commands._scoring import SPLIT, echo_scores, fail_for, images_of, language_option
-from pipelines.commands._shared import PATH, column_options, device_option, echo_json, json_option
+from pipelines.commands._shared import PATH
 
 
 @click.command()
@@ -15,7 +17,7 @@ from pipelines.commands._shared import PATH, column_options, device_option, echo
 @language_option("en")
 @metric_options
 @click.option("--features", type=PATH, help="For siglip. A store of the images.")
-@device_option
+@_shared.device_option
 @click.option("--frequencies", type=PATH, help="Stored CIDEr-D frequencies, for a small set.")
 @click.option("--per-image", type=PATH, help="Also write each image's scores to this JSON file.")
 @click.option(
@@ -24,35 +26,28 @@ from pipelines.commands._shared import PATH, column_options, device_option, echo
     metavar="SECONDS",
     help="For each Java metric.  [default: 600, plus 1 an image]",
 )
-@column_options
+@_shared.column_options
 @click.option("--results-column", metavar="NAME", help="Which column of RESULTS to score.")
-@json_option
-def command(
-    results: Path,
-    captions: Path | None,
-    frequencies: Path | None,
-    per_image: Path | None,
-    as_json: bool,
-    **options: Any,
-) -> None:
+@_shared.json_option
+def command(per_image: Path | None, **options: Any) -> None:
     """Score captions, as coco-caption would.
 
     RESULTS is any file with one caption an image: COCO results, or the output of `caption`.
     Scores are printed times 100; in JSON they are not.
     """
     from captioner.metrics.results import write_results
-    from captioner.metrics.score_files import score_results
     from extract.base.results import claim_results, replacing
 
     del options["device"]  # which the metric that needs it has taken
     metrics = options["metrics"]
     if options["features"] and "siglip" not in [getattr(m, "name", m) for m in metrics]:
         raise click.UsageError("--features is for siglip; add that to --metrics")
-    with claim_results(per_image, inputs=[results, captions, frequencies, *inputs_of(metrics)]):
-        scored = score_results(results, captions, frequencies=frequencies, **options)
+    files = [options[name] for name in ("results", "captions", "frequencies")]
+    with claim_results(per_image, inputs=[*files, *inputs_of(metrics)]):
+        scored = captioner.score_results(**options)
         scores, record = scored.scores, scored.record
-        if as_json:
-            echo_json({**scores.overall, **record, "failures": scores.failures})
+        if _shared.wants_json():
+            _shared.echo_json({**scores.overall, **record, "failures": scores.failures})
         else:
             click.echo(images_of(record))
             echo_scores(scores.overall, record)

@@ -1,8 +1,8 @@
-from pathlib import Path
 from typing import Any
 
 import click
 
+import captioner
 from pipelines.commands import _shared
 
 
@@ -43,31 +43,16 @@ from pipelines.commands import _shared
 @_shared.set_option
 @_shared.device_option
 @_shared.json_option
-def command(
-    runs: tuple[Path, ...],
-    host: str,
-    port: int,
-    allow_host: tuple[str, ...],
-    max_upload: int,
-    max_queue: int,
-    assignments: tuple[str, ...],
-    as_json: bool,
-    **options: Any,
-) -> None:
+def command(host: str, port: int, max_upload: int, max_queue: int, **options: Any) -> None:
     """Keep a run loaded behind a web page and a JSON API."""
-    from extract.base.settings import parse_assignments
-    from pipelines.captioning.captioner import Captioner
     from pipelines.server import Limits, create_app, listen, serve, url_of
     from pipelines.server.hosts import NOBODYS_NAME
 
-    settings = parse_assignments(assignments)
+    runs, allowed = options.pop("runs") or None, options.pop("allow_host")
+    hosts = allowed if NOBODYS_NAME.fullmatch(host) else [*allowed, host]
+    limits = Limits(upload_bytes=max_upload * 10**6, queue=max_queue)
     with listen(host, port) as listener:  # first, so that a busy port wastes no loading
-        captioner = Captioner.load(runs or None, settings=settings, **options)
-        limits = Limits(upload_bytes=max_upload * 10**6, queue=max_queue)
-        hosts = allow_host if NOBODYS_NAME.fullmatch(host) else [*allow_host, host]
-        app = create_app(captioner, limits, hosts=hosts)
-        if as_json:
-            _shared.echo_json({"url": url_of(listener)})
-        else:
-            click.echo(f"Serving at {url_of(listener)} (Ctrl-C stops it)")
+        app = create_app(captioner.Captioner.load(runs, **options), limits, hosts=hosts)
+        url = url_of(listener)
+        _shared.show({"url": url}, f"Serving at {url} (Ctrl-C stops it)")
         serve(app, listener)

@@ -2,13 +2,13 @@ from pathlib import Path
 
 import click
 
-from pipelines.commands._shared import PATH, echo_json, json_option, printable
+from pipelines.commands._shared import PATH, json_option, show
 
 
 @click.command()
 @click.option("--archive", type=PATH, help="stanford-corenlp-full-2015-12-09.zip, if you have it.")
 @json_option
-def command(archive: Path | None, as_json: bool) -> None:
+def command(archive: Path | None) -> None:
     """Check Java and fetch Stanford CoreNLP 3.6, which SPICE needs."""
     from captioner.metrics import spice
 
@@ -16,7 +16,5 @@ def command(archive: Path | None, as_json: bool) -> None:
     folder = spice.corenlp_folder()
     if archive or not spice.has_corenlp():
         spice.install_corenlp(archive)
-    if as_json:
-        echo_json({"java": java, "corenlp": folder})
-    else:
-        click.echo(printable(f"SPICE is set up, with {java} and the jars in {folder}"))
+    said = f"SPICE is set up, with {java} and the jars in {folder}"
+    show({"java": java, "corenlp": folder}, said)

@@ -3,6 +3,9 @@ from typing import Any
 
 import click
 
+import captioner
+from extract.base.memory import keep_freed_memory
+from extract.base.settings import parse_assignments
 from pipelines.commands import _scoring, _shared
 
 
@@ -22,29 +25,15 @@ from pipelines.commands import _scoring, _shared
 @click.option("--address", metavar="HOST:PORT", help="Work on this Ray cluster (or `auto`).")
 @_shared.device_option
 @_shared.json_option
-def command(
-    plan: Path,
-    out: Path | None,
-    features: Path | None,
-    captions: Path | None,
-    others: tuple[str, ...],
-    as_json: bool,
-    **options: Any,
-) -> None:
+def command(plan: Path, out: Path | None, others: tuple[str, ...], **options: Any) -> None:
     """Train and score every row of a table, over seeds.
 
     PLAN is a TOML file, or bitmulv-paper or lbpf-paper. Run again, it resumes.
     """
-    from captioner.devices import keep_freed_memory
-    from extract.base.settings import parse_assignments
-    from pipelines.study.job import run_study
-
-    inputs = {"features": features, "captions": captions, **parse_assignments(others, "--input")}
+    inputs = {name: options.pop(name) for name in ("features", "captions")}
+    inputs |= parse_assignments(others, "--input")
     keep_freed_memory()
-    result = run_study(plan, out or Path("studies", plan.stem), inputs=inputs, **options)
-    if as_json:
-        _shared.echo_json(vars(result))
-    else:
-        click.echo(result.markdown)
-        click.echo(f"The tables are in {', '.join(map(_shared.printable, result.files))}", err=True)
+    result = captioner.run_study(plan, out or Path("studies", plan.stem), inputs=inputs, **options)
+    _shared.show(result, *result.markdown.split("\n"))
+    click.echo(f"The tables are in {', '.join(map(_shared.printable, result.files))}", err=True)
     _scoring.fail_for(f"{name}: {cause}" for name, cause in result.failures.items())

@@ -3,6 +3,9 @@ from typing import Any
 
 import click
 
+import captioner
+from extract.base.memory import keep_freed_memory
+from extract.base.progress import leads
 from pipelines.commands import _shared
 from pipelines.commands._scoring import points
 
@@ -47,31 +50,23 @@ from pipelines.commands._scoring import points
     help="Train on this many GPUs (or CPU processes) of this machine.",
 )
 @_shared.json_option
-def command(
-    out: Path | None, assignments: tuple[str, ...], processes: int, as_json: bool, **options: Any
-) -> None:
+def command(out: Path | None, processes: int, **options: Any) -> None:
     """Train by cross-entropy, then self-critically.
 
     Run again, it resumes.
     """
-    from captioner.devices import keep_freed_memory
-    from captioner.training import train
+    from captioner.training.launcher import train_in_processes
     from captioner.training.setup.request import default_folder
-    from extract.base.progress import leads
-    from extract.base.settings import parse_assignments
 
-    out = out or default_folder(options["model"], options["init"])
-    options |= {"out": out, "settings": parse_assignments(assignments)}
+    options["out"] = out = out or default_folder(options["model"], options["init"])
     keep_freed_memory()
-    if processes > 1:
-        from captioner.training.launcher import train_in_processes
-
-        result = train_in_processes(processes, **options)
-    else:
-        result = train(**options)
-    if leads() and as_json:
-        _shared.echo_json(vars(result))
-    elif leads():
-        for stage, best in result.stages.items():
-            cider = f"CIDEr-D {points(best['scores']['CIDEr'])} at epoch {best['epoch']:.4g}"
-            click.echo(f"{_shared.printable(out)}: {stage} validation {cider}")
+    result = (
+        train_in_processes(processes, **options) if processes > 1 else captioner.train(**options)
+    )
+    lines = [
+        f"{out}: {stage} validation CIDEr-D {points(best['scores']['CIDEr'])} "
+        f"at epoch {best['epoch']:.4g}"
+        for stage, best in result.stages.items()
+    ]
+    if leads():
+        _shared.show(result, *lines)

@@ -9,14 +9,14 @@ from pipelines.commands import _shared
 @click.argument("store", type=_shared.PATH)
 @click.option("--repair", is_flag=True, help="Set damage aside, so that `extract` redoes it.")
 @_shared.json_option
-def command(store: Path, repair: bool, as_json: bool) -> None:
+def command(store: Path, repair: bool) -> None:
     """Check every record of a store."""
     from extract.store.verification import DAMAGED_FOLDER, verify_store
 
     result = verify_store(store, repair=repair)
     damage = [f"{store / shard}: {cause}" for shard, cause in result.damage.items()]
     counts = f"{store}: {result.records} sound records in {result.shards} shards"
-    _shared.finish(result, as_json, *damage, counts)
+    _shared.show(result, *damage, counts)
     if result.repaired:
         click.echo(f"Damage is now in {store / DAMAGED_FOLDER}; extract or import again.", err=True)
     elif result.damage:

@@ -11,8 +11,9 @@ from contextlib import ExitStack, contextmanager
 import psutil
 import torch
 
-from captioner.devices import keep_freed_memory, pick_device
+from captioner.devices import pick_device
 from extract.base.errors import Error
+from extract.base.memory import keep_freed_memory
 from pipelines.cluster.ray_session import ray_session
 from pipelines.cluster.resources import allocate, usable_cpus
 from pipelines.study.tasks import Task
