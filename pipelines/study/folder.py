@@ -9,9 +9,9 @@ from captioner.metrics.contract import Scores
 from captioner.runs import RunFolder
 from extract.base.errors import CaptionerError
 from extract.base.formats import Json
-from pipelines.study.contents import Contents, checksums, digest_of
+from pipelines.study.contents import UNKNOWN, Contents, digest_of
 from pipelines.study.plan import Plan, Row
-from pipelines.study.tasks import Scoring, Task, Training
+from pipelines.study.tasks import Scoring, Task, Training, checksums
 
 _REMEDY = "give the row a new name, name another --out, or move the row's runs away"
 
@@ -65,15 +65,18 @@ class StudyFolder:
 
     def _check(self, row: Row, task: Training) -> None:
         run, saved, now = RunFolder(task.run), task.saved(), task.recipe
-        was, cause = saved["recipe"], "was started with"
-        if not saved["whole"]:
-            was, cause = self._contents.shown_by(run, row) | was, "may have been started with"
-        for key in _deciding(was | now, run):
+        was = saved["recipe"]
+        if partly := set(_deciding(now, run)) - was.keys():
+            entry = self._contents.entry(row)  # With no record at all, `train` compares it.
+            assumed = {key: value for key, value in now.items() if key not in entry}
+            was = assumed | self._contents.shown_by(run, row) | (was or entry)
+        for key in _deciding(now | was, run):
             if digest_of(was.get(key)) != digest_of(now.get(key)):
-                raise CaptionerError(f"{task.run}: {cause} another {key}; {_REMEDY}")
-        if any(saved["weights"].get(stage, crc) != crc for stage, crc in checksums(run).items()):
+                verb = "may have been" if was.get(key) == UNKNOWN else "was"
+                raise CaptionerError(f"{task.run}: {verb} started with another {key}; {_REMEDY}")
+        if saved["weights"] not in ({}, checksums(task.run)):
             raise CaptionerError(f"{task.run}: has other weights than the study gave it; {_REMEDY}")
-        if not saved["whole"]:
+        if partly:
             task.save(finished=saved["finished"])
 
     def _chains(self, row: Row) -> list[list[Training]]:
@@ -117,7 +120,7 @@ class StudyFolder:
         recipe = self._contents.of(row)
         made = {key: recipe.get(key) for key in _deciding(recipe, run)}
         test = [self._contents.view(view, test=True) for view in run.stored.views]
-        return [made, checksums(run)[run.choose_stage(stage)], run.stored.tuned, test]
+        return [made, checksums(run.path)[run.choose_stage(stage)], run.stored.tuned, test]
 
     def _scores(self, row: Row, split: str, choice: Json) -> list[Scores]:
         tasks = [*self._scorings(row, split, choice)]

@@ -4,12 +4,11 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from captioner.metrics.scoring import check_metrics
-from captioner.recipes import load_recipe
-from captioner.runs import RunFolder
 from extract.base.errors import Error, SettingsError
 from extract.base.files import remove_partial_files
 from extract.base.outputs import claim_output
@@ -84,22 +83,12 @@ def _check_rows(plan: Plan, rows: Sequence[Row]) -> None:
     needed = [step for row in rows for other in row.trainers for step in other.lineage]
     for row in {row.name: row for row in (*needed, *rows)}.values():
         try:
-            _check_row(row)
+            for trainer, choice in product(row.trainers, row.choices):
+                settings = with_changes(trainer.recipe.settings, row.settings | choice)
+                if row.stage == "scst" and not settings.scst.epochs:
+                    raise SettingsError(f"its stage is scst, and {trainer.name} has no scst.epochs")
         except SettingsError as error:
             raise SettingsError(f"{plan.path}: rows.{row.name}: {error}") from None
-
-
-def _check_row(row: Row) -> None:
-    if row.init and not RunFolder.exists(row.init):
-        raise SettingsError(f"init is {row.init!r}, which is no earlier row, and no run")
-    for trainer in row.trainers:
-        if not trainer.model:
-            continue  # Its recipe is that of a run from elsewhere.
-        recipe = load_recipe(trainer.model, trainer.size or "paper").settings
-        for choice in row.choices:
-            settings = with_changes(recipe, trainer.settings | row.settings | choice)
-        if row.stage == "scst" and not settings.scst.epochs:
-            raise SettingsError(f"its stage is scst, and {trainer.name} has no scst.epochs")
 
 
 def _work_through(

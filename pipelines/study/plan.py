@@ -5,13 +5,16 @@ import itertools
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from captioner.recipes import Recipe, load_recipe
+from captioner.runs import RunFolder
 from captioner.stages import STAGES
 from extract.base.errors import SettingsError
 from extract.base.paths import PathLike
-from extract.base.settings import flatten, read_toml
+from extract.base.settings import flatten, read_toml, with_changes
 
 FOR_ALL = ("features", "captions", "val_captions", "test_captions")
 ON_REQUEST = ("text", "glove", "relations", "graphs")  # for the rows that name them in `reads`
@@ -56,9 +59,21 @@ class Row:
         """The rows that it starts from, and then itself."""
         return [*self.base.lineage, self] if self.base else [self]
 
+    @cached_property
+    def recipe(self) -> Recipe:
+        """With the row's settings, and with its model and size as `train` would choose them."""
+        model, size = "", "paper"
+        if init := self.lineage[0].init:
+            if not RunFolder.exists(init):
+                raise SettingsError(f"init is {init!r}, which is no earlier row, and no run")
+            record = RunFolder(init).stored
+            model, size = record.model, record.size
+        recipe = load_recipe(self.model or model, self.size or size)
+        return replace(recipe, settings=with_changes(recipe.settings, self.settings))
+
     @property
     def files(self) -> list[Path]:
-        """The user's own that define its model. The last is the recipe, which a .py may lack."""
+        """The user's own that may define its model."""
         model = Path(self.model or "model")
         return [model, model.with_suffix(".toml")] if model.suffix in (".py", ".toml") else []
 

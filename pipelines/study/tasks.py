@@ -12,16 +12,17 @@ import numpy as np
 from captioner.evaluation.evaluator import evaluate
 from captioner.metrics.contract import Scores
 from captioner.metrics.results import write_results
-from captioner.runs import RunFolder
+from captioner.runs.bundled import locate_run
+from captioner.runs.notes import read_note
+from captioner.stages import STAGES
 from captioner.training import train
 from extract.base.errors import CaptionerError
 from extract.base.files import naming_errors
 from extract.base.formats import Format, Json
-from pipelines.study.contents import checksums
+from extract.base.paths import PathLike
 
 # Version 1's recipe held only the plan's entry and its files of text.
-_PARTLY: Json = {"whole": False, "weights": {}}
-_TRAINING = Format("captioner-study-training", [lambda saved: saved | _PARTLY])
+_TRAINING = Format("captioner-study-training", [lambda saved: saved | {"weights": {}}])
 _SCORES = Format("captioner-study-scores", remedy="remove it")
 _LOGGERS = ("captioner", "extract")
 
@@ -49,7 +50,13 @@ class Task:
 
 @dataclass(frozen=True)
 class Training(Task):
-    recipe: Json  # all that decides the run
+    contents: Json  # of its row
+
+    @property
+    def recipe(self) -> Json:
+        """All that decides the run."""
+        init = self.options["init"]
+        return self.contents | {"starting point": init and checksums(init)}
 
     @property
     def run(self) -> Path:
@@ -60,18 +67,18 @@ class Training(Task):
 
     def saved(self) -> Json:
         if not self.result.exists():
-            return {"recipe": {}, "finished": False} | _PARTLY
+            return {"recipe": {}, "finished": False, "weights": {}}
         try:
             saved = json.loads(self.result.read_bytes())  # Version 1 does not name its format.
             saved = _TRAINING.upgraded(saved, saved["version"], self.result)
-            return {key: saved[key] for key in ("recipe", "finished", *_PARTLY)}
+            return {key: saved[key] for key in ("recipe", "finished", "weights")}
         except (ValueError, LookupError, TypeError) as error:
             raise CaptionerError(f"{self.result}: damaged ({error!r}); remove it") from error
 
     def save(self, *, finished: bool) -> None:
         self.result.parent.mkdir(parents=True, exist_ok=True)
-        weights = checksums(RunFolder(self.run)) if finished else {}
-        fields = {"recipe": self.recipe, "whole": True, "finished": finished, "weights": weights}
+        weights = checksums(self.run) if finished else {}
+        fields = {"recipe": self.recipe, "finished": finished, "weights": weights}
         _TRAINING.write(self.result, fields)
 
     def _work(self, device: str) -> None:
@@ -104,6 +111,12 @@ class Scoring(Task):
             "statistics": {name: rows.tolist() for name, rows in done.scores.statistics.items()},
         }
         _SCORES.write(self.result, fields, indent=None)
+
+
+def checksums(run: PathLike) -> Json:
+    """Of each stage's weights."""
+    paths = {stage: locate_run(run) / f"{stage}.safetensors" for stage in STAGES}
+    return {stage: read_note(path)["crc"] for stage, path in paths.items() if path.exists()}
 
 
 @contextmanager

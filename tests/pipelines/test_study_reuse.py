@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import captioner
-from captioner import CaptionerError, FeatureStore
+from captioner import CaptionerError, FeatureStore, recipes
 from extract.store import StoreWriter, ViewInfo, ViewRecord
 from pipelines.study import tasks
 from pipelines.study.latex import CODE_POINT, latex_text
@@ -85,8 +85,8 @@ def without_records():
 
 CHANGES = {
     "model file": lambda: edit("mine.py", "*", "*\nEDITED = True"),
-    "recipe file": lambda: edit("mine.toml", "5.0", "1.0"),
-    "recipe file, gone": lambda: Path("mine.toml").unlink(),
+    "xe.clip_norm in its recipe": lambda: edit("mine.toml", "5.0", "1.0"),
+    ".* in its recipe, gone": lambda: Path("mine.toml").unlink(),
     "regions view": lambda: change_record("regions", "003.jpg"),
     "captions": lambda: edit("captions.jsonl", "runs", "sits"),
 }
@@ -105,6 +105,30 @@ def test_a_changed_input_is_refused_and_the_run_is_kept(change, recorded, no_tra
         with pytest.raises(CaptionerError, match=f"mine/seed0: .* another {change.split(',')[0]};"):
             study(test=test)
     assert Path("out/runs/mine/seed0/xe.safetensors").read_bytes() == weights
+
+
+@pytest.mark.parametrize(
+    ("row", "recorded"), [("mine", True), ("mine", False), ("tuned", True)], ids=str
+)
+@pytest.mark.parametrize("setting", ["xe.clip_value = 0.5", "pretrain.more.loss = 'captions'"])
+def test_a_change_to_a_recipe_of_ours_is_refused(setting, row, recorded, monkeypatch, no_training):
+    ours = shutil.copytree(recipes._folder(), Path("recipes"))
+    monkeypatch.setattr(recipes, "_folder", lambda: ours)
+    if not recorded:
+        without_records()
+    elif row == "tuned":
+        edit("plan.toml", "rows.mine", "# rows.mine")
+    edit(ours / "att2in.toml", "architecture", f"all.{setting}\narchitecture")
+    with pytest.raises(CaptionerError, match=f"{row}/seed0: .* another {setting[:8]}.* its recipe"):
+        study()
+
+
+def test_a_run_does_not_outlast_the_run_that_it_started_from():
+    edit("plan.toml", "rows.tuned", 'rows.next = { init = "mine" }\n# rows.tuned')
+    assert not study().failures
+    shutil.rmtree("out/runs/mine")
+    with pytest.raises(CaptionerError, match=r"next/seed0: .* another starting point"):
+        study()
 
 
 def test_another_init_of_the_same_name_is_refused():
