@@ -8,9 +8,13 @@ from torch import Tensor, nn
 
 from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
-from captioner.models import CaptionModel, ModelSettings, Sizes, layers
+from captioner.models import CaptionModel, ModelSettings, Sizes
 from captioner.models.interface import Count, Heads, Rate, State, StepOptions
-from captioner.models.layers import Context, Dropout, Linear, Recurrence, projection
+from captioner.models.layers import Dropout, Linear, RowWiseBlock
+from captioner.models.layers.attention import AttentionOnAttention, MultiHeadAttention
+from captioner.models.layers.embedding import WordScores, rectified_embedding
+from captioner.models.layers.features import projection
+from captioner.models.layers.recurrent_decoder import Context, LstmDecoder, Recurrence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +44,7 @@ class Model(CaptionModel):
         return refined.with_rows(self.norm(refined.rows))
 
 
-class _UnbiasedLayerNorm(nn.LayerNorm, layers.RowWiseBlock):
+class _UnbiasedLayerNorm(nn.LayerNorm, RowWiseBlock):
     """The authors' own: it divides by the unbiased deviation plus 1e-6."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -48,8 +52,8 @@ class _UnbiasedLayerNorm(nn.LayerNorm, layers.RowWiseBlock):
         return (input - mean) / (deviation + 1e-6) * self.weight + self.bias
 
 
-def _attention(settings: Settings) -> layers.MultiHeadAttention:
-    return layers.MultiHeadAttention(
+def _attention(settings: Settings) -> MultiHeadAttention:
+    return MultiHeadAttention(
         settings.width, settings.heads, settings.attention_dropout, project_output=False
     )
 
@@ -59,7 +63,7 @@ class _RefinerLayer(nn.Module):
         super().__init__()
         self.norm = _UnbiasedLayerNorm(settings.width)
         self.attention = _attention(settings)
-        self.gate = layers.AttentionOnAttention(settings.width, settings.gate_dropout)
+        self.gate = AttentionOnAttention(settings.width, settings.gate_dropout)
         self.dropout = Dropout(settings.attention_dropout)
 
     def forward(self, vectors: Vectors) -> Vectors:
@@ -68,20 +72,20 @@ class _RefinerLayer(nn.Module):
         return vectors.with_rows(vectors.rows + self.dropout(self.gate(attended, normed.rows)))
 
 
-class _Decoder(layers.LstmDecoder):
+class _Decoder(LstmDecoder):
     states = ("hidden", "cell", "gated")
 
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__(width := settings.width)
-        self.embedding = layers.rectified(layers.WordEmbedding(sizes, width), settings.dropout)
+        self.embedding = rectified_embedding(sizes, width, settings.dropout)
         self.word_gates = Linear(width, 4 * width)
         self.recurrent_gates = Linear(2 * width, 4 * width)
         nn.init.uniform_(self.recurrent_gates.weight, -(width**-0.5), width**-0.5)  # as LSTMCell
         self.norm = _UnbiasedLayerNorm(width)
         self.attention = _attention(settings)
-        self.gate = layers.AttentionOnAttention(width)
+        self.gate = AttentionOnAttention(width)
         self.dropout = Dropout(settings.dropout)
-        self.output = layers.WordScores(width, sizes.vocabulary)
+        self.output = WordScores(width, sizes.vocabulary)
 
     def prepare(self, memory: Vectors) -> Context:
         return Context(self.attention.keys_values(memory), memory.mean())

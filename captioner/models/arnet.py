@@ -13,9 +13,11 @@ from torch.nn import functional
 from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
 from captioner.data.sentences import Sentences
-from captioner.models import CaptionModel, ModelSettings, Sizes, layers
+from captioner.models import CaptionModel, ModelSettings, Sizes
 from captioner.models.interface import Count, Prediction, Rate, State, StepOptions, Views, Weight
-from captioner.models.layers import Context, Dropout, Linear, Recurrence, projection
+from captioner.models.layers import Dropout, Linear
+from captioner.models.layers.features import projection
+from captioner.models.layers.recurrent_decoder import AttentiveLstm, Context, LstmCell, Recurrence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +46,7 @@ class Model(CaptionModel):
 class _Reconstructor(nn.Module):
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
-        self.lstm, self.dropout = layers.LstmCell(width, width), Dropout(dropout)
+        self.lstm, self.dropout = LstmCell(width, width), Dropout(dropout)
         self.output = Linear(width, width)
 
     def forward(self, present: Tensor, state: State) -> tuple[Tensor, State]:
@@ -60,18 +62,12 @@ class _Reconstructor(nn.Module):
         }
 
 
-class _Decoder(layers.LstmDecoder):
+class _Decoder(AttentiveLstm):
     """With `more`, a context runs the reconstructor too, which a search never does."""
 
     def __init__(self, settings: Settings, sizes: Sizes, features: int) -> None:
-        super().__init__(width := settings.width)
-        self.embedding = layers.WordEmbedding(sizes, width)
-        self.attention = layers.AdditiveAttention(width, settings.attention_width, features)
-        self.from_word = Linear(width, 4 * width)
-        self.from_hidden = Linear(width, 4 * width)
-        self.from_image = Linear(features, 4 * width)
-        self.dropout = Dropout(settings.dropout)
-        self.output = layers.WordScores(width, sizes.vocabulary)
+        width = settings.width
+        super().__init__(sizes, width, settings.attention_width, features, settings.dropout)
         self._weight = settings.reconstruction_weight
         self.first_state = Linear(features, width)
         self.reconstructor = _Reconstructor(width, settings.dropout)
@@ -98,21 +94,11 @@ class _Decoder(layers.LstmDecoder):
             state |= {"own_hidden": state["hidden"], "own_cell": state["cell"], "begun": begun}
         return state
 
-    def inputs(self, context: Context, tokens: Tensor, images: Tensor) -> Tensor:
-        return self.from_word(self.embedding(tokens))
-
     def recur(
         self, context: Context, state: State, inputs: Tensor, rows: Packing, options: StepOptions
     ) -> Recurrence:
-        attended, weights = self.attention(state["hidden"], context.source, rows)
-        gates = self.from_hidden(state["hidden"]) + self.from_image(attended)
-        hidden, cell = self.update(inputs, state["cell"], gates)
-        hidden = self.dropout(hidden)  # which is both carried on and read out
-        new = {"hidden": hidden, "cell": cell}
+        new, hidden, weights = super().recur(context, state, inputs, rows, options)
         if not context.more:
             return Recurrence(new, hidden, weights)
         error, own = self.reconstructor(hidden, state)
         return Recurrence(new | own, torch.cat([hidden, error], 1), weights)
-
-    def logits(self, output: Tensor) -> Tensor:
-        return self.output(output)

@@ -7,9 +7,13 @@ from torch import Tensor, nn
 
 from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
-from captioner.models import CaptionModel, ModelSettings, Sizes, layers
+from captioner.models import CaptionModel, ModelSettings, Sizes
 from captioner.models.interface import Count, State, StepOptions
-from captioner.models.layers import Context, Dropout, Linear, Recurrence, projection
+from captioner.models.layers import Dropout, Linear, RowWiseBlock
+from captioner.models.layers.attention import AdditiveAttention
+from captioner.models.layers.embedding import WordEmbedding, WordScores
+from captioner.models.layers.features import projection
+from captioner.models.layers.recurrent_decoder import Context, LstmDecoder, Recurrence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +34,7 @@ class Model(CaptionModel):
         return vectors.with_rows(self.projection(vectors.rows))
 
 
-class _MaxoutUpdate(layers.RowWiseBlock):
+class _MaxoutUpdate(RowWiseBlock):
     def forward(self, gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
         """`gates` is [rows, 5 x width]: three gates, then the two pieces of the candidate."""
         admit, forget, emit, first, second = gates.chunk(5, -1)
@@ -38,18 +42,18 @@ class _MaxoutUpdate(layers.RowWiseBlock):
         return emit.sigmoid() * cell.tanh(), cell
 
 
-class _Decoder(layers.LstmDecoder):
+class _Decoder(LstmDecoder):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__(width := settings.width)
         self.everywhere = settings.attend_everywhere
-        self.embedding = layers.WordEmbedding(sizes, width)
-        self.attention = layers.AdditiveAttention(width, settings.attention_width)
+        self.embedding = WordEmbedding(sizes, width)
+        self.attention = AdditiveAttention(width, settings.attention_width)
         self.from_word = Linear(width, 5 * width)
         self.from_hidden = Linear(width, 5 * width, bias=False)
         self.from_image = Linear(width, (5 if self.everywhere else 2) * width, bias=False)
         self.update = _MaxoutUpdate()
         self.dropout = Dropout(settings.dropout)
-        self.output = layers.WordScores((2 if self.everywhere else 1) * width, sizes.vocabulary)
+        self.output = WordScores((2 if self.everywhere else 1) * width, sizes.vocabulary)
 
     def prepare(self, memory: Vectors) -> Context:
         zeros = memory.rows.new_zeros(memory.packing.groups, self.width)

@@ -11,10 +11,22 @@ from torch import Tensor, nn
 
 from captioner.data.features import Features
 from captioner.data.packing import Vectors
-from captioner.models import CaptionModel, ModelSettings, Sizes, layers
+from captioner.models import CaptionModel, ModelSettings, Sizes
 from captioner.models.interface import Count, Heads, Rate, Views
-from captioner.models.layers import Attend, projection
+from captioner.models.layers import RowWiseBlock
+from captioner.models.layers.attention import AttentionOnAttention, MultiHeadAttention
+from captioner.models.layers.embedding import WordEmbedding, WordScores
+from captioner.models.layers.features import projection
 from captioner.models.layers.lookahead import ForwardPredictingDecoder, SecondHead
+from captioner.models.layers.transformer import (
+    AddAndNorm,
+    Attend,
+    DecoderLayer,
+    EncoderLayer,
+    FeedForward,
+    TransformerDecoder,
+    TransformerEncoder,
+)
 from extract.base.settings import require
 
 
@@ -48,26 +60,26 @@ class Model(CaptionModel):
         self.projections = nn.ModuleDict(
             {v: projection(sizes.features[v], width, dropout, norm, relu=False) for v in self.views}
         )
-        self.encoder = layers.TransformerEncoder(
+        self.encoder = TransformerEncoder(
             _EncoderLayer(settings) for _ in range(settings.encoder_layers)
         )
-        self.embedding = layers.WordEmbedding(sizes, width, std=width**-0.5)  # of both decoders
+        self.embedding = WordEmbedding(sizes, width, std=width**-0.5)  # of both decoders
         self.decoders.extend(self._decoder(settings, sizes) for _ in range(settings.directions))
 
     def encode(self, features: Features) -> Vectors:
         views = [features[v].with_rows(self.projections[v](features[v].rows)) for v in self.views]
         return self.encoder(*views)  # (9); a lone view attends to itself
 
-    def _decoder(self, settings: Settings, sizes: Sizes) -> layers.TransformerDecoder:
+    def _decoder(self, settings: Settings, sizes: Sizes) -> TransformerDecoder:
         stack = [_DecoderLayer(settings) for _ in range(settings.decoder_layers)]
-        output = layers.WordScores(settings.width, sizes.vocabulary)
+        output = WordScores(settings.width, sizes.vocabulary)
         parts = self.embedding.forward, stack, output, settings.dropout
         if settings.predict_forward:
             return ForwardPredictingDecoder(sizes, settings.second_head, *parts)
-        return layers.TransformerDecoder(*parts)
+        return TransformerDecoder(*parts)
 
 
-class _EncoderLayer(layers.EncoderLayer):
+class _EncoderLayer(EncoderLayer):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings.width, settings.heads, settings.attention_dropout)
         self.fusion = _Fusion(settings)
@@ -79,12 +91,12 @@ class _EncoderLayer(layers.EncoderLayer):
         return self.fusion(attended, regions)  # (7), (8)
 
 
-class _DecoderLayer(layers.DecoderLayer):
+class _DecoderLayer(DecoderLayer):
     stackable = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings.width, settings.heads, settings.attention_dropout)
-        self.add = layers.AddAndNorm(settings.width, settings.dropout)
+        self.add = AddAndNorm(settings.width, settings.dropout)
         self.fusion = _Fusion(settings)
         if settings.orthogonal_start:
             _start_orthogonal(self.image_attention, self.fusion, gain=2)
@@ -94,26 +106,24 @@ class _DecoderLayer(layers.DecoderLayer):
         return self.fusion(attend_to_image(rows), rows)  # (13), (14)
 
 
-class _Fusion(layers.RowWiseBlock):
+class _Fusion(RowWiseBlock):
     """LayerNorm(Q + AoA(F, Q)), with which encoder and decoder layers both end."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.gate = layers.AttentionOnAttention(settings.width)  # (1) to (3)
-        self.add = layers.AddAndNorm(settings.width, settings.dropout)
+        self.gate = AttentionOnAttention(settings.width)  # (1) to (3)
+        self.add = AddAndNorm(settings.width, settings.dropout)
         self.feed_forward = None
         if settings.feed_forward:
-            self.feed_forward = layers.FeedForward(
-                settings.width, settings.feed_forward, settings.dropout
-            )
-            self.add_feed_forward = layers.AddAndNorm(settings.width, settings.dropout)
+            self.feed_forward = FeedForward(settings.width, settings.feed_forward, settings.dropout)
+            self.add_feed_forward = AddAndNorm(settings.width, settings.dropout)
 
     def forward(self, attended: Tensor, query: Tensor) -> Tensor:
         rows = self.add(query, self.gate(attended, query))
         return self.add_feed_forward(rows, self.feed_forward(rows)) if self.feed_forward else rows
 
 
-def _start_orthogonal(attention: layers.MultiHeadAttention, fusion: _Fusion, gain: float) -> None:
+def _start_orthogonal(attention: MultiHeadAttention, fusion: _Fusion, gain: float) -> None:
     """Let what is attended to pass whole from the first step, about as large as the residual.
 
     It crosses three matrices and a half-open gate, which by default leave a few percent of it. A

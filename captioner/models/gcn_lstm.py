@@ -12,9 +12,13 @@ from torch.nn import functional
 
 from captioner.data.features import Features, View
 from captioner.data.packing import Vectors
-from captioner.models import CaptionModel, ModelSettings, Sizes, layers
+from captioner.models import CaptionModel, ModelSettings, Sizes
 from captioner.models.interface import Count
-from captioner.models.layers import Dropout, Linear, TopDownMemory, projection
+from captioner.models.layers import Dropout, Linear
+from captioner.models.layers.attention import AdditiveAttention
+from captioner.models.layers.embedding import WordScores, rectified_embedding
+from captioner.models.layers.features import projection
+from captioner.models.layers.recurrent_decoder import TopDownDecoder, TopDownMemory
 from extract.base.errors import CaptionerError, SettingsError
 
 SPATIAL_LABELS = 11
@@ -52,14 +56,12 @@ class Model(CaptionModel):
             features = width
         labels = settings.predicate_count or SPATIAL_LABELS
         self.graph = _GraphConvolution(features, labels, settings.mean_messages, settings.dropout)
-        self.embedding = layers.rectified(layers.WordEmbedding(sizes, width), settings.dropout)
-        self.output = nn.Sequential(
-            Dropout(settings.dropout), layers.WordScores(width, sizes.vocabulary)
-        )
-        decoder = layers.TopDownDecoder(
+        self.embedding = rectified_embedding(sizes, width, settings.dropout)
+        self.output = nn.Sequential(Dropout(settings.dropout), WordScores(width, sizes.vocabulary))
+        decoder = TopDownDecoder(
             self.embedding.forward,
             self.output.forward,
-            layers.AdditiveAttention(width, settings.attention_width, features, settings.dropout),
+            AdditiveAttention(width, settings.attention_width, features, settings.dropout),
             width=width,
             summary_width=features,
             attended_width=features,

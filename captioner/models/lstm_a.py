@@ -14,9 +14,12 @@ from torch.nn import functional
 
 from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
-from captioner.models import CaptionModel, ModelSettings, Sizes, layers
+from captioner.models import CaptionModel, ModelSettings, Sizes
 from captioner.models.interface import Count, Examples, OwnLoss, State, StepOptions, Views
-from captioner.models.layers import Context, Dropout, Linear, Recurrence, projection
+from captioner.models.layers import Dropout, Linear
+from captioner.models.layers.embedding import CommonWords, WordScores, rectified_embedding
+from captioner.models.layers.features import projection
+from captioner.models.layers.recurrent_decoder import Context, LstmDecoder, Recurrence
 
 _USUAL_REGIONS = 36
 _RAREST = 1e-6  # share of the images
@@ -43,7 +46,7 @@ class Model(CaptionModel):
         super().__init__(settings, sizes)
         features, view = sizes.features[self.views[0]], sizes.views.get(self.views[0])
         self._instances = math.prod(view.shape) if view and view.shape else _USUAL_REGIONS
-        self.words = layers.CommonWords(sizes.vocabulary, settings.common_words)
+        self.words = CommonWords(sizes.vocabulary, settings.common_words)
         self.detector = Linear(features, settings.common_words)
         nn.init.normal_(self.detector.weight, std=0.001)
         nn.init.constant_(self.detector.bias, -6.58)
@@ -72,19 +75,19 @@ class Model(CaptionModel):
         return -vectors.packing.pad(functional.softplus(self.detector(vectors.rows).float())).sum(1)
 
 
-class _Decoder(layers.LstmDecoder):
+class _Decoder(LstmDecoder):
     def __init__(self, settings: Settings, sizes: Sizes, features: int) -> None:
         super().__init__(width := settings.width)
         self.from_attributes, self.from_image = (
             projection(inputs, width, 0, settings.feature_norm, relu=False)
             for inputs in (settings.common_words, features)
         )
-        self.embedding = layers.rectified(layers.WordEmbedding(sizes, width), settings.dropout)
+        self.embedding = rectified_embedding(sizes, width, settings.dropout)
         self.input_gates = Linear(width, 4 * width)
         self.hidden_gates = Linear(width, 4 * width)
         self.hidden_gates.bias.data[width : 2 * width] += settings.forget_bias
         self.dropout = Dropout(settings.dropout)
-        self.output = layers.WordScores(width, sizes.vocabulary)
+        self.output = WordScores(width, sizes.vocabulary)
 
     def prepare(self, memory: _Memory) -> Context:
         """The first two steps, which predict nothing."""

@@ -12,9 +12,20 @@ from torch.nn import functional
 
 from captioner.data.features import Features
 from captioner.data.packing import Vectors
-from captioner.models import CaptionModel, ModelSettings, Sizes, layers
+from captioner.models import CaptionModel, ModelSettings, Sizes
 from captioner.models.interface import Count, Heads, Rate
-from captioner.models.layers import Attend, KeysValues, Linear, projection
+from captioner.models.layers import Linear
+from captioner.models.layers.attention import KeysValues, MultiHeadAttention
+from captioner.models.layers.embedding import WordEmbedding, WordScores
+from captioner.models.layers.features import projection
+from captioner.models.layers.transformer import (
+    AddAndNorm,
+    Attend,
+    DecoderLayer,
+    FeedForward,
+    TransformerDecoder,
+    xavier_start,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,12 +50,12 @@ class Model(CaptionModel):
             _EncoderLayer(settings) for _ in range(settings.encoder_layers)
         )
         xavier = (2 / (sizes.vocabulary + width)) ** 0.5
-        self.embedding = layers.WordEmbedding(sizes, width, std=xavier)
+        self.embedding = WordEmbedding(sizes, width, std=xavier)
         stack = [_DecoderLayer(settings) for _ in range(settings.decoder_layers)]
-        output = layers.WordScores(width, sizes.vocabulary, bias=settings.output_bias)
+        output = WordScores(width, sizes.vocabulary, bias=settings.output_bias)
         parts = self.embedding.forward, stack, output
-        self.decoders.append(layers.TransformerDecoder(*parts, 0, scale=1, first_position=1))
-        layers.xavier_start(self.projection, self.encoder, self.decoders)
+        self.decoders.append(TransformerDecoder(*parts, 0, scale=1, first_position=1))
+        xavier_start(self.projection, self.encoder, self.decoders)
 
     def encode(self, features: Features) -> Vectors:
         """Its rows are [total, encoder layers, width]."""
@@ -56,7 +67,7 @@ class Model(CaptionModel):
         return vectors.with_rows(torch.stack(levels, 1))
 
 
-class _MemoryAttention(layers.MultiHeadAttention):
+class _MemoryAttention(MultiHeadAttention):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings.width, settings.heads, 0)
         # Xavier's, as the authors' get.
@@ -81,19 +92,15 @@ class _EncoderLayer(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.attention = _MemoryAttention(settings)
-        self.feed_forward = layers.FeedForward(
-            settings.width, settings.inner_width, settings.dropout
-        )
-        self.adds = nn.ModuleList(
-            layers.AddAndNorm(settings.width, settings.dropout) for _ in range(2)
-        )
+        self.feed_forward = FeedForward(settings.width, settings.inner_width, settings.dropout)
+        self.adds = nn.ModuleList(AddAndNorm(settings.width, settings.dropout) for _ in range(2))
 
     def forward(self, vectors: Vectors) -> Vectors:
         rows = self.adds[0](vectors.rows, self.attention.among(vectors))
         return vectors.with_rows(self.adds[1](rows, self.feed_forward(rows)))
 
 
-class _MeshedAttention(layers.MultiHeadAttention):
+class _MeshedAttention(MultiHeadAttention):
     """One attention over each level of the encoder. The levels are computed as further heads."""
 
     def __init__(self, settings: Settings) -> None:
@@ -115,14 +122,14 @@ class _MeshedAttention(layers.MultiHeadAttention):
         return super().queries(vectors).repeat(1, self._levels, 1, 1)
 
 
-class _DecoderLayer(layers.DecoderLayer):
+class _DecoderLayer(DecoderLayer):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings.width, settings.heads, 0)
         width = settings.width
         self.image_attention = _MeshedAttention(settings)
         self.gates = nn.ModuleList(Linear(2 * width, width) for _ in range(settings.encoder_layers))
-        self.feed_forward = layers.FeedForward(width, settings.inner_width, settings.dropout)
-        self.adds = nn.ModuleList(layers.AddAndNorm(width, settings.dropout) for _ in range(3))
+        self.feed_forward = FeedForward(width, settings.inner_width, settings.dropout)
+        self.adds = nn.ModuleList(AddAndNorm(width, settings.dropout) for _ in range(3))
 
     def forward(self, rows: Tensor, attend_to_tokens: Attend, attend_to_image: Attend) -> Tensor:
         rows = self.adds[0](rows, attend_to_tokens(rows))

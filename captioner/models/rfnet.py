@@ -13,9 +13,13 @@ from torch import Tensor, nn
 from captioner.data.features import Features
 from captioner.data.packing import Packing, Vectors
 from captioner.data.sentences import Sentences
-from captioner.models import CaptionModel, ModelSettings, Sizes, layers
+from captioner.models import CaptionModel, ModelSettings, Sizes
 from captioner.models.interface import Count, Prediction, Rate, State, StepOptions, Views, Weight
-from captioner.models.layers import Context, Dropout, Linear, Recurrence, projection
+from captioner.models.layers import Linear
+from captioner.models.layers.attention import AdditiveAttention
+from captioner.models.layers.embedding import CommonWords
+from captioner.models.layers.features import projection
+from captioner.models.layers.recurrent_decoder import AttentiveLstm, Context, LstmUpdate, Recurrence
 from extract.base.settings import require
 
 
@@ -130,10 +134,10 @@ class _Review(nn.Module):
         self.from_states = Linear(inputs, 4 * width)
         self.from_states.bias.data[width : 2 * width] += settings.forget_bias
         self.attentions = nn.ModuleList(
-            layers.AdditiveAttention(width, settings.attention_width, n) for n in sources
+            AdditiveAttention(width, settings.attention_width, n) for n in sources
         )
         self.from_sources = nn.ModuleList(Linear(n, 4 * width) for n in sources)
-        self.update = layers.LstmUpdate()
+        self.update = LstmUpdate()
 
     def forward(self, states: Tensor, own: _Reviewed, sources: Sequence[Vectors]) -> _Reviewed:
         gates, weights = self.from_states(states), []
@@ -141,7 +145,7 @@ class _Review(nn.Module):
         for attention, read, source in zip(
             self.attentions, self.from_sources, sources, strict=True
         ):
-            assert isinstance(attention, layers.AdditiveAttention)
+            assert isinstance(attention, AdditiveAttention)
             attended, looked = attention(own.hidden, attention.source(source), rows)
             gates = gates + read(attended)
             weights.append(looked)
@@ -149,18 +153,12 @@ class _Review(nn.Module):
         return _Reviewed(hidden, cell, weights[0])
 
 
-class _Decoder(layers.LstmDecoder):
+class _Decoder(AttentiveLstm):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
-        super().__init__(width := settings.width)
-        self.embedding = layers.WordEmbedding(sizes, width)
-        self.attention = layers.AdditiveAttention(width, settings.attention_width)
-        self.from_word = Linear(width, 4 * width)
-        self.from_hidden = Linear(width, 4 * width)
-        self.from_image = Linear(width, 4 * width)
-        self.dropout = Dropout(settings.dropout)
-        self.output = layers.WordScores(width, sizes.vocabulary)
+        width = settings.width
+        super().__init__(sizes, width, settings.attention_width, width, settings.dropout)
         self._margin_weight = settings.margin_weight
-        self.words = layers.CommonWords(sizes.vocabulary, settings.common_words)
+        self.words = CommonWords(sizes.vocabulary, settings.common_words)
         self.heads = nn.ModuleList(
             Linear(width, settings.common_words) for _ in range(len(settings.view_names) + 1)
         )
@@ -189,18 +187,10 @@ class _Decoder(layers.LstmDecoder):
         """Tokens, since the paper adds it to a caption's summed cross-entropy."""
         return len(sentences.targets)
 
-    def inputs(self, context: Context, tokens: Tensor, images: Tensor) -> Tensor:
-        return self.from_word(self.embedding(tokens))
-
     def recur(
         self, context: Context, state: State, inputs: Tensor, rows: Packing, options: StepOptions
     ) -> Recurrence:
-        attended, weights = self.attention(state["hidden"], context.source, rows)
-        gates = self.from_hidden(state["hidden"]) + self.from_image(attended)
-        hidden, cell = self.update(inputs, state["cell"], gates)
-        hidden = self.dropout(hidden)  # which is both carried on and read out
+        new, hidden, weights = super().recur(context, state, inputs, rows, options)
+        assert weights is not None
         looked = rows.pack(rows.pad(weights) @ context.more[0]) if options.attention else None
-        return Recurrence({"hidden": hidden, "cell": cell}, hidden, looked)
-
-    def logits(self, output: Tensor) -> Tensor:
-        return self.output(output)
+        return Recurrence(new, hidden, looked)

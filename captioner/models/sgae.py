@@ -14,9 +14,13 @@ from torch.nn import functional
 from captioner.data.features import Features
 from captioner.data.graphs.scene_graphs import SceneGraphs
 from captioner.data.packing import Packing, Vectors
-from captioner.models import CaptionModel, ModelSettings, Sizes, layers
+from captioner.models import CaptionModel, ModelSettings, Sizes
 from captioner.models.interface import Count, Examples, OwnLoss
-from captioner.models.layers import Dropout, Linear, TopDownMemory, projection
+from captioner.models.layers import Dropout, Linear
+from captioner.models.layers.attention import AdditiveAttention, AdditiveSource
+from captioner.models.layers.embedding import WordEmbedding, WordScores
+from captioner.models.layers.features import projection
+from captioner.models.layers.recurrent_decoder import TopDownDecoder, TopDownMemory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +41,8 @@ class Model(CaptionModel):
         width, dropout = settings.width, settings.dropout
         features, norm = sizes.features[self.views[0]], settings.feature_norm
         self._vocabulary = sizes.vocabulary
-        self.embedding, self.dropout = layers.WordEmbedding(sizes, width), Dropout(dropout)
-        self.output = nn.Sequential(Dropout(dropout), layers.WordScores(width, sizes.vocabulary))
+        self.embedding, self.dropout = WordEmbedding(sizes, width), Dropout(dropout)
+        self.output = nn.Sequential(Dropout(dropout), WordScores(width, sizes.vocabulary))
         self.summary = projection(features, width, dropout, norm)
         self.dictionary = nn.Parameter(torch.rand(settings.dictionary_size, width) / 100)
         self.regions = projection(features, width, dropout, norm)
@@ -50,7 +54,7 @@ class Model(CaptionModel):
         self.decoders.append(self._decoder(_TwoAttentions(settings), width, 2 * width))
         # Only the first two stages use these.
         self.graph_encoder = _GraphEncoder(width, sizes.labels, dropout)
-        attention = layers.AdditiveAttention(width, settings.attention_width)
+        attention = AdditiveAttention(width, settings.attention_width)
         self.graph_decoder = self._decoder(attention, width, width)
 
     def encode(self, features: Features) -> TopDownMemory:
@@ -84,10 +88,8 @@ class Model(CaptionModel):
             rows = torch.where(past[:, None] < 0, rows, further(past.clamp_min(0)))
         return self.dropout(rows.relu())
 
-    def _decoder(
-        self, attention: nn.Module, width: int, attended_width: int
-    ) -> layers.TopDownDecoder:
-        return layers.TopDownDecoder(
+    def _decoder(self, attention: nn.Module, width: int, attended_width: int) -> TopDownDecoder:
+        return TopDownDecoder(
             self._embed_words,
             self.output.forward,
             attention,
@@ -141,15 +143,15 @@ class _TwoAttentions(nn.Module):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.recalled = layers.AdditiveAttention(settings.width, settings.attention_width)
-        self.plain = layers.AdditiveAttention(settings.width, settings.attention_width)
+        self.recalled = AdditiveAttention(settings.width, settings.attention_width)
+        self.plain = AdditiveAttention(settings.width, settings.attention_width)
         del self.plain.key
 
-    def source(self, both: tuple[Vectors, Vectors]) -> list[layers.AdditiveSource]:
+    def source(self, both: tuple[Vectors, Vectors]) -> list[AdditiveSource]:
         return [self.recalled.source(vectors) for vectors in both]
 
     def forward(
-        self, hidden: Tensor, sources: list[layers.AdditiveSource], rows: Packing
+        self, hidden: Tensor, sources: list[AdditiveSource], rows: Packing
     ) -> tuple[Tensor, Tensor]:
         recalled, _ = self.recalled(hidden, sources[0], rows)
         plain, weights = self.plain(hidden, sources[1], rows)

@@ -6,10 +6,21 @@ from torch import Tensor, nn
 
 from captioner.data.features import Features
 from captioner.data.packing import Vectors
-from captioner.models import CaptionModel, ModelSettings, Sizes, layers
+from captioner.models import CaptionModel, ModelSettings, Sizes
 from captioner.models.interface import Count, Heads, Rate
-from captioner.models.layers import Attend, Dropout, projection
+from captioner.models.layers import Dropout
+from captioner.models.layers.embedding import WordEmbedding, WordScores
+from captioner.models.layers.features import projection
 from captioner.models.layers.lookahead import ForwardPredictingDecoder, SecondHead
+from captioner.models.layers.transformer import (
+    Attend,
+    DecoderLayer,
+    EncoderLayer,
+    FeedForward,
+    TransformerDecoder,
+    TransformerEncoder,
+    xavier_start,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,21 +41,21 @@ class Model(CaptionModel):
         width = settings.width
         shape = sizes.features[self.views[0]], width
         self.projection = projection(*shape, settings.feature_dropout, settings.feature_norm)
-        self.encoder = layers.TransformerEncoder(
+        self.encoder = TransformerEncoder(
             _EncoderLayer(settings) for _ in range(settings.encoder_layers)
         )
         self.norm = nn.LayerNorm(width)
         xavier = (2 / (sizes.vocabulary + width)) ** 0.5
-        self.embedding = layers.WordEmbedding(sizes, width, std=xavier)
+        self.embedding = WordEmbedding(sizes, width, std=xavier)
         stack = [_DecoderLayer(settings) for _ in range(settings.decoder_layers)]
-        output = nn.Sequential(nn.LayerNorm(width), layers.WordScores(width, sizes.vocabulary))
+        output = nn.Sequential(nn.LayerNorm(width), WordScores(width, sizes.vocabulary))
         parts = self.embedding.forward, stack, output, settings.dropout
         if settings.predict_forward:
             head, norm = settings.second_head, output[0].forward
             self.decoders.append(ForwardPredictingDecoder(sizes, head, *parts, norm=norm))
         else:
-            self.decoders.append(layers.TransformerDecoder(*parts))
-        layers.xavier_start(self.encoder, self.decoders)
+            self.decoders.append(TransformerDecoder(*parts))
+        xavier_start(self.encoder, self.decoders)
 
     def encode(self, features: Features) -> Vectors:
         vectors = features[self.views[0]]
@@ -52,12 +63,10 @@ class Model(CaptionModel):
         return vectors.with_rows(self.norm(vectors.rows))
 
 
-class _EncoderLayer(layers.EncoderLayer):
+class _EncoderLayer(EncoderLayer):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings.width, settings.heads, settings.dropout)
-        self.feed_forward = layers.FeedForward(
-            settings.width, settings.inner_width, settings.dropout
-        )
+        self.feed_forward = FeedForward(settings.width, settings.inner_width, settings.dropout)
         self.norms = nn.ModuleList(nn.LayerNorm(settings.width) for _ in range(2))
         self.dropout = Dropout(settings.dropout)
 
@@ -66,12 +75,10 @@ class _EncoderLayer(layers.EncoderLayer):
         return rows + self.dropout(self.feed_forward(self.norms[1](rows)))
 
 
-class _DecoderLayer(layers.DecoderLayer):
+class _DecoderLayer(DecoderLayer):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings.width, settings.heads, settings.dropout)
-        self.feed_forward = layers.FeedForward(
-            settings.width, settings.inner_width, settings.dropout
-        )
+        self.feed_forward = FeedForward(settings.width, settings.inner_width, settings.dropout)
         self.norms = nn.ModuleList(nn.LayerNorm(settings.width) for _ in range(3))
         self.dropout = Dropout(settings.dropout)
 

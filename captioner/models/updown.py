@@ -12,10 +12,20 @@ from torch import Tensor, nn
 from captioner.data.features import Features
 from captioner.data.packing import Packing
 from captioner.data.sentences import Sentences
-from captioner.models import CaptionModel, ModelSettings, Sizes, layers
+from captioner.models import CaptionModel, ModelSettings, Sizes
 from captioner.models.interface import Count, Prediction, State, Step, StepOptions
-from captioner.models.layers import Context, Dropout, Linear, Recurrence, TopDownMemory, projection
+from captioner.models.layers import Dropout, Linear
+from captioner.models.layers.attention import AdditiveAttention
+from captioner.models.layers.embedding import WordScores, rectified_embedding
+from captioner.models.layers.features import projection
 from captioner.models.layers.lookahead import count_later, loss_ahead, mixed
+from captioner.models.layers.recurrent_decoder import (
+    Context,
+    LstmCell,
+    LstmDecoder,
+    Recurrence,
+    TopDownMemory,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,25 +36,25 @@ class Settings(ModelSettings):
     predict_forward: bool = False  # also predict the word after next
 
 
-class UpDownDecoder(layers.LstmDecoder):
+class UpDownDecoder(LstmDecoder):
     """An attention LSTM (h1) of the token, the image's mean and h2, and a language LSTM (h2)."""
 
     states = ("h1", "c1", "h2", "c2", "att1", "att2")
 
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__(width := settings.width)
-        self.embedding = layers.rectified(layers.WordEmbedding(sizes, width), settings.dropout)
+        self.embedding = rectified_embedding(sizes, width, settings.dropout)
         self.word_gates = Linear(width, 4 * width, bias=False)
         self.mean_gates = Linear(width, 4 * width)
         self.recurrent_gates = Linear(2 * width, 4 * width)
         nn.init.uniform_(self.recurrent_gates.weight, -(width**-0.5), width**-0.5)  # as LSTMCell
-        self.attention = layers.AdditiveAttention(width, settings.attention_width)
-        self.language_lstm = layers.LstmCell(2 * width, width)
+        self.attention = AdditiveAttention(width, settings.attention_width)
+        self.language_lstm = LstmCell(2 * width, width)
         self.dropout = Dropout(settings.dropout)
-        self.logit1 = layers.WordScores(width, sizes.vocabulary)
+        self.logit1 = WordScores(width, sizes.vocabulary)
         self.predicts_ahead, self.start_token = settings.predict_forward, sizes.special.start
         if settings.predict_forward:
-            self.logit2 = layers.WordScores(width, sizes.vocabulary)
+            self.logit2 = WordScores(width, sizes.vocabulary)
         self.look_back = None
         if settings.look_back:
             self.look_back = Linear(width, settings.attention_width, bias=False)

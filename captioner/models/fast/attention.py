@@ -10,11 +10,19 @@ from torch.nn import functional
 from captioner.data.packing import Packing, Vectors
 from captioner.models.fast.launches import aligned, launch_bound
 from captioner.models.fast.linear import FastLinear, cast_like, fused
-from captioner.models.layers import attention
-from captioner.models.layers.attention import AdditiveSource, KeysValues, Remember, key_mask
+from captioner.models.layers.attention import (
+    AdditiveAttention,
+    AdditiveSource,
+    AttentionOnAttention,
+    DotProductAttention,
+    KeysValues,
+    MultiHeadAttention,
+    Remember,
+    key_mask,
+)
 
 
-class FastDotProduct(attention.DotProductAttention):
+class FastDotProduct(DotProductAttention):
     def forward(self, queries: Tensor, source: KeysValues, causal: bool) -> Tensor:
         """torch's fused kernel, but never cuDNN's, which builds a plan for each new shape, where
         ours change with every batch, and is reported to give NaN gradients under a mask."""
@@ -33,7 +41,7 @@ class FastDotProduct(attention.DotProductAttention):
                 torch.backends.cuda.enable_cudnn_sdp(True)
 
 
-class FastMultiHead(attention.MultiHeadAttention):
+class FastMultiHead(MultiHeadAttention):
     def keys_values(self, source: Vectors) -> KeysValues:
         if launch_bound(source.rows.device):
             return super().keys_values(source)
@@ -63,9 +71,7 @@ class FastMultiHead(attention.MultiHeadAttention):
         return parts.permute(2, 0, 3, 1, 4)
 
 
-def keys_values_of(
-    layers: Sequence[attention.MultiHeadAttention], source: Vectors
-) -> list[KeysValues]:
+def keys_values_of(layers: Sequence[MultiHeadAttention], source: Vectors) -> list[KeysValues]:
     """Each layer's `keys_values` of one source; on an accelerator, from one product."""
     first = layers[0]
     alike = all(_fusable(a) and (a.width, a.heads) == (first.width, first.heads) for a in layers)
@@ -84,17 +90,17 @@ def attention_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return mask.new_full(shape, -math.inf, dtype=dtype)[..., :keys].masked_fill_(mask, 0)
 
 
-def _fusable(layer: attention.MultiHeadAttention) -> bool:
+def _fusable(layer: MultiHeadAttention) -> bool:
     """Merging the projections would pass by whatever a model has put in their place."""
     return type(layer) is FastMultiHead and type(layer.query) is type(layer.key_value) is FastLinear
 
 
-class FastAttentionOnAttention(attention.AttentionOnAttention):
+class FastAttentionOnAttention(AttentionOnAttention):
     def forward(self, attended: Tensor, query: Tensor) -> Tensor:
         return super().forward(attended, cast_like(query, attended))
 
 
-class FastAdditive(attention.AdditiveAttention):
+class FastAdditive(AdditiveAttention):
     """tanh(x) = 2 sigmoid(2x) - 1, the softmax ignores the constant, and a sigmoid is cheaper."""
 
     def source(self, vectors: Vectors) -> AdditiveSource:

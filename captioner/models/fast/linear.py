@@ -20,7 +20,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from captioner.models.fast.launches import launch_bound
-from captioner.models.layers import Linear, WordScores
+from captioner.models.layers import Linear
+from captioner.models.layers.embedding import WordScores
 from extract.kernels import torch_private
 
 _SMALLEST_PACKED = 1 << 18  # weights; fewer stay in the cache, and gain nothing

@@ -13,8 +13,7 @@ from captioner.data.sentences import Sentences
 from captioner.models.fast.launches import launch_bound
 from captioner.models.fast.linear import repeated_calls
 from captioner.models.interface import StepOptions
-from captioner.models.layers import LstmUpdate
-from captioner.models.layers.recurrent_decoder import RecurrentDecoder, TeacherForcing
+from captioner.models.layers.recurrent_decoder import LstmUpdate, RecurrentDecoder, TeacherForcing
 from extract.base.plain import PLAIN_VARIABLE, plain_requested
 from extract.kernels.torch_private import fused_lstm_cell
 

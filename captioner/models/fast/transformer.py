@@ -12,9 +12,9 @@ from captioner.models.fast.attention import attention_bias, keys_values_of
 from captioner.models.fast.launches import aligned, launch_bound
 from captioner.models.fast.stacking import stacked
 from captioner.models.interface import Decoder, State
-from captioner.models.layers import KeysValues, TransformerEncoder
+from captioner.models.layers.attention import KeysValues
 from captioner.models.layers.lookahead import ForwardPredictingDecoder
-from captioner.models.layers.transformer_decoder import Pass, TransformerDecoder
+from captioner.models.layers.transformer import Pass, TransformerDecoder, TransformerEncoder
 
 
 class FastEncoder(TransformerEncoder):

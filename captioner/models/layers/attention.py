@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from captioner.data.packing import Packing, Vectors
-from captioner.models.layers.basic import Dropout, Linear
+from captioner.models.layers import Dropout, Linear
 
 
 class KeysValues(NamedTuple):

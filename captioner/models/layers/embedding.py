@@ -1,12 +1,13 @@
-"""Words and positions in, and word scores out."""
+"""Words and positions in; word scores, and bags of words, out."""
 
 import math
 
 import torch
 from torch import Tensor, nn
 
+from captioner.data.packing import Packing
 from captioner.models.interface import Sizes
-from captioner.models.layers.basic import Linear
+from captioner.models.layers import Dropout, Linear
 
 
 class WordEmbedding(nn.Module):
@@ -30,6 +31,10 @@ class WordEmbedding(nn.Module):
         self.table.weight[ids] = vectors
 
 
+def rectified_embedding(sizes: Sizes, width: int, dropout: float) -> nn.Sequential:
+    return nn.Sequential(WordEmbedding(sizes, width), nn.ReLU(), Dropout(dropout))
+
+
 class WordScores(Linear):
     """A decoder's last layer: [rows, width] to [rows, vocabulary]."""
 
@@ -37,6 +42,33 @@ class WordScores(Linear):
         if self.bias is not None:
             self.bias.copy_(log_frequencies)
         return self.bias is not None
+
+
+class CommonWords(nn.Module):
+    """Which of the commonest words a caption holds, for heads that predict them from an image."""
+
+    columns: Tensor  # [vocabulary]: each token's place among them, or `count` if it has none
+
+    def __init__(self, vocabulary: int, count: int) -> None:
+        super().__init__()
+        self.count = count
+        self.register_buffer("columns", torch.arange(vocabulary).clamp_max(count))
+
+    def set_word_counts(self, counts: Tensor) -> None:
+        """`counts` is [vocabulary]. A token that never occurs is not chosen."""
+        commonest = counts.argsort(descending=True, stable=True)[: self.count]
+        commonest = commonest[counts[commonest] > 0]
+        self.columns.fill_(self.count)[commonest] = torch.arange(len(commonest))
+
+    def take(self, values: Tensor) -> Tensor:
+        """[vocabulary] to [count], with 0 where there are fewer words than that."""
+        return values.new_zeros(self.count + 1).scatter_(0, self.columns, values)[:-1]
+
+    def forward(self, tokens: Tensor, groups: Packing) -> Tensor:
+        """[groups, count]: True where a group of `tokens` has that word."""
+        columns = groups.pad(self.columns.index_select(0, tokens), self.count)
+        present = columns.new_zeros(groups.groups, self.count + 1, dtype=torch.bool)
+        return present.scatter_(1, columns, True)[:, :-1]
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:

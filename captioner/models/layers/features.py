@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from captioner.models.layers.basic import Dropout, Linear
+from captioner.models.layers import Dropout, Linear
 
 
 def projection(
@@ -14,7 +14,3 @@ def projection(
         nn.ReLU() if relu else nn.Identity(),
         Dropout(dropout),
     )
-
-
-def rectified(layer: nn.Module, dropout: float) -> nn.Sequential:
-    return nn.Sequential(layer, nn.ReLU(), Dropout(dropout))

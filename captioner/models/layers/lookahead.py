@@ -11,7 +11,7 @@ from captioner.data.packing import Packing
 from captioner.data.sentences import Sentences
 from captioner.models.interface import Prediction, Sizes, State, Step, StepOptions
 from captioner.models.layers.embedding import WordScores
-from captioner.models.layers.transformer_decoder import TransformerDecoder
+from captioner.models.layers.transformer import TransformerDecoder
 
 SecondHead = Literal["layer", "plain"]  # p3 comes after a second pass of the last layer, or from z
 

@@ -13,8 +13,9 @@ from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import encode
 from captioner.decoding.explaining import attention_weights
 from captioner.decoding.generation import generate
-from captioner.models import layers
 from captioner.models.fast import FASTER, launches, speed_up
+from captioner.models.layers import Linear
+from captioner.models.layers.attention import AdditiveAttention, MultiHeadAttention
 from captioner.runs import Run
 from tests.support.models import VARIANTS, build, random_features
 from tests.support.tiny import make_run
@@ -82,7 +83,7 @@ def test_those_models_hold_every_speed_up():
 @pytest.mark.parametrize("counts", [(2, 2), (3, 1)])
 def test_additive_attention_drops_the_same_terms_as_its_tanh(counts):
     torch.manual_seed(0)
-    plain = layers.AdditiveAttention(8, 6, dropout=0.5)
+    plain = AdditiveAttention(8, 6, dropout=0.5)
     speed_up(plain.dropout)  # so that both draw alike
     vectors, hidden = Vectors(torch.randn(7, 8), Packing.of_counts([4, 3])), torch.randn(4, 8)
     results = []
@@ -94,14 +95,14 @@ def test_additive_attention_drops_the_same_terms_as_its_tanh(counts):
 
 
 def test_torchs_layers_and_a_subclass_of_ours_stay_as_they_were_written():
-    class Mine(layers.MultiHeadAttention):
+    class Mine(MultiHeadAttention):
         pass
 
     model = speed_up(nn.ModuleList([nn.Linear(2, 2), nn.Dropout(), Mine(4, 2, 0.0)]))
     assert [*map(type, model)] == [nn.Linear, nn.Dropout, Mine]
-    assert type(model[2].query) is FASTER[layers.Linear]
+    assert type(model[2].query) is FASTER[Linear]
 
 
 def test_a_runs_model_has_them(tmp_path):
     model = Run(make_run(tmp_path, "updown", xe__epochs=1)).load_model("xe")
-    assert FASTER[layers.Linear] in kinds(model) and not kinds(model) & {*FASTER}
+    assert FASTER[Linear] in kinds(model) and not kinds(model) & {*FASTER}
