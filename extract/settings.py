@@ -36,6 +36,7 @@ class RegionSettings:
     weights: str = ""  # a file, "random" or a hub name; empty means the published weights
     revision: str = ""  # of the hub's files
     backend: Literal["native", "detectron2"] = "native"  # what runs the Visual Genome detector
+    anchors: Literal["", "caffe", "detectron2"] = ""  # for an `airsplay` file that stores none
     min_size: int = 600  # the short side after resizing
     max_size: int = 1000  # the limit on the long side
     proposals: int = 300  # boxes to choose from

@@ -160,7 +160,10 @@ def _settings_of(record: ViewInfo) -> Changes:
     """Those that made a view, among its other entries."""
     made = record.identity | record.provenance
     made.pop("backend", None)  # Both give the same, and the default needs no further install.
-    return PAPERS_GRID | made if "backbone" in made and "extractor" not in made else made
+    if "extractor" in made:
+        return made
+    # What a record means where it is silent.
+    return (PAPERS_GRID if "backbone" in made else {"anchors": "detectron2"}) | made
 
 
 def _backbone_called(name: str, made: Changes) -> str:

@@ -1,6 +1,7 @@
 """Feature networks on their own, and the plain ways to run them. Only SigLIP has its weights."""
 
 from collections.abc import Callable, Sized
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +13,16 @@ from torchvision import models, ops, transforms
 
 from benchmarks.speed.contestant import Done, Setup, Work
 from benchmarks.speed.photographs import photographs
-from extract import grid
+from extract import grid, regions
 from extract.base.memory import keep_freed_memory
 from extract.extractor import Extractor
 from extract.images.tensors import IMAGENET_MEAN, IMAGENET_STD
 from extract.kernels.convolution import pack_convolutions
 from extract.networks.inference import exact_inference, fold_batch_norm
 from extract.regions.detector import select_regions
-from extract.regions.visual_genome.checkpoint import Checkpoint
-from extract.regions.visual_genome.confidence import CLASS_IOU
-from extract.regions.visual_genome.labels import LabelHeads
-from extract.regions.visual_genome.layouts import MILVLG
+from extract.regions.visual_genome.detector import CLASS_IOU
 from extract.regions.visual_genome.preprocess import preprocess
 from extract.regions.visual_genome.proposals import with_end_pixel
-from extract.regions.visual_genome.seeded import seeded_state
 from extract.settings import DEFAULT_BATCH_SIZES, PRESETS, Precision, RegionSettings
 from extract.spec import ExtractorSpec
 
@@ -106,12 +103,9 @@ def detector(setup: Setup) -> Work:
 
 def stock_detector(setup: Setup) -> Work:
     """detectron2's modules as they come: all proposals through res5, and an NMS for each class."""
-    from extract.regions.visual_genome.on_detectron2 import Detectron2Network
-
-    settings, device = _settings(setup), torch.device(setup.device)
-    checkpoint = Checkpoint(MILVLG, seeded_state(MILVLG))
-    network = Detectron2Network(checkpoint, settings.proposals, device)
-    heads = LabelHeads(checkpoint, device)
+    settings, device = replace(_settings(setup), backend="detectron2"), torch.device(setup.device)
+    built: Any = regions.build(settings, device, "float32")
+    network = built.network
 
     @exact_inference()
     def detect(image: Image.Image) -> np.ndarray:
@@ -123,7 +117,7 @@ def stock_detector(setup: Setup) -> Work:
             with_end_pixel(proposals / scale),
         )
         confidence = features.new_zeros(len(boxes))
-        for scores in heads.objects(features).T:
+        for scores in built.labels(features)[0].T:
             kept = ops.nms(boxes, scores, CLASS_IOU)
             confidence[kept] = torch.maximum(confidence[kept], scores[kept])
         return features[select_regions(confidence, settings)].cpu().numpy()

@@ -73,7 +73,7 @@ class Repository:
         revision = "" if Path(self.place).is_absolute() else _revision_of(path)
         for shard in shards_of(path):
             Repository(self.place, revision).file(shard.name)
-        return replace(Weights.from_file(path), revision=revision)
+        return replace(Weights.named(path), revision=revision)
 
     def has_cached_weights(self) -> bool:
         return any(isinstance(self._cached(name), str) for name in _WEIGHTS)

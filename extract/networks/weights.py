@@ -22,6 +22,8 @@ INDEX_SUFFIX = ".index.json"  # of the file that says which shard has each tenso
 _LARGE_BYTES = 200e6
 _ARRAYS = (torch.Tensor, np.ndarray, np.generic)
 
+Tensors = dict[str, torch.Tensor]
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -30,18 +32,13 @@ class Weights:
     revision: str = ""  # the commit, of weights from the hub
 
     @classmethod
-    def named(cls, setting: str) -> "Weights":
-        """The weights that a non-empty `weights` setting asks for."""
-        if setting == RANDOM_WEIGHTS:
+    def named(cls, name: str | Path) -> "Weights":
+        """A file, or "random"."""
+        if name == RANDOM_WEIGHTS:
             return cls(None, RANDOM_WEIGHTS)
-        return cls.from_file(Path(setting).expanduser())
-
-    @classmethod
-    def from_file(cls, path: Path) -> "Weights":
-        if not path.is_file():
+        if not (path := Path(name).expanduser().absolute()).is_file():
             raise ExtractError(f"{path}: no such weights file")
-        path = path.absolute()
-        if shards := [cls.from_file(shard).digest for shard in shards_of(path)]:
+        if shards := [cls.named(shard).digest for shard in shards_of(path)]:
             return cls(path, f"sha256:{hashlib.sha256(' '.join(shards).encode()).hexdigest()}")
         return cls(path, _digest(path, stamp_of(path.stat())))
 
@@ -68,7 +65,7 @@ def shards_of(path: Path) -> list[Path]:
     return [shard for shard in shards if not shard.name.endswith(INDEX_SUFFIX)]
 
 
-def read_state_dict(path: Path) -> dict[str, torch.Tensor]:
+def read_state_dict(path: Path) -> Tensors:
     """Read a safetensors or torch file without running any code from it."""
     if shards := shards_of(path):
         return {key: tensor for shard in shards for key, tensor in read_state_dict(shard).items()}
@@ -83,7 +80,7 @@ def read_state_dict(path: Path) -> dict[str, torch.Tensor]:
     return as_state_dict(state, path)
 
 
-def as_state_dict(saved: object, path: Path) -> dict[str, torch.Tensor]:
+def as_state_dict(saved: object, path: Path) -> Tensors:
     """The tensors or arrays that a checkpoint holds."""
     state = saved.get("state_dict", saved.get("model", saved)) if isinstance(saved, dict) else saved
     if isinstance(state, dict) and all(isinstance(v, _ARRAYS) for v in state.values()):

@@ -9,10 +9,6 @@ from extract.interface import Description, Network
 from extract.networks.weights import Weights
 from extract.settings import Precision, RegionSettings as Settings
 
-__all__ = ["Settings", "build", "describe", "find_weights"]
-
-WIDTH = 2048
-
 
 def find_weights(settings: Settings) -> Weights:
     return _family(settings).find_weights(settings)
@@ -20,13 +16,16 @@ def find_weights(settings: Settings) -> Weights:
 
 def describe(settings: Settings) -> Description:
     weights = find_weights(settings)
-    only_recorded = ("revision", "backend")
-    identity = {key: value for key, value in vars(settings).items() if key not in only_recorded}
+    identity = vars(settings) | {"weights": weights.digest}
+    del identity["revision"]
+    provenance = {key: identity.pop(key) for key in ("backend", "anchors")}
+    if settings.anchors == "caffe":  # A view that does not say so has the file's, or detectron2's.
+        identity["anchors"] = "caffe"
     return Description(
         kind="regions",
-        width=WIDTH,
-        identity=identity | {"weights": weights.digest},
-        provenance=weights.provenance(settings.weights) | {"backend": settings.backend},
+        width=2048,
+        identity=identity,
+        provenance=weights.provenance(settings.weights) | provenance,
         regions=(settings.min_boxes, settings.max_boxes),
         gflop=_family(settings).gflop(settings),
     )

@@ -19,7 +19,7 @@ from extract.base.errors import CaptionerError
 from extract.base.paths import cache_folder
 from extract.networks.hub import Repository
 from extract.regions.detr import REPOSITORY as DETR
-from extract.regions.visual_genome.published import FILE_NAME as DETECTOR
+from extract.regions.visual_genome import FILE_NAME as DETECTOR
 from extract.settings import PRESETS
 from pipelines.cluster.resources import usable_cpus
 

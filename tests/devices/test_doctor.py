@@ -7,7 +7,7 @@ import torch
 from click.testing import CliRunner
 
 from captioner import devices
-from extract.regions.visual_genome.published import FILE_NAME
+from extract.regions.visual_genome import FILE_NAME
 from pipelines.commands import main
 from pipelines.diagnosis import machine, trial
 

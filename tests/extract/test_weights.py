@@ -16,7 +16,7 @@ def test_a_large_files_digest_is_kept_until_the_file_changes(tmp_path, monkeypat
         weights._digest.cache_clear()
         read.clear()
         expected = hashlib.sha256(file.read_bytes()).hexdigest()
-        assert Weights.from_file(file).digest == f"sha256:{expected}"
+        assert Weights.named(file).digest == f"sha256:{expected}"
         return len(read)
 
     for content, again in [(b"one", 1), (b"three", 0), (b"eleven", 0)]:

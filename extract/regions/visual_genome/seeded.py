@@ -10,8 +10,8 @@ import zlib
 import numpy as np
 import torch
 
-from extract.regions.visual_genome.anchors import caffe_anchors
-from extract.regions.visual_genome.layouts import ANCHORS_KEY, Layout
+from extract.regions.visual_genome.checkpoint import ANCHORS_KEY, Layout
+from extract.regions.visual_genome.proposals import caffe_anchors
 
 _GAINS = {
     "stem.conv1.weight": 1 / 64,

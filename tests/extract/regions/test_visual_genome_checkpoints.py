@@ -11,12 +11,19 @@ from safetensors.torch import save_file
 from extract.base.errors import ExtractError
 from extract.networks.weights import Weights
 from extract.regions import visual_genome
-from extract.regions.visual_genome import layouts, published
-from extract.regions.visual_genome.anchors import caffe_anchors
-from extract.regions.visual_genome.checkpoint import check_state, read_checkpoint
-from extract.regions.visual_genome.labels import LabelHeads
-from extract.regions.visual_genome.layouts import AIRSPLAY, ANCHORS_KEY, LAYOUTS, MILVLG, RPN_HEAD
+from extract.regions.visual_genome import checkpoint as layouts
+from extract.regions.visual_genome.checkpoint import (
+    AIRSPLAY,
+    ANCHORS_KEY,
+    LAYOUTS,
+    MILVLG,
+    RPN_HEAD,
+    check_state,
+    read_checkpoint,
+)
+from extract.regions.visual_genome.proposals import caffe_anchors
 from extract.settings import RegionSettings
+from extract.spec import ExtractorSpec
 from tests.support.file_server import file_server
 
 each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.name)
@@ -33,7 +40,7 @@ def no_resnet(monkeypatch):
 @pytest.fixture(autouse=True)
 def server(monkeypatch, tmp_path):
     with file_server() as server:
-        monkeypatch.setattr(published, "URL", f"{server.url}/checkpoint")
+        monkeypatch.setattr(visual_genome, "URL", f"{server.url}/checkpoint")
         monkeypatch.setenv("CAPTIONER_CACHE", str(tmp_path / "cache"))
         yield server
 
@@ -69,7 +76,6 @@ def test_files_are_told_apart_by_content(tmp_path, layout, container):
     assert checkpoint.layout is layout
     assert checkpoint.tensors.keys() == state.keys()
     assert all(torch.equal(checkpoint.tensors[key], state[key]) for key in state)
-    assert torch.equal(checkpoint.anchors, state[ANCHORS_KEY])
 
 
 @each_layout
@@ -92,30 +98,47 @@ def test_another_network_is_refused_by_what_differs(layout, change, message):
         check_state(state, "file")
 
 
-def test_the_attribute_head_is_whole_or_absent():
+def test_the_attribute_head_is_whole_or_absent(tmp_path, monkeypatch):
     state = state_of(AIRSPLAY)
     first, *others = AIRSPLAY.attribute_shapes()
     del state[first]
     with pytest.raises(ExtractError, match="1 missing"):
         check_state(state, "file")
-    checkpoint = check_state({key: state[key] for key in state.keys() - others}, "file")
-    assert LabelHeads(checkpoint, torch.device("cpu")).attribute_ids(torch.ones(2, 8)) is None
+    torch.save({key: state[key] for key in state.keys() - others}, tmp_path / "weights")
+    monkeypatch.setattr(visual_genome.detector, "NativeNetwork", lambda *_: None)
+    settings = RegionSettings(weights=str(tmp_path / "weights"))
+    detector = visual_genome.build(settings, torch.device("cpu"), "float32")
+    assert [part.shape for part in detector.labels(torch.ones(2, 8))] == [(2, 1600)]
 
 
-@each_layout
-def test_absent_anchors(tmp_path, layout, monkeypatch):
-    state = state_of(layout)
-    del state[ANCHORS_KEY]
-    torch.save(state, tmp_path / "weights")
-    warnings = []
-    monkeypatch.setattr(visual_genome.logger, "warning", lambda *message: warnings.append(message))
-    visual_genome.find_weights(RegionSettings(weights=str(tmp_path / "weights")))
-    anchors = read_checkpoint(tmp_path / "weights").anchors
-    if layout is MILVLG:
-        assert torch.equal(anchors, caffe_anchors()) and not warnings
-    else:
-        assert anchors[[1, 10]].tolist() == [[-32, -32, 32, 32], [-256, -256, 256, 256]]
-        assert len(warnings) == 1
+def without_anchors(layout, path):
+    torch.save({key: value for key, value in state_of(layout).items() if key != ANCHORS_KEY}, path)
+    return path
+
+
+def test_absent_anchors_are_caffes_or_must_be_chosen(tmp_path):
+    def anchors(layout, setting):
+        path = without_anchors(layout, tmp_path / "weights")
+        return read_checkpoint(path, setting).tensors[ANCHORS_KEY]
+
+    assert torch.equal(anchors(MILVLG, ""), caffe_anchors())
+    assert torch.equal(anchors(AIRSPLAY, "caffe"), caffe_anchors())
+    squares = anchors(AIRSPLAY, "detectron2")[[1, 10]].tolist()
+    assert squares == [[-32, -32, 32, 32], [-256, -256, 256, 256]]
+    with pytest.raises(ExtractError, match=r"stores no anchors.* anchors=detectron2"):
+        ExtractorSpec.resolve(["regions"], {"regions.weights": tmp_path / "weights"})
+
+
+@pytest.mark.parametrize("anchors", ["caffe", "detectron2"])
+def test_a_view_keeps_its_anchors(tmp_path, anchors):
+    path = without_anchors(AIRSPLAY, tmp_path / "weights")
+    views = ExtractorSpec.resolve(
+        ["boxes"], {"boxes": {"weights": path, "anchors": anchors, "detector": "visual-genome"}}
+    ).views
+    del views["boxes"].provenance["anchors"]  # as in a record that is older than the setting
+    again = ExtractorSpec.resolve(["boxes"], recorded=views)
+    assert again.extractors["boxes"].settings["anchors"] == anchors
+    assert not views["boxes"].differences(again.views["boxes"])
 
 
 @pytest.mark.parametrize(
@@ -159,7 +182,7 @@ def test_the_published_file_is_fetched_once(server, tmp_path):
     found = [visual_genome.find_weights(RegionSettings()) for _ in range(2)]
     (cached,) = (tmp_path / "cache").iterdir()
     assert cached.read_bytes() == buffer.getvalue()
-    assert found == [Weights.from_file(cached)] * 2
+    assert found == [Weights.named(cached)] * 2
     assert len(server.requests) == 1
 
 

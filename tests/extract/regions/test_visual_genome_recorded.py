@@ -19,10 +19,8 @@ import pytest
 import torch
 from PIL import Image
 
-from extract.regions.visual_genome.checkpoint import Checkpoint
+from extract.regions.visual_genome.checkpoint import AIRSPLAY, MILVLG, Checkpoint
 from extract.regions.visual_genome.detector import BottomUpDetector
-from extract.regions.visual_genome.layouts import AIRSPLAY, MILVLG
-from extract.regions.visual_genome.native import NativeNetwork
 from extract.regions.visual_genome.seeded import seeded_tensor
 from extract.settings import RegionSettings
 
@@ -39,8 +37,7 @@ def detect_each_case():
     for layout, (seed, min_boxes) in CASES.items():
         settings = RegionSettings(min_size=144, proposals=8, min_boxes=min_boxes)
         checkpoint = Checkpoint(layout, {k: seeded(k, s) for k, s in layout.shapes().items()})
-        network = NativeNetwork(checkpoint, settings.proposals, cpu)
-        detector = BottomUpDetector(network, checkpoint, settings, cpu)
+        detector = BottomUpDetector(checkpoint, settings, cpu, "float32")
         squares = np.random.default_rng(seed).integers(0, 256, (9, 12, 3), np.uint8)
         with torch.inference_mode():
             [regions] = detector.run(

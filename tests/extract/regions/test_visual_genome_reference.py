@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from extract.regions import visual_genome
-from extract.regions.visual_genome.layouts import AIRSPLAY, LAYOUTS, MILVLG
+from extract.regions.visual_genome.checkpoint import AIRSPLAY, LAYOUTS, MILVLG
 from extract.regions.visual_genome.seeded import seeded_state, seeded_tensor
 from extract.settings import RegionSettings
 

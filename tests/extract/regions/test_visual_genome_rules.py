@@ -10,10 +10,13 @@ from torchvision.ops import box_iou
 
 from extract.regions import visual_genome
 from extract.regions.detector import select_regions
-from extract.regions.visual_genome.anchors import caffe_anchors
-from extract.regions.visual_genome.confidence import box_confidence
+from extract.regions.visual_genome.detector import box_confidence
 from extract.regions.visual_genome.preprocess import input_size, preprocess
-from extract.regions.visual_genome.proposals import caffe_proposals, detectron2_proposals
+from extract.regions.visual_genome.proposals import (
+    caffe_anchors,
+    caffe_proposals,
+    detectron2_proposals,
+)
 from extract.settings import RegionSettings
 
 SMALL = RegionSettings(weights="random", min_size=64, max_size=96, proposals=4, min_boxes=2)
@@ -54,8 +57,8 @@ def test_both_axes_share_one_scale_even_if_one_keeps_its_size():
 def test_each_layouts_box_rules():
     anchors = torch.tensor([[0.0, 0, 9, 9], [50, 50, 120, 120], [200, 0, 260, 40]])
     inputs = anchors, torch.tensor([0.9, 0.8, 0.7]), torch.zeros(3, 4), (100, 110)
-    assert caffe_proposals(*inputs, 16, 10)[0].tolist() == [[50, 50, 109, 99]]
-    assert caffe_proposals(*inputs, 11, 10)[0].tolist() == [[0, 0, 10, 10], [50, 50, 109, 99]]
+    assert caffe_proposals(*inputs, 1, 10)[0].tolist() == [[50, 50, 109, 99]]
+    assert caffe_proposals(*inputs, 11 / 16, 10)[0].tolist() == [[0, 0, 10, 10], [50, 50, 109, 99]]
     assert detectron2_proposals(*inputs, 10)[0].tolist() == [[0, 0, 9, 9], [50, 50, 110, 100]]
 
 
@@ -81,7 +84,7 @@ def test_skipping_classes_never_changes_the_selection(seed):
     probabilities = (sharpness * torch.randn(count, 40, generator=random)).softmax(dim=1)
     settings = RegionSettings(min_boxes=8, max_boxes=20)
     expected = confidence_from_every_class(boxes, probabilities)
-    found = box_confidence(boxes, probabilities, settings.threshold, settings.min_boxes)
+    found = box_confidence(boxes, probabilities, settings)
     keep = select_regions(expected, settings)
     assert torch.equal(select_regions(found, settings), keep)
     assert torch.equal(found[keep], expected[keep])
