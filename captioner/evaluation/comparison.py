@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 from captioner.data.caption_files import CaptionFile, read_captions
 from captioner.evaluation.leakage import UNKNOWN_MAKER, joined_leakage
 from captioner.evaluation.loading import EvaluateOptions
-from captioner.metrics.results import read_results
-from captioner.metrics.score_files import ScoredResults, score_results
+from captioner.metrics.results import ScoredResults, read_results, score_results
 from captioner.metrics.scoring import DEFAULT_METRICS, check_metrics, needs_references
 from captioner.metrics.significance import (
     SAMPLES,

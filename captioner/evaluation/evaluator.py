@@ -20,7 +20,7 @@ from captioner.evaluation.loading import EvaluateOptions, LoadOptions
 from captioner.evaluation.predictor import Predictor
 from captioner.metrics.contract import ImageSet, Scorer, Scores, TrainingText
 from captioner.metrics.diversity import length_and_endings
-from captioner.metrics.score_files import ScoredResults
+from captioner.metrics.results import ScoredResults
 from captioner.metrics.scoring import (
     DEFAULT_METRICS,
     Metrics,

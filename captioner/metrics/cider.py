@@ -6,20 +6,20 @@ candidates against fixed ones, on any hashable tokens, such as ids for a reward.
 
 import math
 import sys
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cache
 from itertools import chain, repeat
-from operator import add
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from captioner.metrics.ngram_index import NgramIndex
-from captioner.text.encoded import ORDERS
+from captioner.text.encoded import ORDERS, EncodedCaptions
 from extract.base.bulk import changes
 from extract.base.errors import CaptionerError
 
 Token = TypeVar("Token", bound=Hashable)
+Frequencies = Iterable[tuple[Sequence[Token], int]]  # n-grams, each with its number of images
 
 _SIGMA = 6.0
 _SCALE = 10.0
@@ -61,51 +61,30 @@ class Alphabet(dict[Token, str]):
         return "".join(map(self.__getitem__, sentence))
 
 
-def _ngrams(sentence: str) -> Iterable[str]:
-    """The 1-, 2-, 3- and 4-grams."""
-    pairs = [*map(add, sentence, sentence[1:])]
-    return chain(sentence, pairs, map(add, pairs, sentence[2:]), map(add, pairs, pairs[2:]))
+def count_ngrams(references: Iterable[Sequence[Sequence[Any]]]) -> tuple[Frequencies[Any], int]:
+    """The n-grams that several images have, and the number of images. An item is one image's."""
+    encoded, tokens = EncodedCaptions.of(references)
+    counted = encoded.frequencies() if tokens else ()
+    return (([tokens[at] for at in gram], n) for gram, n in counted), encoded.images
 
 
 class CiderD(Generic[Token]):
-    """Document frequencies, and scores against them. Build one with `from_corpus`."""
+    """Scores against the frequencies of n-grams among so many images, as from `count_ngrams`."""
 
-    def __init__(self, alphabet: Alphabet[Token], frequencies: dict[str, int], images: int) -> None:
+    def __init__(self, frequencies: Frequencies[Token], images: int) -> None:
         if images < 1:
             raise CaptionerError("CIDEr-D needs the captions of at least one image")
         self.images = images
-        self._alphabet = alphabet
+        self._alphabet: Alphabet[Token] = Alphabet()
         # Only squared weights are ever needed. An n-gram of one image weighs the same as one of
         # none, and most n-grams are such, so they are not kept.
-        squared = {n: math.log(images / n) ** 2 for n in {1, *frequencies.values()}}
-        self._rare_weight = squared[1]
-        self._weights = {gram: squared[n] for gram, n in frequencies.items() if n > 1}
-        self._frequency_of_weight = {weight: n for n, weight in squared.items()}
+        weigh = cache(lambda n: math.log(images / n) ** 2)
+        self._rare_weight = weigh(1)
+        self._weights = {self._alphabet.spell(gram): weigh(n) for gram, n in frequencies}
 
     @classmethod
     def from_corpus(cls, references: Iterable[Sequence[Sequence[Token]]]) -> "CiderD[Token]":
-        """Count in how many images each n-gram occurs. An item is one image's references."""
-        alphabet: Alphabet[Token] = Alphabet()
-        frequencies: Counter[str] = Counter()
-        images = 0
-        for sentences in references:
-            frequencies.update(set().union(*map(_ngrams, map(alphabet.spell, sentences))))
-            images += 1
-        return cls(alphabet, frequencies, images)
-
-    @classmethod
-    def from_frequencies(
-        cls, frequencies: Iterable[tuple[Sequence[Token], int]], images: int
-    ) -> "CiderD[Token]":
-        """The inverse of `frequencies`."""
-        alphabet: Alphabet[Token] = Alphabet()
-        return cls(alphabet, {alphabet.spell(gram): n for gram, n in frequencies}, images)
-
-    def frequencies(self) -> Iterator[tuple[tuple[Token, ...], int]]:
-        """Each n-gram that occurs in more than one image, with the number of those images."""
-        tokens = {character: token for token, character in self._alphabet.items()}
-        for gram, weight in self._weights.items():
-            yield tuple(map(tokens.__getitem__, gram)), self._frequency_of_weight[weight]
+        return cls(*count_ngrams(references))
 
     def prepare(self, references: Sequence[Sequence[Token]]) -> Sequence[Sequence[Token]]:
         """One image's references, as `score` takes them: unchanged."""

@@ -4,7 +4,7 @@ from itertools import chain
 from pathlib import Path
 
 from captioner.data.caption_files import read_captions
-from captioner.metrics.cider import CiderD
+from captioner.metrics.cider import CiderD, count_ngrams
 from captioner.metrics.ngram_index import split_joined
 from captioner.text.languages import ENGLISH, check_segmented, language_record, tokenizer_for
 from extract.base.errors import CaptionerError
@@ -34,16 +34,18 @@ def write_frequencies(
     with claim_results(out, inputs=[captions]):
         file = read_captions(captions, image_column=image_column, caption_column=caption_column)
         references = [image.captions for image in file.in_split(split) if image.captions]
+        if not references:
+            raise CaptionerError(f"{captions}: it has no captions to count")
         check_segmented(chain(*references), tokenizer, captions)
-        cider = CiderD.from_corpus(
+        frequencies, images = count_ngrams(
             [split_joined(tokenizer(text)) for text in texts]
             for texts in counted(references, "Counting n-grams")
         )
-        ngrams = dict(sorted((" ".join(gram), n) for gram, n in cider.frequencies()))
-        fields = {**language_record(language), "images": cider.images, "ngrams": ngrams}
+        ngrams = dict(sorted((" ".join(gram), n) for gram, n in frequencies))
+        fields = {**language_record(language), "images": images, "ngrams": ngrams}
         with replacing(Path(out)) as partial:
             _FORMAT.write(partial, fields, indent=None)
-    return cider.images
+    return images
 
 
 def load_frequencies(path: PathLike, language: str = ENGLISH) -> CiderD[str]:
@@ -57,6 +59,4 @@ def load_frequencies(path: PathLike, language: str = ENGLISH) -> CiderD[str]:
             )
         if not all(isinstance(n, int) and 0 < n <= images for n in fields["ngrams"].values()):
             raise ValueError("a count is impossible")
-        return CiderD.from_frequencies(
-            ((g.split(), n) for g, n in fields["ngrams"].items()), images
-        )
+        return CiderD(((gram.split(), n) for gram, n in fields["ngrams"].items()), images)

@@ -1,10 +1,10 @@
-"""METEOR 1.5 (Denkowski and Lavie 2014), from the official jar."""
+"""METEOR 1.5 (Denkowski and Lavie 2014), from the official jar's alignments."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from captioner.metrics.java import find_java, official_file, running
+from captioner.metrics.java import failure, find_java, official_file, run_java
 
 # METEOR 1.5's parameters for English, and the weights of its four kinds of match.
 _ALPHA, _BETA, _GAMMA, _DELTA = 0.85, 0.2, 0.6, 0.75
@@ -22,29 +22,24 @@ def meteor_command() -> list[str]:
     return [java, "-Xmx2G", *locale, "-jar", str(jar), "-", "-", "-stdio", "-l", "en", "-norm"]
 
 
-def meteor(
-    images: Sequence[Sequence[str]], timeout: float
-) -> tuple[float, list[float], np.ndarray]:
-    """The corpus score, each image's, and [images, 23] statistics. An image is as for `spice`."""
-    with running(meteor_command(), "METEOR", timeout) as java:
-        lines = []
-        for candidate, *references in images:
-            lines += java.ask(_request("SCORE", *references, candidate))
-        replies = java.ask(_request("EVAL", *lines), answers=len(lines) + 1)
-        try:
-            *per_image, overall = map(float, replies)
-            statistics = np.array([line.split() for line in lines], dtype=float)
-            statistics = statistics.reshape(len(lines), _STATISTICS)
-        except ValueError as error:
-            raise java.failure(f"answered with something other than scores ({error})") from error
-    # When pooling, the jar counts no chunk for a sentence that matches whole.
+def meteor_statistics(images: Sequence[Sequence[str]], timeout: float) -> np.ndarray:
+    """[images, 23]. An image is its tokenized candidate and then its references."""
+    lines = (["SCORE", *references, candidate] for candidate, *references in images)
+    request = "".join(" ||| ".join(t.replace("|||", "") for t in line) + "\n" for line in lines)
+    java = run_java(meteor_command(), "METEOR", timeout, request.encode(errors="replace"))
+    try:
+        statistics = np.array(java.stdout.split(), float).reshape(len(images), _STATISTICS)
+    except ValueError as error:
+        what = f"answered with something other than scores ({error})"
+        raise failure("METEOR", what, java.stderr) from error
+    # METEOR counts no chunk for a sentence that matches whole.
     matches_whole = (statistics[:, 21:] == statistics[:, :2]).all(axis=1) & (statistics[:, 20] == 1)
     statistics[matches_whole, 20] = 0
-    return overall, per_image, statistics
+    return statistics
 
 
 def meteor_from_statistics(statistics: np.ndarray) -> np.ndarray:
-    """[..., 23] statistics, summed over images, to [...] scores. Resampling needs no Java."""
+    """[..., 23] statistics of an image, or summed over images, to [...] scores."""
     # A last axis of 2 is the candidate's side and then the reference's.
     words, function_words = statistics[..., 0:2], statistics[..., 2:4]
     by_kind = statistics[..., 4:20].reshape(*statistics.shape[:-1], 4, 2, 2)
@@ -56,7 +51,3 @@ def meteor_from_statistics(statistics: np.ndarray) -> np.ndarray:
         mean = precision * recall / (_ALPHA * precision + (1 - _ALPHA) * recall)
         penalty = _GAMMA * (chunks / matched_words.mean(axis=-1)) ** _BETA
         return np.nan_to_num(mean * (1 - penalty))
-
-
-def _request(*fields: str) -> str:
-    return " ||| ".join(field.replace("|||", "") for field in fields)

@@ -16,7 +16,7 @@ from captioner.metrics.cider import CiderD, corpus_cider
 from captioner.metrics.contract import ImageSet, Metric, NBest, Scorer, Scores
 from captioner.metrics.diversity import Diversity, length_and_endings
 from captioner.metrics.frequencies import load_frequencies
-from captioner.metrics.meteor import meteor, meteor_command
+from captioner.metrics.meteor import meteor_command, meteor_from_statistics, meteor_statistics
 from captioner.metrics.ngram_index import NgramIndex, split_joined
 from captioner.metrics.rouge import rouge_l
 from captioner.metrics.spice import spice, spice_command
@@ -191,7 +191,9 @@ def _official_scores(scored: ImageSet, metrics: Metrics, captions: NBest) -> Sco
         seconds = scored.timeout or 600 + len(captions)
         try:
             if name == "meteor":
-                overall["METEOR"], columns["METEOR"], statistics[name] = meteor(texts, seconds)
+                rows = statistics[name] = meteor_statistics(texts, seconds)
+                overall["METEOR"] = float(meteor_from_statistics(rows.sum(axis=0)))
+                columns["METEOR"] = meteor_from_statistics(rows).tolist()
             else:
                 overall["SPICE"], columns["SPICE"] = spice(texts, seconds)
         except (CaptionerError, OSError) as error:

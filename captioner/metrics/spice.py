@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from captioner.metrics.java import find_java, official_file, running
+from captioner.metrics.java import failure, find_java, official_file, run_java
 from extract.base.errors import CaptionerError, ExtractError
 from extract.base.files import atomic_write, remove_partial_files
 from extract.base.outputs import claim_output
@@ -95,12 +95,11 @@ def spice(images: Sequence[Sequence[str]], timeout: float) -> tuple[float, list[
         request.write_text(json.dumps(items), encoding="ascii")
         # Without -cache, SPICE does not load its native LMDB library, which often fails.
         command = [*spice_command(), str(request), "-out", str(reply), "-subset", "-silent"]
-        with running(command, "SPICE", timeout) as java:
-            java.wait()
-            try:
-                results = json.loads(reply.read_bytes())
-                scores = {int(item["image_id"]): item["scores"]["All"]["f"] for item in results}
-                per_image = [float(scores[number]) for number in range(len(images))]
-            except (OSError, ValueError, KeyError, TypeError) as error:
-                raise java.failure(f"did not score every image ({error!r})") from error
+        java = run_java(command, "SPICE", timeout)
+        try:
+            results = json.loads(reply.read_bytes())
+            scores = {int(item["image_id"]): item["scores"]["All"]["f"] for item in results}
+            per_image = [float(scores[number]) for number in range(len(images))]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise failure("SPICE", f"did not score every image ({error!r})", java.stderr) from error
     return math.fsum(per_image) / len(per_image), per_image

@@ -73,8 +73,7 @@ class RunFolder:
     @cached_property
     def cider(self) -> CiderD[int]:
         """CIDEr-D on the `lexicon`'s ids, with the training split's document frequencies."""
-        build = CiderD.from_frequencies
-        return self._read(FREQUENCIES_NAME, lambda data: build(data["ngrams"], data["images"]))
+        return self._read(FREQUENCIES_NAME, lambda data: CiderD(data["ngrams"], data["images"]))
 
     @cached_property
     def lexicon(self) -> Lexicon:

@@ -6,11 +6,11 @@ import random
 import pytest
 from pycocoevalcap.bleu.bleu import Bleu
 from pycocoevalcap.cider.cider import Cider
+from pycocoevalcap.meteor.meteor import Meteor
 from pycocoevalcap.rouge.rouge import Rouge
 
 from captioner.metrics.cider import CiderD
-from captioner.metrics.meteor import meteor_from_statistics
-from captioner.metrics.score_files import score_results
+from captioner.metrics.results import score_results
 from captioner.metrics.scoring import score_captions
 from captioner.text.tokenizer import tokenize
 from tests.support.java import hide_java, needs_java
@@ -93,8 +93,6 @@ def test_a_real_models_scores_without_java(shared_data, monkeypatch, tmp_path):
 def test_a_real_models_meteor(shared_data):
     scores, expected = real_scores(shared_data, ["meteor"])
     assert scores.overall == pytest.approx({"METEOR": expected["METEOR"]}, abs=1e-12)
-    pooled = meteor_from_statistics(scores.statistics["meteor"].sum(axis=0))
-    assert pooled == pytest.approx(expected["METEOR"], abs=1e-12)
 
 
 @pytest.mark.slow
@@ -105,6 +103,8 @@ def test_meteor_from_statistics_equals_the_jar():
     scores = score_captions(candidates, references, ["meteor"])
     per_image = [row["METEOR"] for row in scores.per_image.values()]
     assert [per_image[0], per_image[1], per_image[3]] == [1, 0, 0]
-    statistics = scores.statistics["meteor"]
-    assert meteor_from_statistics(statistics) == pytest.approx(per_image)
-    assert meteor_from_statistics(statistics.sum(axis=0)) == pytest.approx(scores.overall["METEOR"])
+    tokens = tokenized(candidates, references)
+    for side in tokens:
+        side[3] = [text.replace("|||", "") for text in side[3]]
+    overall, official = Meteor().compute_score(*tokens)
+    assert [scores.overall["METEOR"], *per_image] == pytest.approx([overall, *official], abs=1e-15)

@@ -103,7 +103,7 @@ def test_a_record_that_cannot_be_read_is_refused_by_name(old, changes, message):
 def test_damaged_words_are_refused_by_name(old, name, text):
     (old / name).write_text(text)
     with pytest.raises(CaptionerError, match=f"{name}: damaged"):
-        RunFolder(old).cider.frequencies()
+        RunFolder(old).cider.score([1], [[1]])
 
 
 def test_an_earlier_tokenizers_run_decodes_with_a_warning_and_trains_no_further(tmp_path, caplog):

@@ -1,10 +1,10 @@
 """The arrays, against the same worked out word by word."""
 
 import random
+from collections import Counter
 
 import pytest
 
-from captioner.metrics.cider import CiderD
 from captioner.text.encoded import EncodedCaptions, SentencesByKey
 from captioner.text.vocabulary import Vocabulary
 from tests.support.models import END
@@ -37,4 +37,7 @@ def test_sentences_references_and_frequencies(seed, monkeypatch):
     assert by_image(references) == expected
 
     counted = sorted((tuple(gram), count) for gram, count in references.frequencies())
-    assert counted == sorted(CiderD.from_corpus(expected).frequencies())
+    by_hand = Counter()
+    for image in expected:
+        by_hand.update({s[i : i + n] for s in image for n in (1, 2, 3, 4) for i in range(len(s))})
+    assert counted == sorted((gram, count) for gram, count in by_hand.items() if count > 1)
