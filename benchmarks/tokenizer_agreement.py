@@ -15,7 +15,7 @@ from pathlib import Path
 
 from pycocoevalcap.tokenizer.ptbtokenizer import PUNCTUATIONS
 
-from captioner.data.caption_files import read_captions
+from captioner.data.caption_files.reader import read_captions
 from captioner.metrics.java import find_java, official_file
 from captioner.text.tokenizer import tokenize
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.coco_text import coco_captions
 from benchmarks.speed.contestant import Done, Setup, Work
-from captioner.data.caption_files import read_captions
+from captioner.data.caption_files.reader import read_captions
 from captioner.text.tokenizer import tokenize
 
 TOKENS = 9488

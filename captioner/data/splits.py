@@ -9,7 +9,8 @@ from functools import partial
 from itertools import combinations
 from pathlib import Path
 
-from captioner.data.caption_files import CaptionedImage, Columns, Split, read_captions
+from captioner.data.caption_files import CaptionedImage, Columns, Split
+from captioner.data.caption_files.reader import read_captions
 from extract.base.errors import CaptionerError, examples
 
 logger = logging.getLogger(__name__)

@@ -3,16 +3,16 @@
 import logging
 import re
 from collections.abc import Iterable
-from itertools import islice
 from pathlib import Path
 
-from captioner.data.caption_files import CaptionedImage, Columns, shapes
+from captioner.data.caption_files import CaptionedImage, Columns
 from captioner.data.caption_files.cells import IMAGE_SUFFIX, EntryError, clean_caption, kind_of
 from captioner.data.caption_files.choosing import NoSuchColumnError, names_a_caption
 from captioner.data.caption_files.collector import Collector
 from captioner.data.caption_files.markup import without_markup
-from captioner.data.caption_files.reader import read_source
-from captioner.data.caption_files.shapes.headers import Layout, find_layout
+from captioner.data.caption_files.reader import read_source, shape_of
+from captioner.data.caption_files.shapes import tables
+from captioner.data.caption_files.shapes.layout import Layout, find_layout
 from captioner.data.caption_files.source import Source
 from extract.base.errors import CaptionerError
 
@@ -72,7 +72,7 @@ def _read_groups(path: Path, columns: Columns) -> list[tuple[str, Group]]:
         if path.suffix.lower() not in (".csv", ".tsv"):
             return [("", group) for group in _read_lines(source)]
         into.chosen = Columns()
-        shapes.tables.read_table(source.text.split("\n"), Layout(",", 0, ["text"]), into)
+        tables.read_table(source.text.split("\n"), Layout(",", 0, ["text"]), into)
         return [("", image.captions) for image in into.finish() if image.captions]
     try:
         images = read_source(into).images
@@ -88,10 +88,9 @@ def _read_groups(path: Path, columns: Columns) -> list[tuple[str, Group]]:
 
 def _is_one_column(source: Source, into: Collector) -> bool:
     """Whether the lines are mere sentences, with no header and no names or ids beside them."""
-    reader = shapes.reader_of(source)
-    if reader not in (shapes.keyed_lines, shapes.tables):
+    if shape_of(source) is not tables:
         return False
-    lines = [line[0] for line in islice(re.finditer(r"\S.*", source.text), 50)]
+    lines = source.first_lines
 
     def mostly(pattern: str) -> bool:
         return 2 * sum(bool(re.search(pattern, line)) for line in lines) > len(lines)
@@ -100,7 +99,7 @@ def _is_one_column(source: Source, into: Collector) -> bool:
     headings = re.split("[\n\t,;|]", "\n".join(lines) if is_table else lines[0])
     if mostly(rf"{IMAGE_SUFFIX}\b") or any(map(names_a_caption, headings)):
         return False
-    if reader is shapes.keyed_lines:
+    if tables.has_keyed_lines(source):
         return mostly(_QUANTITY)
     return not (mostly(_CELLS) and (is_table or find_layout(lines, "\t,;|", into)))
 

@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
-from captioner.data.caption_files import CaptionFile, read_captions
+from captioner.data.caption_files import CaptionFile
+from captioner.data.caption_files.reader import read_captions
 from captioner.evaluation.leakage import UNKNOWN_MAKER, joined_leakage
 from captioner.evaluation.loading import EvaluateOptions
 from captioner.metrics.results import ScoredResults, read_results, score_results

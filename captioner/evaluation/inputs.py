@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from captioner.data.caption_files import CaptionedImage, Columns, read_captions, source_digest
+from captioner.data.caption_files import CaptionedImage, Columns
+from captioner.data.caption_files.reader import read_captions, source_digest
 from captioner.data.unpaired import read_unpaired
 from captioner.metrics.contract import TrainingText
 from captioner.runs import Run

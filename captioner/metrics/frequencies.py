@@ -3,7 +3,7 @@
 from itertools import chain
 from pathlib import Path
 
-from captioner.data.caption_files import read_captions
+from captioner.data.caption_files.reader import read_captions
 from captioner.metrics.cider import CiderD, count_ngrams
 from captioner.metrics.ngram_index import split_joined
 from captioner.text.languages import ENGLISH, check_segmented, language_record, tokenizer_for

@@ -13,15 +13,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from captioner.data.caption_files import (
-    CaptionedImage,
-    CaptionFile,
-    Columns,
-    ImageId,
-    read_captions,
-)
+from captioner.data.caption_files import CaptionedImage, CaptionFile, Columns, ImageId
 from captioner.data.caption_files.collector import Collector
-from captioner.data.caption_files.reader import read_source
+from captioner.data.caption_files.reader import read_captions, read_source
 from captioner.metrics.contract import ImageSet, Scores
 from captioner.metrics.frequencies import load_frequencies
 from captioner.metrics.scoring import (

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from captioner.data.caption_files import CaptionFile, read_captions
+from captioner.data.caption_files import CaptionFile
+from captioner.data.caption_files.reader import read_captions
 from captioner.runs import RunFolder
 from captioner.runs.images import RunImages
 from captioner.text.tokenizer import tokenize

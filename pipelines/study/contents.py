@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
 
-from captioner.data.caption_files import CaptionedImage, Columns, source_digest
+from captioner.data.caption_files import CaptionedImage, Columns
+from captioner.data.caption_files.reader import source_digest
 from captioner.data.matching import ImagePaths
 from captioner.data.splits import Listing
 from captioner.runs import RunFolder

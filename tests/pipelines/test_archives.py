@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from captioner.data.caption_files import Columns, read_captions, source_digest
+from captioner.data.caption_files import Columns
+from captioner.data.caption_files.reader import read_captions, source_digest
 from captioner.data.matching import find_features
 from captioner.data.splits import Listing
 from extract.archives import ArchiveError, MemberReader, list_images, parquet

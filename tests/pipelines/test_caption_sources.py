@@ -6,7 +6,7 @@ from itertools import product
 
 import pytest
 
-from captioner.data.caption_files import read_captions
+from captioner.data.caption_files.reader import read_captions
 from pipelines.captioning.caption import Caption
 from pipelines.captioning.output import Layout
 from tests.support.caption_sources import write_folder

@@ -8,7 +8,7 @@ import unicodedata
 from functools import lru_cache
 from pathlib import Path
 
-from captioner.data.caption_files.contents import ImageId, Split
+from captioner.data.caption_files import ImageId, Split
 from extract.base.errors import CaptionerError
 
 MAX_CAPTION_CHARACTERS = 20_000

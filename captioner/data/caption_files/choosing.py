@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import PureWindowsPath
 
+from captioner.data.caption_files import Columns
 from captioner.data.caption_files.cells import EntryError
 from captioner.data.caption_files.collector import Collector
-from captioner.data.caption_files.columns import REJECTION_FLAGS, Column
-from captioner.data.caption_files.contents import Columns
-from captioner.data.caption_files.roles import Roles
+from captioner.data.caption_files.columns import REJECTION_FLAGS, Column, Roles
 
 KEY = "(key)"  # The column that a reader adds for the key under which it found a record.
 

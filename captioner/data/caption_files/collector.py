@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
+from captioner.data.caption_files import CaptionedImage, Columns, ImageId, Location, Split
 from captioner.data.caption_files.cells import (
     MAX_CAPTION_CHARACTERS,
     NO_VALUE,
@@ -17,7 +18,6 @@ from captioner.data.caption_files.cells import (
     clean_name,
     clean_split,
 )
-from captioner.data.caption_files.contents import CaptionedImage, Columns, ImageId, Location, Split
 from captioner.data.caption_files.markup import may_have_markup, without_markup
 from extract.archives import Member
 from extract.base.errors import CaptionerError

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from captioner.data.caption_files.cells import EntryError
 from captioner.data.caption_files.choosing import choose_roles
 from captioner.data.caption_files.collector import Collector
-from captioner.data.caption_files.columns import Column, Record, columns_of
-from captioner.data.caption_files.roles import Roles
+from captioner.data.caption_files.columns import Column, Record, Roles, columns_of
 
 Chooser = Callable[[list[Column], Collector], Roles]
 

@@ -1,15 +1,15 @@
-"""What a reader is given, and what it must offer."""
+"""The file that a shape's `recognises` and `read` are given."""
 
 import re
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import Protocol
 
 from captioner.data.caption_files.cells import IMAGE_SUFFIX
-from captioner.data.caption_files.collector import Collector
 from extract.base.errors import CaptionerError
 from extract.base.text_files import read_text
 
+LINES_SEARCHED = 50  # for a file's layout
 _RETURN_BEFORE_ENTRY = re.compile(rf'\r(?=\{{"|\S{{0,255}}{IMAGE_SUFFIX}"?[#\t,;|])')
 
 
@@ -37,14 +37,10 @@ class Source:
             raise CaptionerError(f"{self.path}: the file is empty")
         return text
 
-
-class Reader(Protocol):
-    """A module that reads one shape of file."""
-
-    def recognises(self, source: Source) -> bool: ...
-
-    def read(self, source: Source, into: Collector) -> str:
-        """Deliver the images and their captions, and return the format's name."""
+    @cached_property
+    def first_lines(self) -> list[str]:
+        """Of those that are not blank."""
+        return [line[0] for line in islice(re.finditer(r"\S.*", self.text), LINES_SEARCHED)]
 
 
 def with_line_feeds(text: str) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from captioner.data.caption_files import source_digest
+from captioner.data.caption_files.reader import source_digest
 from captioner.data.features import RecordSource
 from captioner.recipes import TrainSettings
 from captioner.runs import Run, RunFolder, RunRecord

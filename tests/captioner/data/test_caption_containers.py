@@ -7,7 +7,7 @@ import tracemalloc
 
 import pytest
 
-from captioner.data.caption_files import read_captions, source_digest
+from captioner.data.caption_files.reader import read_captions, source_digest
 from extract.base.errors import CaptionerError
 from tests.support.caption_sources import write_folder, write_parquet, write_tar, write_workbook
 

@@ -3,8 +3,9 @@ from collections import Counter
 
 import pytest
 
-from captioner.data.caption_files import CaptionedImage, read_captions
+from captioner.data.caption_files import CaptionedImage
 from captioner.data.caption_files.cells import MAX_CAPTION_CHARACTERS
+from captioner.data.caption_files.reader import read_captions
 from extract.base.errors import CaptionerError
 
 FIRST, SECOND, THIRD = 'A café, with a "stop" sign', "Two dogs", "A man's hat"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from captioner.data.caption_files import read_captions
+from captioner.data.caption_files.reader import read_captions
 from extract.base.errors import CaptionerError
 from extract.store import KeyMatcher
 from tests.support.caption_sources import write_folder, write_parquet, write_tar, write_workbook

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from captioner.data.caption_files import read_captions
+from captioner.data.caption_files.reader import read_captions
 from extract.base.errors import CaptionerError
 
 DOG, CAT, COW = "A big dog", "A cat, asleep", "A brown cow"

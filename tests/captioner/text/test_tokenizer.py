@@ -3,8 +3,8 @@ import random
 import pytest
 
 from benchmarks.tokenizer_agreement import coco_captions, disagreements, official_tokens
-from captioner.data.caption_files import read_captions
 from captioner.data.caption_files.cells import MAX_CAPTION_CHARACTERS
+from captioner.data.caption_files.reader import read_captions
 from captioner.text.tokenizer import tokenize
 from tests.support.java import needs_java
 

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from captioner.data.caption_files import Columns
 from captioner.data.caption_files.cells import EntryError, clean_id, clean_name
 from captioner.data.caption_files.choosing import (
     NoSuchColumnError,
@@ -11,10 +12,8 @@ from captioner.data.caption_files.choosing import (
     names_a_caption,
 )
 from captioner.data.caption_files.collector import Collector
-from captioner.data.caption_files.columns import Column, Record, columns_of, is_rejected
-from captioner.data.caption_files.contents import Columns
+from captioner.data.caption_files.columns import REJECTED, Column, Record, columns_of, is_rejected
 from captioner.data.caption_files.records import each_record, read_records
-from captioner.data.caption_files.roles import REJECTED
 
 
 def is_karpathy(document: Record) -> bool:

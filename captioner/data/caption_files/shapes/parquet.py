@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from captioner.data.caption_files import Columns
 from captioner.data.caption_files.choosing import choose_roles
 from captioner.data.caption_files.collector import Collector
-from captioner.data.caption_files.columns import Column, Record
-from captioner.data.caption_files.contents import Columns
+from captioner.data.caption_files.columns import Column, Record, Roles, only_value
 from captioner.data.caption_files.records import read_records
-from captioner.data.caption_files.roles import Roles, only_value
 from captioner.data.caption_files.source import Source
 from extract.archives import parquet
 from extract.base.progress import counted
@@ -38,6 +38,11 @@ def read(source: Source, into: Collector) -> str:
     into.images_in(source.path, filter(None, members))
     read_records(numbered, "row", into, partial(_choose, picture))
     return "parquet"
+
+
+def has_pictures(path: Path) -> bool:
+    with parquet.opened(path) as file:
+        return bool(parquet.picture_columns(file))
 
 
 def _choose(picture: str, columns: list[Column], into: Collector) -> Roles:

@@ -5,13 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from captioner.data.caption_files import Columns
 from captioner.data.caption_files.cells import IMAGE_SUFFIX, EntryError
 from captioner.data.caption_files.choosing import choose_roles
 from captioner.data.caption_files.collector import Collector
-from captioner.data.caption_files.columns import Column, Record
-from captioner.data.caption_files.contents import Columns
+from captioner.data.caption_files.columns import Column, Record, Roles
 from captioner.data.caption_files.records import read_records
-from captioner.data.caption_files.roles import Roles
 from captioner.data.caption_files.source import with_line_feeds
 from extract.base.errors import CaptionerError
 from extract.base.progress import counted

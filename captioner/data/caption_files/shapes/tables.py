@@ -1,14 +1,13 @@
-"""CSV, TSV and their relatives, as spreadsheets, scripts and people write them."""
+"""CSV, TSV and lines that begin with an image's name, as programs and people write them."""
 
 import re
 
+from captioner.data.caption_files import Columns
 from captioner.data.caption_files.cells import CAPTION_NUMBER, IMAGE_SUFFIX, EntryError, kind_of
 from captioner.data.caption_files.choosing import choose_roles
 from captioner.data.caption_files.collector import Collector
 from captioner.data.caption_files.columns import Column
-from captioner.data.caption_files.contents import Columns
-from captioner.data.caption_files.shapes.headers import Layout, find_layout
-from captioner.data.caption_files.shapes.rows import row_at
+from captioner.data.caption_files.shapes.layout import Layout, cells_of_line, find_layout, row_at
 from captioner.data.caption_files.source import Source
 from extract.base.errors import CaptionerError
 from extract.base.safe_text import from_spreadsheet
@@ -18,13 +17,19 @@ _SEP_LINE = re.compile(r'"?sep=(.)', re.IGNORECASE)
 _NUMBER_THEN_CAPTION = re.compile(r"(\d+)\s+(\S.*)")
 _NAMES_A_FILE = re.compile(rf"\S{IMAGE_SUFFIX}\b")
 _NUMBERED_STEM = re.compile(rf"([^\s#]+){CAPTION_NUMBER}")
-
-
-def recognises(source: Source) -> bool:
-    return True  # Any other text may be a table.
+_TOKEN = re.compile(rf"^ *([^\t\n,;|#]{{1,4096}}{CAPTION_NUMBER})(?:[\t \xa0]+|$)", re.MULTILINE)
+_KEY = re.compile(
+    rf"^ *(?:([^\t\n,;|\"]{{1,4096}}?{IMAGE_SUFFIX}) *: *"  # Before a colon, it may hold spaces.
+    rf"|([^\s,;|\"]{{1,4096}}?{IMAGE_SUFFIX}|(?=[^\s\d]*\d)[\w./\\-]*\w)"
+    r"(?::| +[-:])?[ \xa0]++(?![,;|\t]))",
+    re.MULTILINE,
+)
+_TABLE = re.compile(rf"\t|{IMAGE_SUFFIX}\b")
 
 
 def read(source: Source, into: Collector) -> str:
+    if has_keyed_lines(source):
+        return _read_keyed_lines(source, into)
     lines = source.text.split("\n")
     if declared := _SEP_LINE.match(lines[0]):
         lines[0] = ""
@@ -138,3 +143,29 @@ class _Table:
                 f"{self._layout.delimiter.join(cells)[:60]!r}"
             )
         return cells + [""] * (self._width - len(cells))
+
+
+def has_keyed_lines(source: Source) -> bool:
+    """The first line has a token such as `a.jpg#0`; or most, like the first, a name or an id."""
+    keyed = [*map(_is_keyed, source.first_lines)]
+    return _has_tokens(source) or (keyed[0] and 2 * sum(keyed) > len(keyed))
+
+
+def _read_keyed_lines(source: Source, into: Collector) -> str:
+    """It is a table without a header, once a tab follows each key."""
+    tokens = _has_tokens(source)
+    text = _TOKEN.sub("\\1\t", source.text) if tokens else _KEY.sub("\\1\\2\t", source.text)
+    first = cells_of_line(text.lstrip().partition("\n")[0], "\t")
+    caption = 2 if len(first) > 2 and first[1].isdigit() else 1
+    read_table(text.split("\n"), Layout("\t", 0, None, (0, caption)), into)
+    return "flickr" if tokens else "lines"
+
+
+def _has_tokens(source: Source) -> bool:
+    first = _TOKEN.match(source.text.lstrip())
+    return first is not None and kind_of(first[1]) is not None
+
+
+def _is_keyed(line: str) -> bool:
+    key = _KEY.match(line)
+    return key is not None and not _TABLE.search(line, key.end())

@@ -4,7 +4,7 @@ from typing import Any
 
 from captioner.data.caption_files.cells import split_called
 from captioner.data.caption_files.collector import Collector
-from captioner.data.caption_files.shapes.headers import find_layout
+from captioner.data.caption_files.shapes.layout import find_layout
 from captioner.data.caption_files.shapes.tables import no_header, read_table
 from captioner.data.caption_files.source import Source
 from extract.base.errors import CaptionerError
