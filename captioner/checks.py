@@ -13,8 +13,7 @@ from captioner.data.graphs.scene_graphs import SceneGraph, SceneGraphs
 from captioner.data.sentences import Sentences
 from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import encode
-from captioner.decoding.explaining import attention_weights
-from captioner.decoding.generation import generate
+from captioner.decoding.generation import attention_weights, generate
 from captioner.models import CaptionModel, Sizes
 from captioner.recipes import Recipe, load_recipe
 from captioner.recipes.settings import CAPTIONS, PretrainingSettings

@@ -3,7 +3,7 @@
 Importing the package imports no torch, which an ONNX bundle does without.
 """
 
-from captioner.decoding.hypotheses import Hypothesis
+from captioner.decoding.ranking import Hypothesis
 from captioner.decoding.settings import DecodeSettings
 
 __all__ = ["DecodeSettings", "Hypothesis"]

@@ -17,9 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from captioner.decoding.contexts import map_tensors
-from captioner.decoding.ensemble import Ensemble
-from captioner.decoding.search import Search, begin, checks
+from captioner.decoding.ensemble import Ensemble, map_tensors
+from captioner.decoding.search import Search, begin, finish
 from captioner.decoding.settings import DecodeSettings
 from captioner.models.fast.linear import repeated_calls
 from extract.base.errors import SettingsError
@@ -97,10 +96,7 @@ class _Captured:
         for copy, tensor in zip(self._inputs, inputs, strict=True):
             copy.copy_(tensor)
         self._first.replay()
-        for ask in checks(self._steps, self._alive.device):
-            if ask and not self._alive.any():
-                break
-            self._later.replay()
+        finish(self._later.replay, lambda: self._alive, self._steps)
         return self._result[0].clone(), self._result[1].clone()
 
     def _copy(self, tensor: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """One or more models' decoders of a direction, driven as one."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from captioner.models.fast.linear import one_cast
 from captioner.models.interface import CaptionModel, Decoder, State, StepOptions
 from captioner.text.directions import Direction, TokenIds
 from captioner.text.vocabulary import SpecialIds
+from extract.base.errors import SettingsError
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,26 @@ def _rounded_up(view: View) -> View:
         return view
     index = packing.index.add(packing.group, alpha=slots - packing.slots)
     return replace(view, packing=Packing(index, packing.groups, slots))
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A context, whose form is the model's own, with `function` applied to each of its tensors."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, list | tuple):
+        items = [map_tensors(function, item) for item in value]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    if isinstance(value, dict):
+        return {name: map_tensors(function, item) for name, item in value.items()}
+    if is_dataclass(value) and not isinstance(value, type):
+        parts = {field.name: getattr(value, field.name) for field in fields(value)}
+        return type(value)(**map_tensors(function, parts))
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise SettingsError(
+        f"this model's context holds a {type(value).__name__}; decode.capture and ONNX take only "
+        "tensors, numbers, tuples, lists, dicts and dataclasses"
+    )
 
 
 class SearchState:

@@ -1,44 +1,42 @@
-"""Features to ranked sentences."""
+"""Features to ranked sentences; how sure the model was of each token, and where it looked."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from captioner.data.features import Features
+from captioner.data.sentences import Sentences
 from captioner.decoding.cuda_graphs import replay
-from captioner.decoding.ensemble import Ensembles, encode
-from captioner.decoding.hypotheses import Hypothesis, collect
-from captioner.decoding.ranking import AsWords, rank
+from captioner.decoding.ensemble import Ensemble, Ensembles, SearchState, encode
+from captioner.decoding.ranking import Corpus, Hypothesis, in_reading_order, rank
 from captioner.decoding.search import begin
 from captioner.decoding.settings import DecodeSettings
-from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel
 from captioner.models.fast.linear import repeated_calls
-from captioner.text.directions import Direction
+from captioner.models.interface import StepOptions
+from captioner.text.directions import Direction, oriented
+from extract.base.errors import CaptionerError
 
 
 def generate(
-    models: Sequence[CaptionModel],
-    features: Features,
-    settings: DecodeSettings,
-    cider: CiderD | None = None,
-    as_words: AsWords = list,
+    models: Sequence[CaptionModel], features: Features, settings: DecodeSettings
 ) -> list[list[Hypothesis]]:
     """Each image's candidates from all directions, best first. Several models are an ensemble."""
-    return decode(encode(models, features, settings.weights), settings, cider, as_words)
+    return decode(encode(models, features, settings.weights), settings)
 
 
 @torch.no_grad()
 def decode(
-    ensembles: Ensembles,
-    settings: DecodeSettings,
-    cider: CiderD | None = None,
-    as_words: AsWords = list,
+    ensembles: Ensembles, settings: DecodeSettings, run: Corpus | None = None
 ) -> list[list[Hypothesis]]:
     """`generate`, for a batch that is already encoded."""
     found = search_all(ensembles, settings).values()
     candidates = [[h for beam in beams for h in beam] for beams in zip(*found, strict=True)]
-    return rank(candidates, ensembles, settings, cider, as_words)
+    return rank(candidates, ensembles, settings, run)
 
 
 @torch.no_grad()
@@ -57,5 +55,65 @@ def search_all(
                 tokens, scores = begin(batch, settings).run()
         shares = (result.cpu().chunk(len(batch)) for result in (tokens, scores))
         for one, its_tokens, its_scores in zip(batch, *shares, strict=True):
-            found[one.direction] = collect(its_tokens, its_scores, one.direction, one.special.end)
+            found[one.direction] = _finished(one, its_tokens, its_scores)
+    return found
+
+
+def _finished(writer: Ensemble, tokens: Tensor, logprobs: Tensor) -> list[list[Hypothesis]]:
+    """Each image's hypotheses, from [images, k, steps] and [images, k]."""
+    direction, end = writer.direction, writer.special.end
+    return [
+        [
+            Hypothesis(oriented(tuple(row[: row.index(end)]), direction), logprob, direction)
+            for row, logprob in zip(rows, scores, strict=True)
+            if logprob > -math.inf
+        ]
+        for rows, scores in zip(tokens.tolist(), logprobs.tolist(), strict=True)
+    ]
+
+
+@torch.no_grad()
+def token_log_probs(ensembles: Ensembles, captions: Sequence[Hypothesis]) -> list[np.ndarray]:
+    """For each image's caption, [tokens] under the decoder that wrote it. The end token is last."""
+    found = {}
+    ends = np.cumsum([caption.length for caption in captions])[:-1]
+    for direction in {caption.direction for caption in captions}:
+        values, _ = ensembles[direction].token_log_probs([[c.ids] for c in captions])
+        found[direction] = np.split(values.cpu().numpy(), ends)
+    return [in_reading_order(found[c.direction][n], c.direction) for n, c in enumerate(captions)]
+
+
+@torch.no_grad()
+def attention_weights(
+    ensembles: Ensembles, features: Features, captions: Sequence[Hypothesis]
+) -> list[np.ndarray]:
+    """For each image's caption, [tokens, vectors] over the first model's first view.
+
+    That model's decoder of the caption's direction reads it again, or else its forward one. The
+    tokens are in reading order.
+    """
+    model = ensembles["forward"].models[0]
+    if not model.has_attention:
+        raise CaptionerError("this model has no attention to show")
+    counts = features[model.views[0]].packing.mask.sum(1).tolist()
+    readers = [c.direction if c.direction in model.directions else "forward" for c in captions]
+    weights = {}
+    for direction in set(readers):
+        ensemble = replace(ensembles[direction], members=ensembles[direction].members[:1])
+        sentences = Sentences.of(
+            [[c.ids] for c in captions], model.special, direction, ensemble.device
+        )
+        inputs = sentences.tokens_by_sentence.pad(sentences.inputs)  # [images, steps]
+        search = SearchState(ensemble, 1, StepOptions(attention=True), inputs.shape[1])
+        steps = []
+        for tokens in inputs[:, :-1].split(1, dim=1):
+            search.advance(tokens, torch.ones_like(tokens, dtype=torch.bool))
+            if search.attention is None:
+                raise CaptionerError("this model gave no attention; set its has_attention to False")
+            steps.append(search.attention)
+        weights[direction] = torch.stack(steps, 1).float().cpu().numpy()
+    found = []
+    for image, (caption, direction) in enumerate(zip(captions, readers, strict=True)):
+        rows = weights[direction][image, : len(caption.ids), : counts[image]]
+        found.append(np.array(rows if direction == "forward" else rows[::-1]))
     return found

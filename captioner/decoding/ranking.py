@@ -1,17 +1,34 @@
-"""Choosing among an image's candidate sentences."""
+"""Finished sentences, and the choice among an image's. It needs no torch."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from captioner.decoding.hypotheses import Hypothesis
+import numpy as np
+
 from captioner.decoding.settings import DecodeSettings
 from captioner.metrics.cider import CiderD
 from captioner.text.directions import Direction, TokenIds
+from captioner.text.lexicon import Lexicon
 from extract.base.errors import CaptionerError
 
-# From a model's ids to those of the words that CIDEr-D reads.
-AsWords = Callable[[Sequence[TokenIds]], Sequence[TokenIds]]
+
+@dataclass(frozen=True)
+class Hypothesis:
+    ids: TokenIds  # in reading order
+    logprob: float  # under the decoder that wrote it, end token included
+    direction: Direction
+    score: float | None = field(default=None, compare=False)  # by which it was ranked
+
+    @property
+    def length(self) -> int:
+        """In tokens, with the end token."""
+        return len(self.ids) + 1
+
+
+def in_reading_order(by_token: np.ndarray, direction: Direction) -> np.ndarray:
+    """[tokens, ...] as a decoder wrote them. The end token stays last."""
+    return by_token if direction == "forward" else np.concatenate([by_token[-2::-1], by_token[-1:]])
 
 
 class Reader(Protocol):
@@ -19,12 +36,18 @@ class Reader(Protocol):
         """Of each image's sentences under teacher forcing, as one flat tensor or array."""
 
 
+class Corpus(Protocol):
+    """What a run knows of its training captions. Only consensus reads it."""
+
+    cider: CiderD[int]
+    lexicon: Lexicon
+
+
 def rank(
     candidates: list[list[Hypothesis]],
     ensembles: Mapping[Direction, Reader],
     settings: DecodeSettings,
-    cider: CiderD | None = None,
-    as_words: AsWords = list,
+    run: Corpus | None = None,
 ) -> list[list[Hypothesis]]:
     """Each image's candidates, best first."""
     if not all(candidates):
@@ -32,9 +55,10 @@ def rank(
     if settings.ranking == "joint":
         scores = _joint_scores(candidates, ensembles)
     elif settings.ranking == "consensus":
-        if cider is None:
+        if run is None:
             raise CaptionerError("consensus ranking needs the training split's n-gram frequencies")
-        scores = [consensus_scores(as_words([h.ids for h in image]), cider) for image in candidates]
+        words = (run.lexicon.as_words([h.ids for h in image]) for image in candidates)
+        scores = [consensus_scores(sentences, run.cider) for sentences in words]
     else:
         power = 1.0 if settings.ranking == "per-token" else settings.length_penalty
         scores = [[h.logprob / h.length**power for h in image] for image in candidates]

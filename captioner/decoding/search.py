@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from captioner.decoding.ensemble import Ensemble, SearchState
-from captioner.decoding.rules import Rules
-from captioner.decoding.settings import DecodeSettings
+from captioner.decoding.settings import DecodeSettings, Rules
 from captioner.models.fast.launches import launch_bound
 from captioner.models.interface import StepOptions
 
@@ -55,10 +54,7 @@ class Search(ABC):
 
     def run(self) -> tuple[Tensor, Tensor]:
         self.step()
-        for ask in checks(self.steps, self.position.device):
-            if ask and not self.alive.any():
-                break
-            self.step()
+        finish(self.step, lambda: self.alive, self.steps)
         return self.result()
 
     def tensors(self) -> dict[object, Tensor]:
@@ -196,7 +192,10 @@ def begin(ensembles: Sequence[Ensemble], settings: DecodeSettings) -> Search:
     return method(reduce(Ensemble.join, ensembles), settings)
 
 
-def checks(steps: int, device: torch.device) -> Iterator[bool]:
-    """For each step after the first, whether to ask beforehand if any sentence is still alive."""
-    interval = _CHECK_INTERVAL if launch_bound(device) else 1
-    return (done % interval == 0 for done in range(1, steps))
+def finish(step: Callable[[], None], alive: Callable[[], Tensor], steps: int) -> None:
+    """Take each step after the first, until no sentence is alive."""
+    interval = _CHECK_INTERVAL if launch_bound(alive().device) else 1
+    for done in range(1, steps):
+        if done % interval == 0 and not alive().any():
+            break
+        step()

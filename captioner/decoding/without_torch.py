@@ -5,9 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from captioner.decoding.hypotheses import Hypothesis
-from captioner.decoding.rules import Rules
-from captioner.decoding.settings import DecodeSettings
+from captioner.decoding.ranking import Hypothesis
+from captioner.decoding.settings import DecodeSettings, Rules
 from captioner.text.directions import Direction, oriented
 
 

@@ -14,8 +14,7 @@ from captioner.data.features import Features, RecordSource, load_batches, stack_
 from captioner.data.graphs.relations import Relations
 from captioner.decoding import DecodeSettings, Hypothesis
 from captioner.decoding.ensemble import Ensembles, encode
-from captioner.decoding.explaining import attention_weights, token_log_probs
-from captioner.decoding.generation import decode
+from captioner.decoding.generation import attention_weights, decode, token_log_probs
 from captioner.devices import pick_device, seed_generators
 from captioner.models import CaptionModel
 from captioner.runs import Run
@@ -70,7 +69,8 @@ class Predictor:
     def __call__(self, features: Features) -> list[list[Hypothesis]]:
         """Each image's candidates, best first."""
         with self._within_memory():
-            return self._decode(encode(self.models, features, self.settings.weights))
+            encoded = encode(self.models, features, self.settings.weights)
+            return decode(encoded, self.settings, self.runs[0])
 
     def explain(
         self, images: Sequence[Mapping[str, ViewRecord]], *, attention: bool
@@ -79,7 +79,8 @@ class Predictor:
         records = {view: [image[view] for image in images] for view in self.views}
         features = to_device(stack_records(records, self.views), self.device)
         with self._within_memory():
-            found = self._decode(encoded := encode(self.models, features, self.settings.weights))
+            encoded = encode(self.models, features, self.settings.weights)
+            found = decode(encoded, self.settings, self.runs[0])
             best = [candidates[0] for candidates in found]
             maps = self.attention(features, best, encoded) if attention else [None] * len(best)
             return zip(found, token_log_probs(encoded, best), maps, strict=True)
@@ -154,12 +155,6 @@ class Predictor:
                     f"{store.path}: its {view} view is from another extractor than that of "
                     f"{self.runs[0].path} ({'; '.join(differences)})"
                 )
-
-    def _decode(self, encoded: Ensembles) -> list[list[Hypothesis]]:
-        """Only one ranking reads the run's n-gram frequencies."""
-        if self.settings.ranking != "consensus":
-            return decode(encoded, self.settings)
-        return decode(encoded, self.settings, self.runs[0].cider, self.runs[0].lexicon.as_words)
 
     def _within_memory(self) -> AbstractContextManager[None]:
         width = "samples" if self.settings.method == "sample" else "beam"

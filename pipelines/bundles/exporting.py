@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from captioner.data.features import View
 from captioner.data.packing import Packing
-from captioner.decoding.contexts import map_tensors
+from captioner.decoding.ensemble import map_tensors
 from captioner.evaluation.predictor import Predictor
 from captioner.models.interface import CaptionModel, Decoder, StepOptions
 from extract.base.errors import CaptionerError

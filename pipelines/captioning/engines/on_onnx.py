@@ -13,9 +13,8 @@ import psutil
 from PIL import Image
 
 from captioner.decoding import DecodeSettings
-from captioner.decoding.hypotheses import in_reading_order
-from captioner.decoding.ranking import rank
-from captioner.decoding.rules import Rules
+from captioner.decoding.ranking import in_reading_order, rank
+from captioner.decoding.settings import Rules
 from captioner.decoding.without_torch import search
 from captioner.runs import RunFolder
 from captioner.text.directions import Direction, TokenIds, oriented
@@ -121,8 +120,7 @@ class OnnxEngine(Engine):
         searched = (decoders[direction] for direction in self._searched)
         rules = Rules(settings, run.codec.special, graphs.predicts_ahead)
         found = [h for decoder in searched for h in search(decoder, rules, self._chance)]
-        cider = run.cider if settings.ranking == "consensus" else None
-        [ranked] = rank([found], decoders, settings, cider, run.lexicon.as_words if cider else list)
+        [ranked] = rank([found], decoders, settings, run)
         [(log_probs, weights)] = decoders[ranked[0].direction].read([ranked[0].ids])
         [(view, how), *_] = graphs.views.items()
         info = replace(run.stored.views[view], shape=tuple(how["shape"]))

@@ -1,6 +1,7 @@
 import itertools
 import math
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,8 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from captioner.decoding import DecodeSettings, Hypothesis, ensemble
-from captioner.decoding.explaining import attention_weights
-from captioner.decoding.generation import generate
+from captioner.decoding.generation import attention_weights, generate
 from captioner.decoding.ranking import consensus_scores, rank
 from captioner.decoding.search import draw, truncated
 from captioner.metrics.cider import CiderD
@@ -179,7 +179,8 @@ def test_consensus_is_expected_cider_against_the_others():
     ]
     assert consensus_scores(sentences, cider) == pytest.approx(expected)
     candidates = [Hypothesis(words, -1.0, "forward") for words in sentences]
-    [ranked] = rank([candidates], {}, DecodeSettings(ranking="consensus"), cider)
+    run = SimpleNamespace(cider=cider, lexicon=SimpleNamespace(as_words=list))
+    [ranked] = rank([candidates], {}, DecodeSettings(ranking="consensus"), run)
     assert ranked[0].ids == sentences[np.argmax(expected)]
 
 

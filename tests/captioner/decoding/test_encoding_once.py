@@ -6,7 +6,7 @@ import pytest
 from captioner import Captioner
 from captioner.decoding import Hypothesis
 from captioner.decoding.ensemble import encode
-from captioner.decoding.explaining import attention_weights
+from captioner.decoding.generation import attention_weights
 from captioner.models import bitmulv
 from pipelines.captioning.captioner import open_engine
 from tests.support.models import build, random_features

@@ -7,8 +7,7 @@ from torch.testing import assert_close
 
 from captioner.decoding import DecodeSettings, cuda_graphs
 from captioner.decoding.ensemble import encode
-from captioner.decoding.explaining import attention_weights
-from captioner.decoding.generation import generate
+from captioner.decoding.generation import attention_weights, generate
 from captioner.decoding.search import begin
 from captioner.models.fast import launches
 from captioner.models.layers.attention import MultiHeadAttention

@@ -7,8 +7,7 @@ from torch.testing import assert_close
 from captioner.data.sentences import Sentences
 from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import encode
-from captioner.decoding.explaining import attention_weights, token_log_probs
-from captioner.decoding.generation import generate
+from captioner.decoding.generation import attention_weights, generate, token_log_probs
 from captioner.metrics.cider import CiderD
 from captioner.models.fast import launches
 from captioner.recipes import model_names

@@ -10,7 +10,7 @@ import torch
 from captioner.decoding import DecodeSettings, search, without_torch
 from captioner.decoding.ensemble import Ensemble
 from captioner.decoding.generation import search_all
-from captioner.decoding.rules import Rules
+from captioner.decoding.settings import Rules
 from captioner.models.fast import launches
 from captioner.models.interface import Step
 from captioner.text.vocabulary import SpecialIds, Vocabulary

@@ -11,8 +11,7 @@ from captioner.data.packing import Packing, Vectors
 from captioner.data.sentences import Sentences
 from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import encode
-from captioner.decoding.explaining import attention_weights
-from captioner.decoding.generation import generate
+from captioner.decoding.generation import attention_weights, generate
 from captioner.models.fast import FASTER, launches, speed_up
 from captioner.models.layers import Linear
 from captioner.models.layers.attention import AdditiveAttention, MultiHeadAttention
