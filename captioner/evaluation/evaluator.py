@@ -10,11 +10,17 @@ from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any, Unpack
 
-from captioner.data.caption_files import CaptionedImage, Columns, ImageId
+from captioner.data.caption_files import (
+    CaptionedImage,
+    Columns,
+    ImageId,
+    read_captions,
+    source_digest,
+)
 from captioner.data.features import RecordSource
 from captioner.data.matching import find_features
+from captioner.data.unpaired import read_unpaired
 from captioner.decoding import Hypothesis
-from captioner.evaluation.inputs import is_own_data, read_split, read_training_text
 from captioner.evaluation.leakage import check_leakage
 from captioner.evaluation.loading import EvaluateOptions, LoadOptions
 from captioner.evaluation.predictor import Predictor
@@ -30,10 +36,12 @@ from captioner.metrics.scoring import (
     warn_of_few_images,
 )
 from captioner.recipes import TrainSettings
+from captioner.runs import Run
 from captioner.runs.folder import RunPaths
 from captioner.runs.images import fingerprints
+from captioner.runs.record import input_path
 from captioner.text.languages import ENGLISH, check_segmented, language_record, tokenizer_for
-from extract.base.errors import SettingsError
+from extract.base.errors import CaptionerError, SettingsError
 from extract.base.paths import PathLike, sha256_of
 from extract.base.progress import counted
 from extract.base.settings import flatten, with_changes
@@ -97,7 +105,7 @@ class Evaluator:
         store = FeatureStore(run.find_input("features", features))
         predictor.check_store(store)
         file = run.find_input("captions", captions)
-        listed = read_split(run, split, file, columns)
+        listed = _read_split(run, split, file, columns)
         images = find_features(
             listed, store, [*predictor.views], file, skip_missing=changed.data.skip_missing
         )
@@ -113,7 +121,7 @@ class Evaluator:
         texts = {image: images[image.key].captions for image in prints}
         source = {"split": split, "captions": str(file), "features": str(store.path)}
         source |= check_leakage(predictor.runs, texts, split, allow_seen=allow_seen)
-        own = is_own_data(run, file, store.path, columns) and changed.data == run.settings.data
+        own = _is_own_data(run, file, store.path, columns) and changed.data == run.settings.data
         variant = None if own else _digest([prints, [i.image_id for i in images.values()]])
         records = predictor.records(store, images)
         if relations := loading.get("relations"):
@@ -175,7 +183,7 @@ class Evaluator:
             images = with_references
 
         def training() -> TrainingText:
-            return read_training_text(self.predictor.runs, Path(self.source["captions"]))
+            return _read_training_text(self.predictor.runs, Path(self.source["captions"]))
 
         scored = ImageSet(images, self.language, self.store.path, training)
         return images, prepare_scorer(scored, metrics) if metrics else None
@@ -209,6 +217,56 @@ def evaluate(run: RunPaths, split: str = "val", **options: Unpack[EvaluateOption
     A test split with images that a run trained or validated on is refused, unless `allow_seen`.
     """
     return Evaluator.open(run, split, **options).evaluate()
+
+
+def _read_split(run: Run, split: Any, source: Path, columns: Columns) -> list[CaptionedImage]:
+    """The run's own file is divided as in training; another without splits is taken whole."""
+    inputs = run.record.inputs
+    if input_path(source) == inputs.get("captions") or _is_unchanged(run, source):
+        images = run.splits(source, _or_own(columns, run))[split]
+    else:
+        file = read_captions(source, image_column=columns.image, caption_column=columns.caption)
+        images = [image for image in file.images if image.split == split]
+        if all(image.split is None for image in file.images):
+            images = file.images
+            logger.info("%s gives no splits, so all its %d images are used", source, len(images))
+    if not images:
+        raise CaptionerError(f"{source}: has no {split} split")
+    return images
+
+
+def _read_training_text(runs: Sequence[Run], given: Path) -> TrainingText:
+    """What the runs learned from, or nothing if any of it is gone. `given` may be their file."""
+    found: dict[Path, list[Sequence[str]]] = {}
+    for run in runs:
+        inputs = run.record.inputs
+        # A copy for others names no inputs, so it may have learned from text as well.
+        places = [inputs["captions"], given] if "captions" in inputs else []
+        source = next((path for path in places if path.exists() and _is_unchanged(run, path)), None)
+        text = inputs.get("text")
+        if source is None or (text and not text.exists()):
+            logger.warning("%s: the captions that it was trained on are not at hand", run.path)
+            return {}
+        images = _read_split(run, "train", source, Columns())
+        found.setdefault(source, []).extend(image.captions for image in images)
+        if text and text not in found:
+            found[text] = [*read_unpaired(text, ())]
+    return found
+
+
+def _is_own_data(run: Run, captions: Path, features: Path, columns: Columns) -> bool:
+    same_store = features.resolve() == run.record.inputs.get("features")
+    same_columns = _or_own(columns, run) == run.record.columns
+    return same_store and same_columns and _is_unchanged(run, captions)
+
+
+def _or_own(columns: Columns, run: Run) -> Columns:
+    own = run.record.columns
+    return Columns(columns.image or own.image, columns.caption or own.caption)
+
+
+def _is_unchanged(run: Run, captions: Path) -> bool:
+    return source_digest(captions) == run.record.captions_digest
 
 
 def _digest(value: object) -> str:

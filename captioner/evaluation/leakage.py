@@ -4,7 +4,7 @@ import logging
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
-from typing import Any, TypedDict
+from typing import Any
 
 from captioner.runs import RunFolder
 from captioner.runs.images import Fingerprint, ImageSet, RunImages
@@ -16,15 +16,6 @@ logger = logging.getLogger(__name__)
 UNKNOWN_MAKER = "cannot check whether the maker of a results file had seen these images"
 
 
-class Seen(TypedDict):
-    """Counts of images, each in at most one. They are None where no run has a record."""
-
-    training: int | None
-    validation: int | None
-    namesakes: int | None  # have the key of a seen image, but other content and other captions
-    unchecked: list[str]  # runs that have no record; with any, the counts may be too low
-
-
 def check_leakage(
     runs: Sequence[RunFolder],
     images: Mapping[Fingerprint, Sequence[str]],
@@ -34,21 +25,17 @@ def check_leakage(
 ) -> dict[str, Any]:
     """What any of `runs` has `seen`, and the `leakage` that every table of these scores tells of.
 
-    `images` has each one's captions, which a run may have read without the picture.
-    The leakage is None if there is known to be none. Seen images are not called `test` unless
-    allowed.
+    `images` has each one's captions, which a run may have read without the picture. Each image is
+    counted once at most; `namesakes` have only the key of a seen one. The counts are None where no
+    run has a record, and the leakage is None if there is known to be none.
     """
     records = {run: RunImages.read(run.path) for run in runs}
     known = reduce(operator.or_, records.values())
-    unchecked = list(known.unrecorded)
-    doubts = [f"cannot check for images seen by {name} (no record)" for name in unchecked]
+    doubts = [f"cannot check for images seen by {name} (no record)" for name in known.unrecorded]
     if any("text" in run.stored.inputs and not its.text for run, its in records.items()):
         doubts.append("cannot check whether these captions were in the --text (no record)")
     for doubt in doubts:
         logger.warning("%s", doubt)
-    if not known.train:
-        nothing = Seen(training=None, validation=None, namesakes=None, unchecked=unchecked)
-        return {"seen": nothing, "leakage": "; ".join(doubts) or None}
 
     train, val = ImageSet(known.train), ImageSet(known.val)
     learned = {i for i, texts in images.items() if i in train or known.learned_as_text(texts)}
@@ -74,10 +61,9 @@ def check_leakage(
         logger.warning("%s; the scores are too high", message)
         count = sum(map(len, wrongly_seen.values()))
         doubts.insert(0, f"the scores are too high, since {count:,} of the images were seen")
-    seen = Seen(
-        training=len(trained), validation=len(validated), namesakes=namesakes, unchecked=unchecked
-    )
-    return {"seen": seen, "leakage": "; ".join(doubts) or None}
+    counts = {"training": len(trained), "validation": len(validated), "namesakes": namesakes}
+    seen: dict[str, Any] = counts if known.train else dict.fromkeys(counts)
+    return {"seen": seen | {"unchecked": [*known.unrecorded]}, "leakage": "; ".join(doubts) or None}
 
 
 def joined_leakage(records: Iterable[Mapping[str, Any]]) -> str | None:

@@ -49,7 +49,7 @@ def inputs_of(metrics: Iterable[Any]) -> list[Path]:
 
 def _build(name: str, values: dict[str, Any], device: str) -> Any:
     if name == "siglip":
-        from pipelines.siglip.agreement import Siglip  # Only this one needs torch.
+        from pipelines.siglip import Siglip  # Only this one needs torch.
 
         return Siglip(device=device, **values)
     from captioner.metrics.scoring import FURTHER

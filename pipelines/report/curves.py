@@ -10,7 +10,6 @@ import numpy as np
 Log = Sequence[Mapping[str, Any]]
 
 _MOST_POINTS = 200  # a longer curve is averaged in equal stretches
-_MOST_MARKED = 40
 
 # Title, stage, kind of log entry, its value, and the factor by which that is shown.
 _CHARTS = (
@@ -22,16 +21,9 @@ _CHARTS = (
 
 
 @dataclass(frozen=True)
-class Line:
-    run: int
-    points: list[tuple[float, float]]  # in percent of the plot, from its top left corner
-    marked: bool
-
-
-@dataclass(frozen=True)
 class Chart:
     title: str
-    lines: list[Line]
+    lines: dict[int, list[tuple[float, float]]]  # by run; in percent, from the top left corner
     x_ticks: dict[str, float]  # each label's place, in percent
     y_ticks: dict[str, float]
 
@@ -73,8 +65,5 @@ def _chart(title: str, series: Mapping[int, np.ndarray]) -> Chart:
     def y(value: float) -> float:
         return round(float(100 * (up[-1] - value) / (up[-1] - up[0])), 2)
 
-    lines = [
-        Line(run, [(x(epoch), y(value)) for epoch, value in points], len(points) <= _MOST_MARKED)
-        for run, points in series.items()
-    ]
+    lines = {run: [(x(epoch), y(value)) for epoch, value in line] for run, line in series.items()}
     return Chart(title, lines, {f"{t:g}": x(t) for t in across}, {f"{t:g}": y(t) for t in up})

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 from captioner.evaluation.comparison import for_each_run, side_by_side
 from captioner.evaluation.evaluator import Evaluation, Evaluator
-from captioner.evaluation.leakage import Seen, describe_seen
+from captioner.evaluation.leakage import describe_seen
 from captioner.evaluation.loading import EvaluateOptions
 from captioner.evaluation.predictor import Predictor
 from captioner.metrics.scoring import FEW_IMAGES_FOR_CIDER, METRICS
@@ -33,7 +33,7 @@ class ReportResult:
     without_picture: int  # of those shown
     scores: dict[str, dict[str, float]]  # by the run's name in the report
     failures: list[str]  # why a Java metric that was asked for has no score
-    seen: dict[str, Seen]  # by run: the images it has seen
+    seen: dict[str, dict[str, Any]]  # by run: the images it has seen
     leakage: dict[str, str | None]  # by run: why its scores are, or may be, too high
 
 

@@ -5,7 +5,6 @@ from statistics import fmean, stdev
 from typing import NamedTuple
 
 from captioner.evaluation.leakage import joined_leakage
-from captioner.metrics.contract import Scores
 from captioner.metrics.significance import Difference, paired_test
 from extract.base.formats import Json
 from pipelines.study.folder import RowResult, StudyFolder
@@ -46,7 +45,7 @@ def summarise(folder: StudyFolder, split: str) -> Summary:
     scores = {name: found.seeds[split] for name, found in results.items() if found.seeds[split]}
 
     def gain(name: str, other: str) -> Gain:
-        ours, theirs = ([*map(_cider_alone, scores[row])] for row in (name, other))
+        ours, theirs = scores[name], scores[other]
         paired = plan.rows[name].seeds == plan.rows[other].seeds and len(ours) == len(theirs) > 1
         pairs = zip(ours, theirs, strict=True) if paired else ()
         return Gain(
@@ -72,9 +71,9 @@ def _figures(row: Row, result: RowResult, split: str, gain: Gain | None) -> Json
     seeds, title = result.seeds[split], ", ".join(filter(None, [row.title, _said(result.chosen)]))
     found: Json = {"row": row.name, "title": title, "split": split, "seeds": len(seeds)}
     # With what the evaluation counted, such as the share of broken endings.
-    for key, first in (seeds[0].overall | seeds[0].summary).items():
+    for key, first in seeds[0].summary.items():
         if type(first) in (int, float):
-            values = [(one.overall | one.summary)[key] for one in seeds]
+            values = [one.summary[key] for one in seeds]
             found |= {key: fmean(values), f"{key}_deviation": stdev(values) if seeds[1:] else None}
     if gain:
         change = gain.difference
@@ -92,7 +91,3 @@ def _figures(row: Row, result: RowResult, split: str, gain: Gain | None) -> Json
 def _said(choice: Json) -> str:
     said = (f"{key.removeprefix('decode.')} {value}" for key, value in choice.items())
     return ", ".join(said).replace("lookahead", "λ =")
-
-
-def _cider_alone(scores: Scores) -> Scores:
-    return Scores({"CIDEr": scores.overall["CIDEr"]}, scores.per_image)

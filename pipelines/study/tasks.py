@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from captioner.evaluation.evaluator import evaluate
 from captioner.metrics.contract import Scores
 from captioner.metrics.results import write_results
@@ -92,10 +90,10 @@ class Scoring(Task):
     """Its file is named after all that decides the scores, so it is never stale."""
 
     def scores(self) -> Scores:
+        """Only CIDEr-D is tested. The summary has the other scores, and the whole record."""
         with _SCORES.reading(self.result) as saved:
-            statistics = {name: np.array(rows) for name, rows in saved["statistics"].items()}
-            per_image = dict(saved["per_image"])
-            return Scores(saved["overall"], per_image, {}, statistics, saved["record"])
+            summary = saved["overall"] | saved["record"]
+            return Scores({"CIDEr": summary["CIDEr"]}, dict(saved["per_image"]), summary=summary)
 
     def _work(self, device: str) -> None:
         done = evaluate(**self.options, device=device)
@@ -104,12 +102,8 @@ class Scoring(Task):
         if "CIDEr" not in done.scores.overall:
             raise CaptionerError(f"the {self.options['split']} split has no references")
         write_results(self.result.with_suffix(".captions.json"), done.captions)
-        fields = {
-            "overall": done.scores.overall,
-            "record": done.record,
-            "per_image": [*done.scores.per_image.items()],
-            "statistics": {name: rows.tolist() for name, rows in done.scores.statistics.items()},
-        }
+        per_image = [*done.scores.per_image.items()]
+        fields = {"overall": done.scores.overall, "record": done.record, "per_image": per_image}
         _SCORES.write(self.result, fields, indent=None)
 
 

@@ -238,15 +238,14 @@ def test_curves_are_placed_against_their_ticks_and_thinned():
         return [{"stage": "xe", "kind": kind, "epoch": x, name: y} for x, y in points]
 
     (chart,) = chart_runs([[], log("val", "CIDEr", [(1, 0.2), (2, float("nan")), (4, 0.6)])])
-    (line,) = chart.lines
-    assert line.run == 1
-    assert line.points == [
+    assert [*chart.lines] == [1]
+    assert chart.lines[1] == [
         (chart.x_ticks["1"], chart.y_ticks["20"]),
         (chart.x_ticks["4"], chart.y_ticks["60"]),
     ]
     assert chart.y_ticks["60"] < chart.y_ticks["20"]
     (chart,) = chart_runs([log("train", "loss", [(n / 100, 3.0) for n in range(5000)])])
-    assert len(chart.lines[0].points) == 200
+    assert len(chart.lines[0]) == 200
 
 
 @pytest.mark.parametrize("span", [(0, 0), (2.5, 2.5), (-3, 0.2), (0.001, 0.0042), (7, 12345)])

@@ -12,7 +12,7 @@ import captioner
 from captioner import CaptionerError, FeatureStore, recipes
 from extract.store import StoreWriter, ViewInfo, ViewRecord
 from pipelines.study import tasks
-from pipelines.study.latex import CODE_POINT, latex_text
+from pipelines.study.tables import CODE_POINT, latex_text
 from tests.support.commands import error_of, run_command
 from tests.support.tiny import make_data, tiny_settings, train_tiny
 
@@ -108,12 +108,17 @@ def test_a_changed_input_is_refused_and_the_run_is_kept(change, recorded, no_tra
 
 
 @pytest.mark.parametrize(
-    ("row", "recorded"), [("mine", True), ("mine", False), ("tuned", True)], ids=str
+    ("setting", "row", "recorded"),
+    [
+        ("xe.clip_value = 0.5", "mine", True),
+        ("xe.clip_value = 0.5", "mine", False),
+        ("xe.clip_value = 0.5", "tuned", True),
+        ("pretrain.more.loss = 'captions'", "mine", True),
+    ],
 )
-@pytest.mark.parametrize("setting", ["xe.clip_value = 0.5", "pretrain.more.loss = 'captions'"])
 def test_a_change_to_a_recipe_of_ours_is_refused(setting, row, recorded, monkeypatch, no_training):
-    ours = shutil.copytree(recipes._folder(), Path("recipes"))
-    monkeypatch.setattr(recipes, "_folder", lambda: ours)
+    ours = shutil.copytree(recipes._FOLDER, Path("recipes"))
+    monkeypatch.setattr(recipes, "_FOLDER", ours)
     if not recorded:
         without_records()
     elif row == "tuned":

@@ -1,1 +1,0 @@
-"""What a store, a run or a caption file holds. It imports no torch."""

@@ -1,1 +1,0 @@
-"""SigLIP's text tower, and the score of how well a caption fits its picture."""
