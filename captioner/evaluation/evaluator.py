@@ -247,7 +247,7 @@ def _read_training_text(runs: Sequence[Run], given: Path) -> TrainingText:
         if source is None or (text and not text.exists()):
             logger.warning("%s: the captions that it was trained on are not at hand", run.path)
             return {}
-        images = _read_split(run, "train", source, Columns())
+        images = run.splits(source, run.record.columns)["train"]
         found.setdefault(source, []).extend(image.captions for image in images)
         if text and text not in found:
             found[text] = [*read_unpaired(text, ())]

@@ -157,7 +157,7 @@ def test_batches_suit_the_device_and_the_beam(trained, monkeypatch, device, sett
 
 
 def test_running_out_of_memory_names_the_setting(run, monkeypatch):
-    monkeypatch.setattr(predictor, "generate", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr(predictor, "decode", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     message = error_of("evaluate", "--run", run, "--set", "decode.beam=1000")
     assert "out of memory; lower decode.beam (now 1000)" in message
 
