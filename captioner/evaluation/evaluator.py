@@ -10,13 +10,8 @@ from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any, Unpack
 
-from captioner.data.caption_files import (
-    CaptionedImage,
-    Columns,
-    ImageId,
-    read_captions,
-    source_digest,
-)
+from captioner.data.caption_files import CaptionedImage, Columns, ImageId
+from captioner.data.caption_files.reader import read_captions, source_digest
 from captioner.data.features import RecordSource
 from captioner.data.matching import find_features
 from captioner.data.unpaired import read_unpaired
