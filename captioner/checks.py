@@ -1,7 +1,8 @@
 """What must hold for every model, ours or yours. It takes a second or two, and needs no data."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,6 @@ from captioner.training.parameters import check_layer_names, freeze
 from extract.base.paths import PathLike
 from extract.base.settings import with_changes
 from extract.store import ViewInfo, ViewRecord
-
-__all__ = ["ModelCheckError", "check_model"]
 
 _VOCABULARY = 12
 _SPECIAL = SpecialIds(start=11, end=1, unknown=0)  # Not our codecs', which no model may assume.
@@ -68,13 +67,14 @@ def check_model(
     """
     recipe = load_recipe(model, size)
     recipe = replace(recipe, settings=with_changes(recipe.settings, settings or {}))
-    trial, failures, errors = _Trial(recipe, views or {}), {}, []
-    for check in _CHECKS:
+    trial, failures, errors = _Checks(recipe, views or {}), {}, []
+    for name, check in vars(_Checks).items():
+        if not callable(check):
+            continue
         with torch.random.fork_rng(devices=[]):
             try:
                 check(trial)
             except Exception as error:  # Somebody else's code may raise anything.
-                name = check.__name__.removeprefix("_")
                 failures[name] = str(error) if type(error) is AssertionError else repr(error)
                 errors.append(error)
     if failures:
@@ -94,13 +94,12 @@ class _Trial:
     def model(self, seed: int = 0) -> CaptionModel:
         """Shaken, so that it has opinions and no branch is shut by starting at zero."""
         torch.manual_seed(seed)
-        model = self._recipe.new_model(
-            Sizes.of(_VOCABULARY, self.views, labels=1, special=_SPECIAL)
-        )
+        model = self._recipe.new_model(Sizes(_VOCABULARY, self.views, labels=1, special=_SPECIAL))
         saved = model.saved_weights()
         for name, weights in model.named_parameters():
             if name in saved:
-                weights.data += torch.randn_like(weights) * _shake(weights)
+                spread = 0.7 * weights[0].numel() ** -0.5 if weights.ndim > 1 else 0.05
+                weights.data += torch.randn_like(weights) * spread
         return model.eval()
 
     def features(self, images: Sequence[int] = _IMAGES, other: str | None = None) -> Features:
@@ -113,10 +112,6 @@ class _Trial:
             first = self.settings.model.view_names[0]
             records[first] = [_related(record, predicates) for record in records[first]]
         return to_device(stack_records(records, self.views), torch.device("cpu"))
-
-
-def _shake(weights: Tensor) -> float:
-    return 0.7 * weights[0].numel() ** -0.5 if weights.ndim > 1 else 0.05
 
 
 def _usual_view(name: str, width: int) -> ViewInfo:
@@ -181,143 +176,123 @@ def _loss(model: CaptionModel, features: Features, loss: str = CAPTIONS) -> Tens
     return BatchLoss(model)(batch, count_terms(model, [batch]))
 
 
-def _images_are_independent(trial: _Trial) -> None:
-    model, settings = trial.model(), DecodeSettings(max_words=4)
-    for direction in model.directions:
-        alone = [_forced(model, trial.features([n]), [_CAPTIONS[n]], direction) for n in _IMAGES]
-        _expect(
-            _alike(_forced(model, trial.features(), direction=direction), torch.cat(alone)),
-            "an image's predictions depend on the others of its batch, or on padding",
-        )
-    for image, together in enumerate(generate([model], trial.features(), settings)):
-        [single] = generate([model], trial.features([image]), settings)
-        _expect(
-            _alike(*(torch.tensor([h.logprob for h in found]) for found in (together, single))),
-            "an image's search depends on the others of its batch, or on padding",
-        )
+class _Checks(_Trial):
+    """Each method is one, and a failure is reported under its name."""
 
-
-def _steps_equal_teacher_forcing(trial: _Trial) -> None:
-    model = trial.model()
-    for method in ("greedy", "beam"):
-        settings = DecodeSettings(method=method, beam=6, max_words=5, lookahead=0, length_penalty=2)
-        candidates = generate([model], trial.features(), settings)
+    def images_are_independent(self) -> None:
+        model, settings = self.model(), DecodeSettings(max_words=4)
         for direction in model.directions:
-            found = [[h for h in image if h.direction == direction] for image in candidates]
-            tokens = [[h.ids for h in image] for image in found]
-            sentences = Sentences.of(tokens, _SPECIAL, direction)
-            forced = _forced(model, trial.features(), tokens, direction)
-            totals = sentences.sum_by_sentence(forced.gather(1, sentences.targets[:, None])[:, 0])
+            alone = [_forced(model, self.features([n]), [_CAPTIONS[n]], direction) for n in _IMAGES]
             _expect(
-                _alike(totals, torch.tensor([h.logprob for image in found for h in image])),
+                _alike(_forced(model, self.features(), direction=direction), torch.cat(alone)),
+                "an image's predictions depend on the others of its batch, or on padding",
+            )
+        for image, together in enumerate(generate([model], self.features(), settings)):
+            [single] = generate([model], self.features([image]), settings)
+            _expect(
+                _alike(*(torch.tensor([h.logprob for h in found]) for found in (together, single))),
+                "an image's search depends on the others of its batch, or on padding",
+            )
+
+    def steps_equal_teacher_forcing(self) -> None:
+        model = self.model()
+        settings = DecodeSettings(beam=6, max_words=5, lookahead=0, length_penalty=2)
+        for method, direction in product(("greedy", "beam"), model.directions):
+            search = replace(settings, method=method, direction=direction)
+            found = generate([model], self.features(), search)
+            tokens = [[h.ids for h in image] for image in found]
+            with torch.no_grad():
+                forced = encode([model], self.features())[direction].log_probs(tokens)
+            _expect(
+                _alike(forced, torch.tensor([h.logprob for image in found for h in image])),
                 f"in a {method} search, `step` gives other probabilities than `forward`; all that "
                 "it remembers must be in its state, a row for each hypothesis",
             )
 
+    def no_later_word_is_seen(self) -> None:
+        model, features = self.model(), self.features([1])
+        for direction in model.directions:
+            before, after = (
+                _forced(model, features, [[oriented(tokens, direction)]], direction)
+                for tokens in [(2, 3, 4, 5, 6), (2, 3, 4, 9, 9)]
+            )
+            _expect(_alike(before[:4], after[:4]), "a prediction depends on a later word")
+            _expect(not _alike(before[4], after[4]), "a prediction ignores the word before it")
 
-def _no_later_word_is_seen(trial: _Trial) -> None:
-    model, features = trial.model(), trial.features([1])
-    for direction in model.directions:
-        before, after = (
-            _forced(model, features, [[oriented(tokens, direction)]], direction)
-            for tokens in [(2, 3, 4, 5, 6), (2, 3, 4, 9, 9)]
-        )
-        _expect(_alike(before[:4], after[:4]), "a prediction depends on a later word")
-        _expect(not _alike(before[4], after[4]), "a prediction ignores the word before it")
+    def every_view_counts(self) -> None:
+        model = self.model()
+        usual = _forced(model, self.features())
+        for name in self.views:
+            other = _forced(model, self.features(other=name))
+            _expect(not _alike(usual, other), f"the view {name} changes nothing")
 
+    def every_parameter_learns(self) -> None:
+        """In each stage that trains it, since training on several devices fails otherwise."""
+        check_layer_names(self.model(), self.settings)
+        for name, stage in self.settings.stages.items():
+            freeze(model := self.model(), stage)
+            loss = stage.loss if isinstance(stage, PretrainingSettings) else CAPTIONS
+            _loss(model, self.features(), loss).backward()
+            idle = [
+                name
+                for name, weights in model.named_parameters()
+                if weights.requires_grad
+                # A lone bias before a softmax is reached, yet its gradient is 0.
+                and (weights.grad is None or (weights.numel() > 1 and not weights.grad.any()))
+            ]
+            _expect(not idle, f"no gradient reaches {', '.join(idle)} in the stage {name}")
+            _loss(model.train(), self.features(), loss).backward()
+            gradients = [weights.grad for weights in model.parameters() if weights.grad is not None]
+            _expect(all(grad.isfinite().all() for grad in gradients), "a gradient is not finite")
 
-def _every_view_counts(trial: _Trial) -> None:
-    model = trial.model()
-    usual = _forced(model, trial.features())
-    for name in trial.views:
-        other = _forced(model, trial.features(other=name))
-        _expect(not _alike(usual, other), f"the view {name} changes nothing")
+    def own_losses_add_up(self) -> None:
+        """A batch may be computed in pieces, or on several devices."""
+        model = self.model()
+        for name in model.own_losses:
+            batches = [_batch(model, self.features([n]), name, [n]) for n in _IMAGES]
+            parts = [BatchLoss(model)(batch, count_terms(model, batches)) for batch in batches]
+            _expect(
+                torch.allclose(_loss(model, self.features(), name), torch.stack(parts).sum(), 1e-4),
+                f"the loss {name} of a batch is not the sum of its images'",
+            )
 
+    def features_are_left_alone(self) -> None:
+        """An ensemble's members, and the two passes of self-critical training, share a batch."""
+        _forced(self.model(), features := self.features())
+        for name, fresh in self.features().items():
+            same = map(torch.equal, features[name].tensors(), fresh.tensors())
+            _expect(all(same), f"the view {name} is changed in place")
 
-def _every_parameter_learns(trial: _Trial) -> None:
-    """In each stage that trains it, since training on several devices fails otherwise."""
-    check_layer_names(trial.model(), trial.settings)
-    for name, stage in trial.settings.stages.items():
-        freeze(model := trial.model(), stage)
-        loss = stage.loss if isinstance(stage, PretrainingSettings) else CAPTIONS
-        _loss(model, trial.features(), loss).backward()
-        idle = [
-            name
-            for name, weights in model.named_parameters()
-            if weights.requires_grad
-            # A lone bias before a softmax is reached, yet its gradient is 0.
-            and (weights.grad is None or (weights.numel() > 1 and not weights.grad.any()))
-        ]
-        _expect(not idle, f"no gradient reaches {', '.join(idle)} in the stage {name}")
-        _loss(model.train(), trial.features(), loss).backward()
-        gradients = [weights.grad for weights in model.parameters() if weights.grad is not None]
-        _expect(all(grad.isfinite().all() for grad in gradients), "a gradient is not finite")
-
-
-def _own_losses_add_up(trial: _Trial) -> None:
-    """A batch may be computed in pieces, or on several devices."""
-    model = trial.model()
-    for name in model.own_losses:
-        batches = [_batch(model, trial.features([n]), name, [n]) for n in _IMAGES]
-        parts = [BatchLoss(model)(batch, count_terms(model, batches)) for batch in batches]
+    def the_state_dict_is_the_model(self) -> None:
+        model, other = self.model(), self.model(seed=1)
+        other.load_saved_weights(model.saved_weights())
         _expect(
-            torch.allclose(_loss(model, trial.features(), name), torch.stack(parts).sum(), 1e-4),
-            f"the loss {name} of a batch is not the sum of its images'",
+            _alike(_forced(model, self.features()), _forced(other, self.features())),
+            "given another's `saved_weights`, and in eval mode, a fresh model predicts otherwise",
         )
 
+    def attention_covers_the_first_view(self) -> None:
+        model, features = self.model(), self.features()
+        if not model.has_attention:
+            return
+        best = [found[0] for found in generate([model], features, DecodeSettings(max_words=3))]
+        counts = features[model.views[0]].packing.mask.sum(1).tolist()
+        maps = attention_weights(encode([model], features), features, best)
+        for caption, weights, count in zip(best, maps, counts, strict=True):
+            _expect(
+                weights.shape == (len(caption.ids), count)
+                and np.allclose(weights.sum(1), 1, 0, 1e-4),
+                f"a word's weights must sum to 1 over its image's rows of {model.views[0]}",
+            )
 
-def _features_are_left_alone(trial: _Trial) -> None:
-    """An ensemble's members, and the two passes of self-critical training, share a batch."""
-    _forced(trial.model(), features := trial.features())
-    for name, fresh in trial.features().items():
-        pairs = zip(features[name].tensors(), fresh.tensors(), strict=True)
-        _expect(all(torch.equal(*pair) for pair in pairs), f"the view {name} is changed in place")
-
-
-def _the_state_dict_is_the_model(trial: _Trial) -> None:
-    model, other = trial.model(), trial.model(seed=1)
-    other.load_saved_weights(model.saved_weights())
-    _expect(
-        _alike(_forced(model, trial.features()), _forced(other, trial.features())),
-        "given another's `saved_weights`, and in eval mode, a fresh model predicts otherwise",
-    )
-
-
-def _attention_covers_the_first_view(trial: _Trial) -> None:
-    model, features = trial.model(), trial.features()
-    if not model.has_attention:
-        return
-    best = [found[0] for found in generate([model], features, DecodeSettings(max_words=3))]
-    counts = features[model.views[0]].packing.mask.sum(1).tolist()
-    maps = attention_weights(encode([model], features), features, best)
-    for caption, weights, count in zip(best, maps, counts, strict=True):
-        _expect(
-            weights.shape == (len(caption.ids), count) and np.allclose(weights.sum(1), 1, 0, 1e-4),
-            f"a word's weights must sum to 1 over its image's rows of {model.views[0]}",
-        )
-
-
-def _reduced_precision_works(trial: _Trial) -> None:
-    model = trial.model()
-    for name in (CAPTIONS, *model.own_losses):
-        exact = _loss(model, trial.features(), name).item()
+    def reduced_precision_works(self) -> None:
+        model = self.model()
+        for name in (CAPTIONS, *model.own_losses):
+            exact = _loss(model, self.features(), name).item()
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = _loss(model, self.features(), name)
+            loss.backward()
+            error = abs(loss.item() - exact)
+            _expect(error < 0.05 * exact, "a loss in bfloat16 is far from float32's")
         with torch.autocast("cpu", torch.bfloat16):
-            loss = _loss(model, trial.features(), name)
-        loss.backward()
-        _expect(abs(loss.item() - exact) < 0.05 * exact, "a loss in bfloat16 is far from float32's")
-    with torch.autocast("cpu", torch.bfloat16):
-        generate([model], trial.features(), DecodeSettings(max_words=3))
-
-
-_CHECKS: list[Callable[[_Trial], None]] = [
-    _images_are_independent,
-    _steps_equal_teacher_forcing,
-    _no_later_word_is_seen,
-    _every_view_counts,
-    _every_parameter_learns,
-    _own_losses_add_up,
-    _features_are_left_alone,
-    _the_state_dict_is_the_model,
-    _attention_covers_the_first_view,
-    _reduced_precision_works,
-]
+            generate([model], self.features(), DecodeSettings(max_words=3))

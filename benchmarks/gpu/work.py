@@ -33,7 +33,7 @@ from extract.extractor import Extractor
 from extract.jobs.planning import PlannedImage
 from extract.jobs.shard_jobs import ShardJob, ShardWorker
 from extract.spec import ExtractorSpec
-from extract.store import FeatureStore
+from extract.store import FeatureStore, ViewInfo
 
 STEPS = 50
 IMAGES = 1000
@@ -179,7 +179,8 @@ def _model(
     if setup.tiny:
         shallow = {key: 1 for key in flatten(settings) if key.endswith("_layers")}
         settings = with_changes(settings, _TINY | shallow)
-    sizes = Sizes(workload.TOKENS, dict.fromkeys(("grid", "regions"), workload.FEATURE_WIDTH))
+    views = dict.fromkeys(("grid", "regions"), ViewInfo(workload.FEATURE_WIDTH, "float32", {}))
+    sizes = Sizes(workload.TOKENS, views)
     torch.manual_seed(0)
     model = replace(recipe, settings=settings).new_model(sizes)
     for layer in model.modules():

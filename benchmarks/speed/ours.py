@@ -34,7 +34,6 @@ from captioner.training.rewards import CiderReward, Samples
 from captioner.training.updater import Updater
 from extract.base.memory import keep_freed_memory
 from extract.base.settings import with_changes
-from extract.kernels import torch_private
 from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord
 
 LEXICON = Lexicon(WordCodec().with_tokens([f"w{n}" for n in range(workload.TOKENS - 2)]))
@@ -86,7 +85,7 @@ def counted_training(setup: Setup, model: str) -> Work:
         return 2 * rows[0] * rows[1] * out_shape[1]
 
     def count(number: int) -> Done:
-        packed = {torch_private.linear_operator(): packed_linear}
+        packed = {torch.ops.mkldnn._linear_pointwise: packed_linear}
         with FlopCounterMode(display=False, custom_mapping=packed) as counter:
             done = step(number)
         return Done(done.items, done.check, {"GFLOP": counter.get_total_flops() / 1e9})
@@ -164,7 +163,8 @@ def _model(setup: Setup, name: str) -> tuple[CaptionModel, TrainSettings]:
     changes: dict[str, Any] = {"scst.baseline": "greedy", "scst.dropout": True}
     changes |= {"xe.clip_value": 0.1, "scst.clip_value": 0.1}
     settings = with_changes(recipe.settings, changes | ({"model.width": 32} if setup.tiny else {}))
-    sizes = Sizes(workload.TOKENS, dict.fromkeys(("grid", "regions"), workload.FEATURE_WIDTH))
+    views = dict.fromkeys(("grid", "regions"), ViewInfo(workload.FEATURE_WIDTH, "float32", {}))
+    sizes = Sizes(workload.TOKENS, views)
     model = replace(recipe, settings=settings).new_model(sizes)
     return model.to(setup.device), settings
 

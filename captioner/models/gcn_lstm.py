@@ -43,29 +43,29 @@ class Settings(ModelSettings):
 class Model(CaptionModel):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
-        width, features = settings.width, sizes.features[self.views[0]]
-        view = sizes.views.get(self.views[0])
-        self._semantic, self._grid = settings.graph == "semantic", view.shape if view else None
-        if view and view.kind == "grid" and settings.grid_dropout:
+        view = sizes.views[self.views[0]]
+        width, dropout, features = settings.width, settings.dropout, view.width
+        self._semantic, self._grid = settings.graph == "semantic", view.shape
+        if view.kind == "grid" and settings.grid_dropout:
             raise SettingsError(
                 "model.grid_dropout must be 0, since the graph joins cells by place"
             )
         self.projection: nn.Module = nn.Identity()
         if settings.project:
-            self.projection = projection(features, width, settings.dropout, settings.feature_norm)
+            self.projection = projection(features, width, dropout, settings.feature_norm)
             features = width
         labels = settings.predicate_count or SPATIAL_LABELS
-        self.graph = _GraphConvolution(features, labels, settings.mean_messages, settings.dropout)
-        self.embedding = rectified_embedding(sizes, width, settings.dropout)
-        self.output = nn.Sequential(Dropout(settings.dropout), WordScores(width, sizes.vocabulary))
+        self.graph = _GraphConvolution(features, labels, settings.mean_messages, dropout)
+        self.embedding = rectified_embedding(sizes, width, dropout)
+        self.output = nn.Sequential(Dropout(dropout), WordScores(width, sizes.vocabulary))
         decoder = TopDownDecoder(
             self.embedding.forward,
             self.output.forward,
-            AdditiveAttention(width, settings.attention_width, features, settings.dropout),
             width=width,
             summary_width=features,
+            attention=AdditiveAttention(width, settings.attention_width, features, dropout),
             attended_width=features,
-            input_dropout=settings.dropout,
+            input_dropout=dropout,
         )
         self.decoders.append(decoder)
 

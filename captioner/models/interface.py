@@ -6,7 +6,7 @@ is built as `Model(settings, sizes)`. `captioner.checks.check_model` tests what 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, cast, get_type_hints
 
 import torch
@@ -91,29 +91,24 @@ class Sizes:
     """What the data decides about a model's shape."""
 
     vocabulary: int
-    features: Mapping[str, int]  # each view's width
+    # Each view's `kind` and `width`, its `shape` if a grid, and the width of its `pooled` vector.
+    views: Mapping[str, ViewInfo]
     word_vectors: int = 0  # the width of the GloVe vectors, if any
-    # Each view's `kind`, its `shape` if a grid, and the width of its `pooled` vector (0 for none).
-    views: Mapping[str, ViewInfo] = field(default_factory=dict)
     labels: int = 0  # of sentence graphs, besides those that are tokens; see `SceneGraphs`
     special: SpecialIds = Vocabulary.special  # the codec's start, end and unknown ids
 
-    @classmethod
-    def of(
-        cls,
-        vocabulary: int,
-        views: Mapping[str, ViewInfo],
-        word_vectors: int = 0,
-        labels: int = 0,
-        special: SpecialIds = Vocabulary.special,
-    ) -> "Sizes":
-        views = dict(views) | {
+    def __post_init__(self) -> None:
+        pooled = {
             name + POOLED: replace(info, width=info.pooled, kind="grid", shape=(1, 1), pooled=0)
-            for name, info in views.items()
+            for name, info in self.views.items()
             if info.pooled
         }
-        widths = {name: info.width for name, info in views.items()}
-        return cls(vocabulary, widths, word_vectors, views, labels, special)
+        object.__setattr__(self, "views", {**self.views, **pooled})
+
+    @property
+    def features(self) -> dict[str, int]:
+        """Each view's width."""
+        return {name: info.width for name, info in self.views.items()}
 
 
 @dataclass(frozen=True)
@@ -206,13 +201,9 @@ class CaptionModel(nn.Module, ABC):
         self.views, self.stored_views = settings.view_names, settings.stored_views
         self.special, self.vocabulary_size = sizes.special, sizes.vocabulary
         self._grid_dropout = settings.grid_dropout
-        self.standardisers = nn.ModuleDict(
-            {
-                view: Standardiser(sizes.features[view])
-                for view in self.views
-                if settings.standardise
-            }
-        )
+        self.standardisers = nn.ModuleDict()
+        if settings.standardise:
+            self.standardisers.update({v: Standardiser(sizes.features[v]) for v in self.views})
         self.decoders = nn.ModuleList()  # the forward one first
 
     def forward(self, features: Features) -> Any:

@@ -44,13 +44,13 @@ class Model(CaptionModel):
 
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
-        features, view = sizes.features[self.views[0]], sizes.views.get(self.views[0])
-        self._instances = math.prod(view.shape) if view and view.shape else _USUAL_REGIONS
+        view = sizes.views[self.views[0]]
+        self._instances = math.prod(view.shape) if view.shape else _USUAL_REGIONS
         self.words = CommonWords(sizes.vocabulary, settings.common_words)
-        self.detector = Linear(features, settings.common_words)
+        self.detector = Linear(view.width, settings.common_words)
         nn.init.normal_(self.detector.weight, std=0.001)
         nn.init.constant_(self.detector.bias, -6.58)
-        self.decoders.append(_Decoder(settings, sizes, features))
+        self.decoders.append(_Decoder(settings, sizes, view.width))
 
     def encode(self, features: Features) -> _Memory:
         vectors = features[self.views[0]]

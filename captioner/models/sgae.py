@@ -5,6 +5,7 @@ released recipe, which has no graph of the image.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -40,7 +41,6 @@ class Model(CaptionModel):
         super().__init__(settings, sizes)
         width, dropout = settings.width, settings.dropout
         features, norm = sizes.features[self.views[0]], settings.feature_norm
-        self._vocabulary = sizes.vocabulary
         self.embedding, self.dropout = WordEmbedding(sizes, width), Dropout(dropout)
         self.output = nn.Sequential(Dropout(dropout), WordScores(width, sizes.vocabulary))
         self.summary = projection(features, width, dropout, norm)
@@ -51,11 +51,12 @@ class Model(CaptionModel):
             *(Linear(width, width), nn.LeakyReLU(0.1), Dropout(dropout)),
             Linear(width, width),
         )
-        self.decoders.append(self._decoder(_TwoAttentions(settings), width, 2 * width))
+        decoder = partial(TopDownDecoder, self._embed_words, self.output.forward, width, width)
+        self.decoders.append(decoder(_TwoAttentions(settings), attended_width=2 * width))
         # Only the first two stages use these.
         self.graph_encoder = _GraphEncoder(width, sizes.labels, dropout)
         attention = AdditiveAttention(width, settings.attention_width)
-        self.graph_decoder = self._decoder(attention, width, width)
+        self.graph_decoder = decoder(attention, attended_width=width)
 
     def encode(self, features: Features) -> TopDownMemory:
         view = features[self.views[0]]
@@ -68,7 +69,8 @@ class Model(CaptionModel):
         """The captions' cross-entropy, from their own graph: as it is, or as it is recalled."""
         features, sentences, graphs = examples
         assert graphs is not None
-        nodes = self.graph_encoder(graphs, *map(self._embed_labels, _labels_of(graphs)))
+        labels = graphs.objects, graphs.relations[:, 1], graphs.attributes[:, 1]
+        nodes = self.graph_encoder(graphs, *map(self._embed_labels, labels))
         vectors = Vectors(self._recall(nodes) if name == "dictionary" else nodes, graphs.packing)
         memory = TopDownMemory(vectors, self.summary(features[self.views[0]].mean()))
         logits, _ = self.graph_decoder(self.graph_decoder.prepare(memory), sentences)
@@ -82,25 +84,11 @@ class Model(CaptionModel):
         return self.dropout(self.embedding(tokens).relu())
 
     def _embed_labels(self, labels: Tensor) -> Tensor:
-        rows = self.embedding(labels.clamp_max(self._vocabulary - 1))
+        rows = self.embedding(labels.clamp_max(self.vocabulary_size - 1))
         if (further := self.graph_encoder.labels) is not None:
-            past = labels - self._vocabulary
+            past = labels - self.vocabulary_size
             rows = torch.where(past[:, None] < 0, rows, further(past.clamp_min(0)))
         return self.dropout(rows.relu())
-
-    def _decoder(self, attention: nn.Module, width: int, attended_width: int) -> TopDownDecoder:
-        return TopDownDecoder(
-            self._embed_words,
-            self.output.forward,
-            attention,
-            width=width,
-            summary_width=width,
-            attended_width=attended_width,
-        )
-
-
-def _labels_of(graphs: SceneGraphs) -> tuple[Tensor, ...]:
-    return graphs.objects, graphs.relations[:, 1], graphs.attributes[:, 1]
 
 
 class _GraphEncoder(nn.Module):

@@ -41,7 +41,7 @@ class Run(RunFolder):
     @property
     def sizes(self) -> Sizes:
         record, labels = self.record, len(self.record.labels.get("graphs", ()))
-        return Sizes.of(
+        return Sizes(
             len(self.vocabulary), record.views, record.word_vectors, labels, self.codec.special
         )
 

@@ -64,10 +64,7 @@ class Updater:
             options = {"unscheduled": apart} | ({"weight_decay": 0} if vectors else {})
             groups += [{"params": [named[name] for name in names], **options}] if names else []
         self._optimiser = torch.optim.AdamW(  # plain Adam, where the decay is 0
-            groups,
-            betas=(0.9, settings.beta2),
-            weight_decay=settings.weight_decay,
-            fused=True,
+            groups, betas=(0.9, settings.beta2), weight_decay=settings.weight_decay, fused=True
         )
         self._loss: Any = BatchLoss(model)
         if group.size > 1:

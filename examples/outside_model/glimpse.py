@@ -12,14 +12,7 @@ from torch import Tensor, nn
 from captioner import CaptionerError
 from captioner.data.features import Features, View
 from captioner.data.packing import Packing, Vectors
-from captioner.models.interface import (
-    CaptionModel,
-    Count,
-    ModelSettings,
-    Sizes,
-    State,
-    StepOptions,
-)
+from captioner.models.interface import CaptionModel, Count, ModelSettings, Sizes, State, StepOptions
 from captioner.models.layers.attention import AdditiveAttention, AdditiveSource
 from captioner.models.layers.embedding import WordEmbedding, WordScores
 from captioner.models.layers.features import projection

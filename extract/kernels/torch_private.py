@@ -7,7 +7,7 @@ callers take torch's plain layers; int8 has none, and is refused.
 import functools
 import logging
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,8 +22,14 @@ logger = logging.getLogger(__name__)
 Geometry = tuple[Any, Any, Any, int]  # a convolution's padding, stride, dilation and groups
 
 
+def usable(probe: Callable[..., None], *arguments: Hashable) -> bool:
+    """Whether to use the operators that `probe` tries. It is called once, and raises if not."""
+    return not plain_requested() and _passes_probe(probe, *arguments)
+
+
 def has_onednn() -> bool:
-    return not plain_requested() and _passes_probe()
+    x86 = platform.machine() in ("x86_64", "AMD64")
+    return x86 and torch.backends.mkldnn.is_available() and usable(_onednn_probe)
 
 
 def has_bfloat16() -> bool:
@@ -43,11 +49,8 @@ def pack_linear(weight: Tensor, typical_rows: int) -> Tensor:
 
 def linear(rows: Tensor, packed: Tensor, bias: Tensor | None, gelu: str = "") -> Tensor:
     """`gelu` is the approximation, "none" or "tanh", of one that is to follow."""
-    return linear_operator()(rows, packed, bias, "gelu" if gelu else "none", [], gelu)
-
-
-def linear_operator() -> Any:
-    return torch.ops.mkldnn._linear_pointwise
+    activation = "gelu" if gelu else "none"
+    return torch.ops.mkldnn._linear_pointwise(rows, packed, bias, activation, [], gelu)
 
 
 def pack_int8(weight: Tensor) -> Tensor:
@@ -99,29 +102,27 @@ def convolution(
 
 
 def fused_lstm_cell(gates: Tensor, more_gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-    """torch's public cell cannot be given its gates. `LstmUpdate` probes this on each device."""
+    """torch's public cell cannot be given its gates. Its caller probes this on each device."""
     hidden, cell, _ = torch.ops.aten._thnn_fused_lstm_cell(gates, more_gates, cell)
     return hidden, cell
 
 
 @functools.cache
-def _passes_probe() -> bool:
-    if not torch.backends.mkldnn.is_available() or platform.machine() not in ("x86_64", "AMD64"):
-        return False
+def _passes_probe(probe: Callable[..., None], *arguments: Hashable) -> bool:
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            _probe()
+            probe(*arguments)
     except Exception as error:  # A changed private API may fail in any way.
         logger.warning(
-            "torch %s's oneDNN operators fail their check (%s), so the slower plain layers are "
-            "used; %s=1 chooses those without this warning",
-            *(torch.__version__, type(error).__name__, PLAIN_VARIABLE),
+            "torch %s's private operators fail their check (%s, in %s), so the slower plain layers "
+            "are used; %s=1 chooses those without this warning",
+            *(torch.__version__, type(error).__name__, probe.__name__.strip("_"), PLAIN_VARIABLE),
         )
         return False
     return True
 
 
-def _probe() -> None:
+def _onednn_probe() -> None:
     def made_up(*shape: int) -> Tensor:  # not random, which would disturb the caller's generator
         count = torch.Size(shape).numel()
         return torch.arange(count, dtype=torch.float32, device="cpu").sin().view(shape)

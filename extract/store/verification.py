@@ -11,12 +11,7 @@ from extract.store.compaction import replace_shard
 from extract.store.manifest import Manifest, generation_of, list_shards
 from extract.store.origins import is_unchanged, locate
 from extract.store.records import Entry
-from extract.store.shards import (
-    DamagedShardError,
-    RecordGoneError,
-    read_entries,
-    read_record,
-)
+from extract.store.shards import DamagedShardError, RecordGoneError, read_entries, read_record
 from extract.store.writer import StoreWriter
 
 DAMAGED_FOLDER = "damaged"

@@ -22,6 +22,7 @@ from captioner.training.process_group import ProcessGroup
 from captioner.training.rewards import CiderReward
 from captioner.training.updater import Updater
 from extract.base.settings import flatten, with_changes
+from extract.store import ViewInfo
 from pipelines.diagnosis.machine import Finding
 
 _CPU = torch.device("cpu")
@@ -84,7 +85,8 @@ def _model(name: str) -> tuple[CaptionModel, TrainSettings]:
     changes = {key: 0.0 for key in known if key.startswith("model.") and key.endswith("dropout")}
     sized = {"model.width": _WIDTH, "model.standardise": False, "decode.max_words": 6}
     settings = with_changes(recipe.settings, {**changes, **sized})
-    sizes = Sizes(len(_LEXICON.vocabulary), dict.fromkeys(("grid", "regions"), _WIDTH))
+    views = dict.fromkeys(("grid", "regions"), ViewInfo(_WIDTH, "float32", {}))
+    sizes = Sizes(len(_LEXICON.vocabulary), views)
     return replace(recipe, settings=settings).new_model(sizes), settings
 
 

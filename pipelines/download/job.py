@@ -113,11 +113,7 @@ class DownloadResult:
 
 
 def download_data_set(
-    name: str,
-    out: Path,
-    parts: Sequence[str] = (),
-    mirror: str | None = None,
-    verify: bool = True,
+    name: str, out: Path, parts: Sequence[str] = (), mirror: str | None = None, verify: bool = True
 ) -> DownloadResult:
     """Put what `out` lacks of a data set there. An interrupted call resumes when repeated.
 

@@ -52,7 +52,7 @@ def build(
     changes = {"views": "both"} | changes if name == "rfnet" else changes
     settings = with_changes(recipe.settings.model, {"width": 16, **AS_PUBLISHED, **changes})
     torch.manual_seed(seed)
-    sizes = Sizes.of(vocabulary, VIEWS, special=special)
+    sizes = Sizes(vocabulary, VIEWS, special=special)
     model = architecture(recipe.architecture).Model(settings, sizes).eval()
     for parameter in model.parameters():
         if parameter.ndim > 1:

@@ -138,7 +138,7 @@ def _cast(weight: Tensor) -> Tensor:
 
 
 def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    stacked = weight.ndim == 3  # Each of a `stacked` layer's members has its share of the rows.
+    stacked = weight.ndim == 3  # Each of a stacked layer's members has its share of the rows.
     rows = rows.unflatten(0, (len(weight), -1)) if stacked else rows
     padded = _at_a_usual_count(rows)
     if not stacked:

@@ -1,7 +1,5 @@
 """An LSTM's update as one CUDA kernel in place of ten, and teacher forcing without padding."""
 
-import functools
-import logging
 from typing import Any
 
 import numpy as np
@@ -14,39 +12,25 @@ from captioner.models.fast.launches import launch_bound
 from captioner.models.fast.linear import repeated_calls
 from captioner.models.interface import StepOptions
 from captioner.models.layers.recurrent_decoder import LstmUpdate, RecurrentDecoder, TeacherForcing
-from extract.base.plain import PLAIN_VARIABLE, plain_requested
-from extract.kernels.torch_private import fused_lstm_cell
-
-logger = logging.getLogger(__name__)
+from extract.kernels.torch_private import fused_lstm_cell, usable
 
 
 class FastLstmUpdate(LstmUpdate):
     def forward(
         self, gates: Tensor, cell: Tensor, more_gates: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        fusable = gates.is_cuda and not torch.compiler.is_compiling() and not plain_requested()
-        if fusable and _passes_probe(gates.device, gates.dtype):
+        fusable = gates.is_cuda and not torch.compiler.is_compiling()
+        if fusable and usable(_lstm_probe, gates.device, gates.dtype):
             more_gates = torch.zeros_like(gates) if more_gates is None else more_gates
             return fused_lstm_cell(gates, more_gates, cell)
         return super().forward(gates, cell, more_gates)
 
 
-@functools.cache
-def _passes_probe(device: torch.device, dtype: torch.dtype) -> bool:
+def _lstm_probe(device: torch.device, dtype: torch.dtype) -> None:
     made_up = torch.arange(54, device=device).sin().to(dtype).view(2, 27)
     gates, more_gates, cell = (part.contiguous() for part in made_up.split(12, 1))
-    try:
-        found = fused_lstm_cell(gates, more_gates, cell)
-        expected = LstmUpdate()(gates, cell, more_gates)
-        torch.testing.assert_close(found, expected, atol=0.03, rtol=0, check_dtype=False)
-    except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
-        logger.warning(
-            "torch %s's fused LSTM cell fails its check (%s), so the slower plain one is used; "
-            "%s=1 chooses that without this warning",
-            *(torch.__version__, type(error).__name__, PLAIN_VARIABLE),
-        )
-        return False
-    return True
+    found, plain = fused_lstm_cell(gates, more_gates, cell), LstmUpdate()(gates, cell, more_gates)
+    torch.testing.assert_close(found, plain, atol=0.03, rtol=0, check_dtype=False)
 
 
 class FastTeacherForcing(TeacherForcing):

@@ -1,16 +1,19 @@
 """A Transformer on an accelerator: padded once, with a cache of one shape, both ways at once."""
 
+import copy
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from captioner.data.packing import Packing, Vectors
 from captioner.data.sentences import Sentences
 from captioner.models.fast.attention import attention_bias, keys_values_of
 from captioner.models.fast.launches import aligned, launch_bound
-from captioner.models.fast.stacking import stacked
+from captioner.models.fast.linear import FastLinear, cat_each, working_dtype
 from captioner.models.interface import Decoder, State
 from captioner.models.layers.attention import KeysValues
 from captioner.models.layers.lookahead import ForwardPredictingDecoder
@@ -78,7 +81,7 @@ class FastDecoder(TransformerDecoder):
         return alike and all(layer.stackable for layer in self.layers)
 
     def join(self, other: Decoder, context: Any, others: Any) -> tuple[Decoder, list[KeysValues]]:
-        return stacked([self, other]), [*map(_both, context, others)]
+        return _stacked([self, other]), [*map(_both, context, others)]
 
 
 class FastForwardPredicting(ForwardPredictingDecoder, FastDecoder):
@@ -110,3 +113,49 @@ def _both(first: KeysValues, second: KeysValues) -> KeysValues:
 
 def _structure(module: nn.Module) -> list[object]:
     return [*map(type, module.modules()), *(weight.shape for weight in module.parameters())]
+
+
+@torch.no_grad()
+def _stacked(modules: Sequence[nn.Module]) -> Any:
+    """A module for inference that does to the n-th equal share of its rows what `modules[n]` does.
+
+    It has a copy of the weights as they are now. They must all be in `Linear` or `nn.LayerNorm`.
+    """
+    places: dict[torch.dtype, list[tuple[nn.Module, str, list[Tensor]]]] = {}
+
+    def merge(alike: Sequence[nn.Module]) -> nn.Module:
+        first = alike[0]
+        merged = _StackedNorm(first.eps) if type(first) is nn.LayerNorm else copy.copy(first)
+        merged._parameters = dict.fromkeys(first._parameters)
+        merged._modules = {
+            name: merge([module.get_submodule(name) for module in alike])
+            for name, _ in first.named_children()
+        }
+        for name, weight in [*first.named_parameters(recurse=False), *first._buffers.items()]:
+            if weight is None or not isinstance(merged, FastLinear | _StackedNorm):
+                raise TypeError(f"{type(first).__name__}.{name} cannot be stacked")
+            dtype = working_dtype(weight) if isinstance(merged, FastLinear) else weight.dtype
+            places.setdefault(dtype, []).append((merged, name, [getattr(m, name) for m in alike]))
+            del merged._parameters[name]
+        return merged
+
+    result = merge(modules)
+    for dtype, found in places.items():
+        stacks = cat_each([group for _, _, group in found], dtype)
+        for (module, name, _), stack in zip(found, stacks, strict=True):
+            setattr(module, name, stack.unflatten(0, (len(modules), -1)))
+    return result
+
+
+class _StackedNorm(nn.Module):
+    weight: Tensor  # [modules, width]
+    bias: Tensor
+
+    def __init__(self, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+
+    def forward(self, rows: Tensor) -> Tensor:
+        normed = functional.layer_norm(rows, rows.shape[-1:], eps=self.eps)
+        shares = normed.unflatten(0, (len(self.weight), -1))
+        return torch.addcmul(self.bias[:, None], shares, self.weight[:, None]).flatten(0, 1)

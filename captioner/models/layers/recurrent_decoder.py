@@ -171,10 +171,9 @@ class TopDownDecoder(LstmDecoder):
         self,
         embed: Callable[[Tensor], Tensor],
         score_words: Callable[[Tensor], Tensor],
-        attention: nn.Module,
-        *,
         width: int,
         summary_width: int,
+        attention: nn.Module,
         attended_width: int,
         input_dropout: float = 0.0,
     ) -> None:

@@ -43,8 +43,7 @@ def _unfit_settings(base: Run, record: RunRecord[TrainSettings]) -> list[str]:
     Any other change would be ignored, or would give the same weights another meaning.
     """
     new = record.settings.model
-    views, theirs = base.record.views | record.views, base.sizes
-    sizes = Sizes.of(theirs.vocabulary, views, theirs.word_vectors, theirs.labels, theirs.special)
+    sizes = replace(base.sizes, views=base.record.views | record.views)
 
     def shapes_a_layer(name: str) -> bool:
         try:

@@ -25,10 +25,7 @@ def records(make, images=FILES):
 
 
 def turns(caption):
-    return [
-        {"from": "Ann", "value": "<image>\nSay what it is."},
-        {"from": "gpt", "value": caption},
-    ]
+    return [{"from": "Ann", "value": "<image>\nSay what it is."}, {"from": "gpt", "value": caption}]
 
 
 def task(number, name, captions):

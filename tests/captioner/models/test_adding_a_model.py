@@ -16,6 +16,7 @@ from captioner.recipes import load_recipe, model_names
 from captioner.runs import Run, RunFolder
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.paths import sha256_of
+from extract.store import ViewInfo
 from tests.support.commands import error_of, run_command
 from tests.support.tiny import as_options, make_data, make_run, tiny_settings, train_tiny
 
@@ -215,7 +216,9 @@ def test_a_layer_of_ones_own_is_served_by_an_override_or_reported(tmp_path, capl
 
 
 def test_sizes_may_be_given_by_width_alone(tmp_path):
-    model = load_recipe(write_model(tmp_path), "small").new_model(Sizes(5, {"grid": 7}))
+    model = load_recipe(write_model(tmp_path), "small").new_model(
+        Sizes(5, {"grid": ViewInfo(7, "float32", {})})
+    )
     assert model.projection.in_features == 7
 
 
@@ -225,6 +228,6 @@ def test_the_manuals_change_to_up_downs_decoder_needs_nothing_private(recipe, tm
     assert not re.search(r"\b_[A-Za-z]", source)
     file = write_model(tmp_path, source, f'extends = "{recipe}"')
     check_model(file, settings={"model.width": 16})  # which fails if its gate does not learn
-    model = load_recipe(file, "small").new_model(Sizes(5, {"grid": 7}))
+    model = load_recipe(file, "small").new_model(Sizes(5, {"grid": ViewInfo(7, "float32", {})}))
     assert "decoders.0.gate.weight" in model.state_dict()
     assert model.decoders[0].predicts_ahead == (recipe == "lbpf")

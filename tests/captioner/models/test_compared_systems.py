@@ -19,6 +19,7 @@ from captioner.models.layers.embedding import sinusoids
 from captioner.recipes import load_recipe
 from captioner.text.vocabulary import Vocabulary
 from extract.base.settings import with_changes
+from extract.store import ViewInfo
 from tests.support.models import END, build, random_features, stepwise, teacher_forced
 
 WORDS = (4, 2, 7, 4, 3)
@@ -43,8 +44,9 @@ FIVE = dict(zip("abcde", (2048, 512, 768, 384, 768), strict=True))
 def test_parameter_counts(name, changes, widths, count):
     recipe = load_recipe(name, "paper")
     settings = with_changes(recipe.settings.model, changes)
+    views = {view: ViewInfo(width, "float32", {}) for view, width in widths.items()}
     with torch.device("meta"):
-        model = architecture(recipe.architecture).Model(settings, Sizes(9488, widths))
+        model = architecture(recipe.architecture).Model(settings, Sizes(9488, views))
     assert sum(parameter.numel() for parameter in model.parameters()) == count
 
 

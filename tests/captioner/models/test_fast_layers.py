@@ -136,18 +136,18 @@ def test_the_fused_lstm_cell_is_the_plain_one(dtype, cuda):
         gradients = torch.autograd.grad((hidden + 2 * cell).sum(), whole)
         return [tensor.float().cpu() for tensor in (hidden, cell, *gradients)]
 
-    assert recurrent._passes_probe(cuda, dtype)
+    assert torch_private.usable(recurrent._lstm_probe, cuda, dtype)
     tolerance = 1e-5 if dtype == torch.float32 else 0.05
     assert_close(computed(cuda, dtype), computed("cpu", torch.float32), atol=tolerance, rtol=0)
 
 
 def test_a_changed_fused_lstm_cell_is_left_unused(standin, monkeypatch, caplog):
     monkeypatch.setattr(recurrent, "fused_lstm_cell", lambda gates, more_gates, cell: (cell, cell))
-    monkeypatch.setattr(recurrent, "_passes_probe", recurrent._passes_probe.__wrapped__)
+    monkeypatch.setattr(torch_private, "_passes_probe", torch_private._passes_probe.__wrapped__)
     gates, cell = torch.randn(3, 20), torch.randn(3, 5)
     hidden, _ = recurrent.FastLstmUpdate()(gates.to(standin.device), cell.to(standin.device))
     assert_close(hidden.cpu(), recurrent.FastLstmUpdate()(gates, cell)[0])
-    assert "fails its check" in caplog.text
+    assert "fail their check" in caplog.text
 
 
 def test_cudnn_attention_is_off_in_our_calls_alone(cuda, monkeypatch):

@@ -15,6 +15,7 @@ from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.process_group import ProcessGroup
 from captioner.training.updater import Updater
 from extract.base.settings import with_changes
+from extract.store import ViewInfo
 from tests.support.models import END, FEATURE_WIDTH, random_features
 from tests.support.objectives import self_critical_on
 
@@ -34,7 +35,7 @@ def paper_model(name, device):
     narrow = {"model.width": 16} | ({"model.attention_width": 8} if name == "lbpf" else {})
     settings = with_changes(recipe.settings, narrow)
     torch.manual_seed(0)
-    sizes = Sizes(WORDS, dict.fromkeys(("grid", "regions"), FEATURE_WIDTH))
+    sizes = Sizes(WORDS, dict.fromkeys(("grid", "regions"), ViewInfo(FEATURE_WIDTH, "float32", {})))
     return replace(recipe, settings=settings).new_model(sizes).to(device), settings
 
 

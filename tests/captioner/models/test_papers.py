@@ -14,6 +14,7 @@ from captioner.models import Sizes, architecture
 from captioner.recipes import load_recipe
 from captioner.text.vocabulary import Vocabulary
 from captioner.training.objectives.loss import BatchLoss, MicroBatch, count_terms
+from extract.store import ViewInfo
 from tests.support.models import END, build, random_features, stepwise, teacher_forced
 
 WORDS = (4, 2, 7, 3)
@@ -34,7 +35,7 @@ def test_parameter_counts(name, tokens, count):
     recipe = load_recipe(name, "paper")
     with torch.device("meta"):
         model = architecture(recipe.architecture).Model(
-            recipe.settings.model, Sizes(tokens, {"regions": 2048})
+            recipe.settings.model, Sizes(tokens, {"regions": ViewInfo(2048, "float32", {})})
         )
     assert sum(parameter.numel() for parameter in model.parameters()) == count
 

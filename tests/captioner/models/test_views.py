@@ -39,7 +39,7 @@ def test_boxes_ids_sizes_and_pooled_vectors_reach_encode(tmp_path):
             writer.add_shard(name, [record("a", rows[0], 0), record("b", rows[1], 8)])
     store = FeatureStore(tmp_path / "store")
     settings = Settings(views=("objects", "siglip"), standardise=True, grid_dropout=0.5)
-    model = Echo(settings, Sizes.of(5, store.views))
+    model = Echo(settings, Sizes(5, store.views))
     [features] = load_batches(store, [["a", "b"]], model.views, torch.device("cpu"))
 
     seen = model.train()(features)

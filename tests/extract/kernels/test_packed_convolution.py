@@ -6,8 +6,7 @@ import torch
 from torch import fx, nn
 from torch.testing import assert_close
 
-from extract.kernels.convolution import pack_convolutions
-from extract.kernels.winograd import gains_by_winograd
+from extract.kernels.convolution import gains_by_winograd, pack_convolutions
 from extract.networks.inference import fold_batch_norm
 
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from extract.kernels.winograd import WinogradConvolution
+from extract.kernels.convolution import WinogradConvolution
 
 
 @pytest.mark.parametrize("dilation", [1, 2, (3, 1)])
