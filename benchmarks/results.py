@@ -1,6 +1,5 @@
 """From photographs to a table of docs/results.md: `python -m benchmarks.results`."""
 
-import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +9,6 @@ from benchmarks.coco_text import coco_captions
 from captioner import Error, extract_features, run_study
 from captioner.runs import Run
 from captioner.runs.copying import copy_record
-from captioner.runs.images import IMAGES_NAME
 from captioner.runs.tensors import read_tensors, write_tensors
 from extract.base.files import atomic_write
 from extract.base.memory import keep_freed_memory
@@ -75,7 +73,6 @@ def copy_for_others(run: Run, folder: Path) -> None:
     """With float16 weights, no optimiser state, and no path of this machine."""
     folder.mkdir(exist_ok=True)
     copy_record(run, folder, stage := run.choose_stage(), run.decoding(stage))
-    shutil.copy(run.path / IMAGES_NAME, folder)
     weights, note = read_tensors(path := run.weights_path(stage))
     halved = {name: w.half() if w.is_floating_point() else w for name, w in weights.items()}
     write_tensors(folder / path.name, halved, note)

@@ -29,11 +29,10 @@ def check_leakage(
     counted once at most; `namesakes` have only the key of a seen one. The counts are None where no
     run has a record, and the leakage is None if there is known to be none.
     """
-    records = {run: RunImages.read(run.path) for run in runs}
-    known = reduce(operator.or_, records.values())
+    known = reduce(operator.or_, (RunImages.read(run.path) for run in runs))
     doubts = [f"cannot check for images seen by {name} (no record)" for name in known.unrecorded]
-    if any("text" in run.stored.inputs and not its.text for run, its in records.items()):
-        doubts.append("cannot check whether these captions were in the --text (no record)")
+    for name in known.unrecorded_text:
+        doubts.append(f"cannot check whether {name} read these captions as --text (no record)")
     for doubt in doubts:
         logger.warning("%s", doubt)
 

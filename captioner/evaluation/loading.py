@@ -15,6 +15,7 @@ class LoadOptions(TypedDict, total=False):
     device: str
     settings: Mapping[str, Any] | None  # what `--set` takes
     model_file: ModelFiles
+    allow_edited: bool  # though that code has changed since training
     relations: PathLike | None  # for a model with a semantic graph; by default, the run's own
 
 

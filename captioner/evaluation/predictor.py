@@ -55,9 +55,12 @@ class Predictor:
         device: str = "auto",
         settings: Mapping[str, Any] | None = None,
         model_file: ModelFiles = None,
+        allow_edited: bool = False,
         relations: PathLike | None = None,
     ) -> "Predictor":
-        opened = tuple(Run(path, model_file=model_file) for path in run_paths(runs))
+        opened = tuple(
+            Run(path, model_file=model_file, allow_edited=allow_edited) for path in run_paths(runs)
+        )
         if relations and not any(map(_relations_read, opened)):
             raise SettingsError(f"{opened[0].path}: reads no relations; drop --relations")
         stages = tuple(run.choose_stage(stage) for run in opened)

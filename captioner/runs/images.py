@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from captioner.data.caption_files import CaptionedImage
+from captioner.runs.record import read_record
 from extract.base.bulk import collector_paused
 from extract.base.formats import Format, Json
 from extract.base.progress import activity
 from extract.store import FeatureStore
 
 IMAGES_NAME = "images.json"
+_STRINGS = ("text", "unrecorded", "unrecorded_text")  # the lists beside "train" and "val"
 
 
 class Fingerprint(NamedTuple):
@@ -40,7 +42,7 @@ def fingerprints(store: FeatureStore, images: Mapping[str, CaptionedImage]) -> l
 def _to_version_2(data: Json) -> Json:
     """Version 1 held the keys themselves, and nothing of sentences without images."""
     splits = {s: [Fingerprint(*row).nameless() for row in data[s]] for s in ("train", "val")}
-    return data | splits | {"text": []}
+    return data | splits | {"text": [], "unrecorded_text": []}
 
 
 RUN_IMAGES = Format("captioner-run-images", [_to_version_2])
@@ -72,6 +74,7 @@ class RunImages:
     val: Sequence[Fingerprint] = ()
     text: Sequence[str] = ()  # the `sentence_digest` of each sentence without an image
     unrecorded: Sequence[str] = ()  # names of the runs, itself or its ancestors, with no record
+    unrecorded_text: Sequence[str] = ()  # and of those that kept none of their --text
 
     @classmethod
     @collector_paused()
@@ -84,11 +87,14 @@ class RunImages:
                 [Fingerprint(str(key), str(content), int(crc)) for key, content, crc in data[split]]
                 for split in ("train", "val")
             )
-            return cls(train, val, [*map(str, data["text"])], [*map(str, data["unrecorded"])])
+            found = cls(train, val, *([*map(str, data[name])] for name in _STRINGS))
+        if not found.text and "text" in read_record(run).inputs:
+            return found | cls(unrecorded_text=[run.resolve().name])
+        return found
 
     def write(self, run: Path) -> None:
-        stored = {"unrecorded": self.unrecorded, "train": self.train, "val": self.val}
-        RUN_IMAGES.write(run / IMAGES_NAME, stored | {"text": self.text}, indent=None)
+        stored = {name: getattr(self, name) for name in ("train", "val", *_STRINGS)}
+        RUN_IMAGES.write(run / IMAGES_NAME, stored, indent=None)
 
     def __or__(self, other: "RunImages") -> "RunImages":
         both = ([*getattr(self, f.name), *getattr(other, f.name)] for f in fields(self))

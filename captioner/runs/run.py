@@ -1,42 +1,59 @@
 """A run together with its model's code: typed settings, and weights that can be loaded."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from captioner.decoding import DecodeSettings
-from captioner.models import CaptionModel, ModelSettings, Sizes
+from captioner.models import (
+    CaptionModel,
+    ModelSettings,
+    Sizes,
+    installed_architectures,
+    load_architecture,
+)
 from captioner.models.fast import speed_up
 from captioner.recipes import Stage, TrainSettings
 from captioner.runs.folder import ModelFiles, RunFolder
-from captioner.runs.model_code import find_code
 from captioner.runs.record import RECORD_NAME, RunRecord
 from captioner.runs.tensors import read_tensors
 from captioner.text.tokenizer import TOKENIZER_VERSION
-from extract.base.errors import CaptionerError
-from extract.base.paths import PathLike
+from extract.base.errors import CaptionerError, SettingsError
+from extract.base.formats import Json
+from extract.base.paths import PathLike, as_paths, sha256_of
+from extract.base.plugins import Plugin, names_a_file
 from extract.base.settings import flatten, with_changes
-
-logger = logging.getLogger(__name__)
 
 
 class Run(RunFolder):
-    def __init__(self, path: PathLike, *, model_file: ModelFiles = None) -> None:
+    def __init__(
+        self, path: PathLike, *, model_file: ModelFiles = None, allow_edited: bool = False
+    ) -> None:
         """`model_file` is the Python file of an outside model that is not installed.
 
         Of several, the run takes its own. A run of one of our models takes none.
+        Code that has changed since training is refused, unless `allow_edited`.
         """
         super().__init__(path)
-        self._code = find_code(self.path, self.stored, model_file)
+        if (theirs := self.stored.tokenizer_version) != TOKENIZER_VERSION:
+            raise CaptionerError(
+                f"{self.path / RECORD_NAME}: its words are from tokenizer {theirs}, and this "
+                f"release has {TOKENIZER_VERSION}; use the release that trained it"
+            )
+        self._code = _find_code(self.path, self.stored, model_file)
+        if self._code.origin.get("sha256") != self.stored.origin.get("sha256") and not allow_edited:
+            raise CaptionerError(
+                f"{self._code.module.__file__} has changed since {self.path} was trained with it; "
+                "restore it, or pass --allow-edited to run the old weights in the new code"
+            )
         defaults = TrainSettings(model=self._code.module.Settings())
         self.settings = with_changes(defaults, self.stored.settings, self.path / RECORD_NAME)
         stored = cast(RunRecord[TrainSettings], self.stored)
         self.record = replace(stored, settings=self.settings)
-        self._check_tokenizer()
 
     @property
     def sizes(self) -> Sizes:
@@ -82,15 +99,6 @@ class Run(RunFolder):
         chooses = self._code.module.Model.saved_weights is not CaptionModel.saved_weights
         return not (self.record.origin or chooses)
 
-    def _check_tokenizer(self) -> None:
-        """An earlier one's words still make captions. Training refuses to go on with them."""
-        theirs = self.record.tokenizer_version
-        fact = f"its words are from tokenizer {theirs}, and this release has {TOKENIZER_VERSION}"
-        if theirs > TOKENIZER_VERSION:
-            raise CaptionerError(f"{self.path / RECORD_NAME}: {fact}; upgrade")
-        if theirs < TOKENIZER_VERSION:
-            logger.warning("%s: %s, so its scores may differ from before", self.path, fact)
-
 
 class _NoDrawsOnMeta(TorchFunctionMode):
     """To draw nothing from a normal distribution, torch imports its compiler: over a second."""
@@ -99,3 +107,26 @@ class _NoDrawsOnMeta(TorchFunctionMode):
         if func is torch.nn.init.normal_ and kwargs["tensor"].is_meta:
             return kwargs["tensor"]
         return func(*args, **kwargs or {})
+
+
+def _find_code(run: Path, record: RunRecord[Json], model_file: ModelFiles) -> Plugin:
+    """Ours, installed, or in a file that the caller names. The record only chooses among those."""
+    name, origin = record.architecture, record.origin
+    named = [path.expanduser() for path in as_paths(model_file or [])]
+    for path in named:
+        if not (names_a_file(path.name) and path.is_file()):
+            raise SettingsError(f"--model {path}: is not a Python file; a run knows its own model")
+    if names_a_file(name):
+        raise CaptionerError(f"{run / RECORD_NAME}: damaged (its architecture is {name!r})")
+    if not origin:
+        return load_architecture(name)
+    same = [path for path in named if sha256_of(path) == origin.get("sha256")]
+    if fitting := same or [path for path in named if path.stem == name]:
+        return load_architecture(str(fitting[0]))
+    if name in installed_architectures():
+        return load_architecture(name)
+    source = origin.get("file") or f"the package {origin.get('package')}"
+    raise CaptionerError(
+        f"{run}: its model's code came from {source}, and a run executes nothing unasked; "
+        f"if you trust that code, install it or name it with --model {name}.py"
+    )

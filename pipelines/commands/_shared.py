@@ -53,14 +53,6 @@ stage_option = click.option(
 )
 features_option = click.option("--features", type=PATH, help="A store, in place of the run's.")
 captions_option = click.option("--captions", type=PATH, help="A file, in place of the run's.")
-model_file_option = click.option(
-    "--model",
-    "model_file",
-    type=PATH,
-    multiple=True,
-    metavar="FILE.py",
-    help="The code of a run whose model is not one of ours; repeat for several.",
-)
 relations_option = click.option(
     "--relations", type=PATH, help="Each image's relations, for a model with a semantic graph."
 )
@@ -69,6 +61,16 @@ preset_option = click.option(
     type=click.Choice(["paper", "light", "modern"]),
     help="The extractor, for a run trained on imported features.",
 )
+
+
+def model_file_option(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command `model_file` and `allow_edited`."""
+    edited = "Load a run even if that code has changed since training."
+    code = "The code of a run whose model is not one of ours; repeat for several."
+    command = click.option("--allow-edited", is_flag=True, help=edited)(command)
+    return click.option(
+        "--model", "model_file", type=PATH, multiple=True, metavar="FILE.py", help=code
+    )(command)
 
 
 def column_options(command: Callable[..., None]) -> Callable[..., None]:

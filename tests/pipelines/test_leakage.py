@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from captioner import CaptionerError, FeatureStore, compare, evaluate, save_evaluation, sweep
+from captioner.runs.bundled import FOLDERS
 from captioner.runs.images import IMAGES_NAME, RunImages
 from extract.store import StoreWriter, ViewRecord
 from tests.support.commands import error_of, run_command
@@ -149,7 +150,10 @@ def test_captions_that_were_learned_as_text_count_as_seen(data, tmp_path):
     )
     assert evaluate(run, "test", captions=other, allow_seen=True).record["seen"] == seen(1, 0)
     replace(RunImages.read(run), text=[]).write(run)
-    assert "were in the --text (no record)" in evaluate(run, "test").record["leakage"]
+    child = train(*data, tmp_path / "child", init=run, text=text)
+    for doubtful in (run, child):
+        assert "whether run read these captions as" in evaluate(doubtful, "test").record["leakage"]
+    assert RunImages.read(FOLDERS["everyday"]).unrecorded_text == ["everyday"]
 
 
 def test_any_member_of_an_ensemble_counts(run, old_run, tmp_path):

@@ -74,7 +74,8 @@ def resolve_request(
         orphaned = (
             begun and any(out.glob(begun.state_path("*").name)) and not RunFolder.exists(init)
         )
-        base = Run(out.absolute() if orphaned else init, model_file=model_file)
+        # The new run learns and validates in the code as it is now, and records that.
+        base = Run(out.absolute() if orphaned else init, model_file=model_file, allow_edited=True)
         paths["init"] = paths["init"] if orphaned else base.path.resolve()
         model, size = model or _model_of(base), size or (begun or base).stored.size
     recipe = load_recipe(model or DEFAULT_MODEL, size or DEFAULT_SIZE)

@@ -27,8 +27,6 @@ def check_base(base: Run, record: RunRecord[TrainSettings]) -> None:
 
 def unfit_inputs(old: RunRecord[Any], new: RunRecord[Any]) -> list[str]:
     """Why weights trained under one record mean nothing under the other."""
-    if old.tokenizer_version != new.tokenizer_version:
-        return [f"the tokenizer was version {old.tokenizer_version}, not {new.tokenizer_version}"]
     was, now = (f"{'an outside ' * bool(r.origin)}{r.architecture}" for r in (old, new))
     return [f"the architecture was {was}, not {now}"] * (was != now) + [
         f"the store's {view} view is from another extractor: {difference}"

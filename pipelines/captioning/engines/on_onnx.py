@@ -53,7 +53,7 @@ class OnnxEngine(Engine):
         fixed = [key for key in changes if key in _IN_THE_GRAPHS or "." in key]
         for key, value in options.items():
             if value and key not in ("device", "settings") and value != graphs.stage:
-                fixed.append(f"--{key.removesuffix('_file')}")
+                fixed.append(f"--{key.removesuffix('_file').replace('_', '-')}")
         if fixed:
             raise SettingsError(f"{bundle.path}: its {fixed[0]} was fixed when it was exported")
         self._settings = with_changes(DecodeSettings(), graphs.decode | changes)

@@ -105,9 +105,7 @@ def test_nothing_in_a_run_is_executed(trained, tmp_path, monkeypatch, field):
     assert not list(tmp_path.rglob("*.ran"))
 
 
-def test_a_run_takes_its_own_of_several_files_and_says_when_it_has_changed(
-    trained, tmp_path, caplog
-):
+def test_a_run_takes_its_own_of_several_files(trained, tmp_path, caplog):
     run, file = trained
     stranger = write_model(tmp_path, SOURCE + LEAVES_A_MARK, name="stranger")
     renamed = shutil.copy(file, tmp_path / "renamed.py")
@@ -115,10 +113,19 @@ def test_a_run_takes_its_own_of_several_files_and_says_when_it_has_changed(
     with pytest.raises(CaptionerError, match="executes nothing unasked"):
         Run(run, model_file=stranger)
     assert not caplog.text and not list(tmp_path.glob("*.ran"))
-    Run(run, model_file=write_model(tmp_path, SOURCE + "# edited\n"))
-    assert "mine.py has changed since" in caplog.text
     with pytest.raises(SettingsError, match="is not a Python file"):
         Run(run, model_file="bitmulv")
+
+
+def test_edited_code_is_refused_unless_the_edit_is_meant(trained, tmp_path):
+    (run, file), edited = trained, write_model(tmp_path, SOURCE + "# edited\n")
+    with pytest.raises(CaptionerError, match=r"mine\.py has changed since .* --allow-edited"):
+        evaluate(run, model_file=edited)
+    expected = evaluate(run, model_file=file).captions
+    assert evaluate(run, model_file=edited, allow_edited=True).captions == expected
+    data = run.parent / "features", run.parent / "captions.jsonl"
+    child = train_tiny(*data, tmp_path / "child", edited, options={"init": run}, xe__epochs=0).run
+    assert evaluate(child, model_file=edited).captions
 
 
 def test_an_installed_model_needs_no_file_until_it_is_removed(install, tmp_path):

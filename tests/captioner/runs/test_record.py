@@ -19,7 +19,7 @@ from captioner.runs.record import read_record
 from captioner.runs.versions import RUN
 from extract.base.errors import CaptionerError
 from extract.base.settings import flatten, with_changes
-from tests.support.tiny import make_run, train_tiny
+from tests.support.tiny import make_run
 
 ROOT = Path(__file__).parents[3]
 ARCHITECTURES = sorted({load_recipe(name, "paper").architecture for name in model_names()})
@@ -89,7 +89,8 @@ def test_a_new_run_names_its_command_and_release(tmp_path, monkeypatch):
         ({"model": ["a"]}, "model is of the wrong type"),
         ({"settings": {"xe": 1}}, "damaged|unknown setting"),
         ({"settings": {"xe": {"epoch": 1}}}, "unknown setting 'xe.epoch'"),
-        ({"tokenizer_version": 2}, "tokenizer 2, and this release has 1; upgrade"),
+        ({"tokenizer_version": 2}, "tokenizer 2, and this release has 1"),
+        ({"tokenizer_version": 0}, "tokenizer 0, and this release has 1"),
     ],
 )
 def test_a_record_that_cannot_be_read_is_refused_by_name(old, changes, message):
@@ -104,17 +105,6 @@ def test_damaged_words_are_refused_by_name(old, name, text):
     (old / name).write_text(text)
     with pytest.raises(CaptionerError, match=f"{name}: damaged"):
         RunFolder(old).cider.score([1], [[1]])
-
-
-def test_an_earlier_tokenizers_run_decodes_with_a_warning_and_trains_no_further(tmp_path, caplog):
-    run = make_run(tmp_path, "att2in", xe__epochs=1)
-    edit(run, lambda data: data.update(tokenizer_version=0))
-    Run(run).load_model("xe")
-    assert "from tokenizer 0" in caplog.text
-    data = tmp_path / "features", tmp_path / "captions.jsonl"
-    for out, options in {run: {}, tmp_path / "next": {"init": run}}.items():
-        with pytest.raises(CaptionerError, match="the tokenizer was version 0, not 1"):
-            train_tiny(*data, out, "att2in", options=options)
 
 
 def test_a_folder_is_described_without_torch():
