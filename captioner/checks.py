@@ -1,5 +1,6 @@
 """What must hold for every model, ours or yours. It takes a second or two, and needs no data."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
@@ -54,20 +55,16 @@ class ModelCheckError(AssertionError):
 
 
 def check_model(
-    model: PathLike,
-    *,
-    size: str = "small",
-    settings: Mapping[str, Any] | None = None,
-    views: Mapping[str, ViewInfo] | None = None,
+    model: PathLike, *, size: str = "small", settings: Mapping[str, Any] | None = None
 ) -> None:
     """Raise `ModelCheckError` unless an untrained `model`, as `train` takes it, keeps the contract.
 
-    `settings` changes its recipe. `views` describes the views that it reads. By default `regions`
-    has boxes, scores and ids, any other name is a grid, and each has a pooled vector.
+    `settings` changes its recipe. Of the views that it reads, `regions` has boxes, scores and ids,
+    any other name is a grid, and each has a pooled vector.
     """
     recipe = load_recipe(model, size)
     recipe = replace(recipe, settings=with_changes(recipe.settings, settings or {}))
-    trial, failures, errors = _Checks(recipe, views or {}), {}, []
+    trial, failures, errors = _Checks(recipe), {}, []
     for name, check in vars(_Checks).items():
         if not callable(check):
             continue
@@ -84,12 +81,10 @@ def check_model(
 class _Trial:
     """Fresh models, and made-up images for them."""
 
-    def __init__(self, recipe: Recipe, views: Mapping[str, ViewInfo]) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         self._recipe, self.settings = recipe, recipe.settings
-        self.views = {
-            name: views[name].named(name) if name in views else _usual_view(name, 10 + place)
-            for place, name in enumerate(recipe.settings.model.stored_views)
-        }
+        names = recipe.settings.model.stored_views
+        self.views = {name: _view(name, width) for width, name in enumerate(names, 10)}
 
     def model(self, seed: int = 0) -> CaptionModel:
         """Shaken, so that it has opinions and no branch is shut by starting at zero."""
@@ -114,15 +109,15 @@ class _Trial:
         return to_device(stack_records(records, self.views), torch.device("cpu"))
 
 
-def _usual_view(name: str, width: int) -> ViewInfo:
+def _view(name: str, width: int) -> ViewInfo:
     kind, shape = ("regions", None) if name == "regions" else ("grid", _GRID)
     return ViewInfo(width, "float32", {}, kind=kind, shape=shape, pooled=width + 3)
 
 
 def _record(info: ViewInfo, image: int, seed: list[int]) -> ViewRecord:
     chance, size = np.random.default_rng(seed), np.array([64 + 16 * image, 48])
-    rows = int(np.prod(info.shape or _GRID)) if info.kind == "grid" else _REGIONS[image]
-    arrays: dict[str, Any] = {"pooled": chance.normal(size=info.pooled) if info.pooled else None}
+    rows = math.prod(info.shape) if info.shape else _REGIONS[image]
+    arrays: dict[str, Any] = {"pooled": chance.normal(size=info.pooled)}
     if info.kind == "regions":
         corners = np.sort(chance.random((rows, 2, 2)), axis=1) * size
         arrays |= {"boxes": corners.reshape(rows, 4)}
@@ -196,17 +191,16 @@ class _Checks(_Trial):
 
     def steps_equal_teacher_forcing(self) -> None:
         model = self.model()
-        settings = DecodeSettings(beam=6, max_words=5, lookahead=0, length_penalty=2)
-        for method, direction in product(("greedy", "beam"), model.directions):
-            search = replace(settings, method=method, direction=direction)
-            found = generate([model], self.features(), search)
+        beam = DecodeSettings(beam=6, max_words=5, lookahead=0, length_penalty=2)
+        for search, direction in product((replace(beam, method="greedy"), beam), model.directions):
+            found = generate([model], self.features(), replace(search, direction=direction))
             tokens = [[h.ids for h in image] for image in found]
             with torch.no_grad():
                 forced = encode([model], self.features())[direction].log_probs(tokens)
             _expect(
                 _alike(forced, torch.tensor([h.logprob for image in found for h in image])),
-                f"in a {method} search, `step` gives other probabilities than `forward`; all that "
-                "it remembers must be in its state, a row for each hypothesis",
+                f"in a {search.method} search, `step` gives other probabilities than `forward`; "
+                "all that it remembers must be in its state, a row for each hypothesis",
             )
 
     def no_later_word_is_seen(self) -> None:

@@ -39,8 +39,11 @@ class Reader(Protocol):
 class Corpus(Protocol):
     """What a run knows of its training captions. Only consensus reads it."""
 
-    cider: CiderD[int]
-    lexicon: Lexicon
+    @property
+    def cider(self) -> CiderD[int]: ...
+
+    @property
+    def lexicon(self) -> Lexicon: ...
 
 
 def rank(

@@ -1,11 +1,12 @@
 """The options with which every command loads a run, and scores it. Needs no torch."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypedDict
 
 from captioner.metrics.scoring import Metrics
 from captioner.runs.folder import ModelFiles
-from extract.base.paths import PathLike
+from extract.base.paths import PathLike, as_paths
 
 
 class LoadOptions(TypedDict, total=False):
@@ -17,6 +18,11 @@ class LoadOptions(TypedDict, total=False):
     model_file: ModelFiles
     allow_edited: bool  # though that code has changed since training
     relations: PathLike | None  # for a model with a semantic graph; by default, the run's own
+
+
+def files_named(options: Mapping[str, Any]) -> list[Path]:
+    """The files among `LoadOptions`, which no output may replace."""
+    return [*as_paths(options.get("model_file") or ()), *as_paths(options.get("relations") or ())]
 
 
 class DataOptions(LoadOptions, total=False):

@@ -65,11 +65,9 @@ class Model(CaptionModel):
     def __init__(self, settings: Settings, sizes: Sizes) -> None:
         super().__init__(settings, sizes)
         width, count = settings.width, len(self.views)
-        self._norm = (
-            nn.LayerNorm(width, elementwise_affine=False)
-            if settings.thought_norm
-            else nn.Identity()
-        )
+        self._norm: nn.Module = nn.Identity()
+        if settings.thought_norm:
+            self._norm = nn.LayerNorm(width, elementwise_affine=False)
         widths = [sizes.features[view] for view in self.views]
         self.projections = nn.ModuleList(
             projection(n, width, settings.dropout, settings.feature_norm, relu=False)

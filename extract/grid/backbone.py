@@ -19,8 +19,7 @@ from extract.images.tensors import normalised
 from extract.interface import Description, Grid
 from extract.kernels import torch_private
 from extract.kernels.convolution import pack_convolutions
-from extract.kernels.int8 import check_int8
-from extract.kernels.linear import pack_linears
+from extract.kernels.linear import check_int8, pack_linears
 from extract.networks.hub import Repository
 from extract.networks.inference import at_precision
 from extract.networks.weights import Weights

@@ -1,1 +1,1 @@
-"""Faster layers for inference. All but `int8` give the values of torch's plain ones."""
+"""Faster layers for inference. All but the int8 ones give the values of torch's plain ones."""

@@ -1,10 +1,10 @@
-"""The layers of `extract.kernels.int8`, in ONNX's operators. They can be exported, but not run."""
+"""The int8 layers of `extract.kernels`, in ONNX's operators. They can be exported, but not run."""
 
 import torch
 from torch import Tensor, nn
 from torch.onnx.ops import symbolic
 
-from extract.kernels.int8 import check_int8, int8_layers, rounded_weight, turned
+from extract.kernels.linear import check_int8, int8_layers, rounded_weight, turned
 
 _WEIGHT_LIMIT = 63  # A bundle may meet a CPU without VNNI, where larger weights overflow.
 

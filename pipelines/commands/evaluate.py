@@ -23,10 +23,11 @@ def command(runs: list[Path], out: Path | None, per_image: Path | None, **option
     """
     from captioner.evaluation.evaluator import Evaluator
     from captioner.evaluation.leakage import describe_seen
+    from captioner.evaluation.loading import files_named
     from captioner.evaluation.saving import claim_evaluation
 
     evaluator = Evaluator.open(runs, **options)
-    inputs = [*options["model_file"], options["relations"], *inputs_of(options["metrics"])]
+    inputs = [*files_named(options), *inputs_of(options["metrics"])]
     with claim_evaluation(evaluator.record(), out, per_image, inputs) as save:
         result = evaluator.evaluate()
         scores, record = result.scores, result.record

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from captioner.evaluation.comparison import for_each_run, side_by_side
 from captioner.evaluation.evaluator import Evaluation, Evaluator
 from captioner.evaluation.leakage import describe_seen
-from captioner.evaluation.loading import EvaluateOptions
+from captioner.evaluation.loading import EvaluateOptions, files_named
 from captioner.evaluation.predictor import Predictor
 from captioner.metrics.scoring import FEW_IMAGES_FOR_CIDER, METRICS
 from captioner.runs.folder import RunFolder, RunPaths, run_paths
@@ -69,7 +69,7 @@ def write_report(
         return evaluation
 
     inputs = [path for run in paths for path in RunFolder(run).stored.inputs.values()]
-    with claim_results(out, inputs=[captions, options.get("relations"), *inputs]):
+    with claim_results(out, inputs=[captions, *files_named(options), *inputs]):
         done = dict(zip(names, for_each_run(paths, split, add_run, **options), strict=True))
         pictures.warn()
         result = ReportResult(

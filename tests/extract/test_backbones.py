@@ -13,7 +13,7 @@ from extract.base.errors import ExtractError
 from extract.extractor import Extractor
 from extract.grid.from_timm import proper_name
 from extract.kernels import torch_private
-from extract.kernels.int8 import Int8Forward
+from extract.kernels.linear import Int8Forward
 from extract.spec import ExtractorSpec
 from extract.store import ViewInfo
 

@@ -8,24 +8,12 @@ from captioner.models.fast import attention, elementwise, linear, recurrent, tra
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
-# By the plain layer that each stands for, which is its first base.
+# Each class whose name starts with Fast, by the plain layer that it stands for: its first base.
 FASTER: dict[type, type[nn.Module]] = {
     fast.__bases__[0]: fast
-    for fast in (
-        attention.FastAdditive,
-        attention.FastAttentionOnAttention,
-        attention.FastDotProduct,
-        attention.FastMultiHead,
-        elementwise.FastDropout,
-        elementwise.FastStandardiser,
-        linear.FastLinear,
-        linear.FastWordScores,
-        recurrent.FastLstmUpdate,
-        recurrent.FastTeacherForcing,
-        transformer.FastDecoder,
-        transformer.FastEncoder,
-        transformer.FastForwardPredicting,
-    )
+    for module in (attention, elementwise, linear, recurrent, transformer)
+    for name, fast in vars(module).items()
+    if name.startswith("Fast")
 }
 
 

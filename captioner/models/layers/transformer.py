@@ -80,6 +80,13 @@ def xavier_start(*modules: nn.Module) -> None:
                 nn.init.xavier_uniform_(matrix)
 
 
+class Pass(NamedTuple):
+    """Of some tokens through one layer."""
+
+    output: Tensor  # [tokens, width]
+    attention: Callable[[], Tensor]  # [tokens, the image's vectors]
+
+
 class DecoderLayer(nn.Module, ABC):
     """A layer says only how its two attentions combine; the decoder says what they see."""
 
@@ -96,12 +103,22 @@ class DecoderLayer(nn.Module, ABC):
     def forward(self, rows: Tensor, attend_to_tokens: Attend, attend_to_image: Attend) -> Tensor:
         """[rows, width] to [rows, width]."""
 
+    def one_pass(
+        self, tokens: Vectors, image: KeysValues, by_image: Packing, remember: Remember | None
+    ) -> Pass:
+        queries = []
 
-class Pass(NamedTuple):
-    """Of some tokens through one layer."""
+        def attend_to_tokens(rows: Tensor) -> Tensor:
+            own = Vectors(rows, tokens.packing)
+            return self.self_attention.among(own, causal=remember is None, remember=remember)
 
-    output: Tensor  # [tokens, width]
-    attention: Callable[[], Tensor]  # [tokens, the image's vectors]
+        def attend_to_image(rows: Tensor) -> Tensor:
+            # All the tokens of an image's sentences query its one copy of the keys together.
+            queries.append(Vectors(rows, by_image))
+            return self.image_attention(queries[-1], image)
+
+        output = self(tokens.rows, attend_to_tokens, attend_to_image)
+        return Pass(output, lambda: self.image_attention.weights(queries[0], image))
 
 
 class TransformerDecoder(Decoder):
@@ -186,33 +203,11 @@ class TransformerDecoder(Decoder):
         last, passes = len(self.layers) - 1, []
         for number, remember in enumerate(caches):
             layer, image = self.layers[min(number, last)], images[min(number, last)]
-            done = _one_pass(layer, Vectors(rows, by_sentence), image, by_image, remember)
+            done = layer.one_pass(Vectors(rows, by_sentence), image, by_image, remember)
             rows = done.output
             if number >= last:
                 passes.append(done)
         return passes
-
-
-def _one_pass(
-    layer: DecoderLayer,
-    tokens: Vectors,
-    image: KeysValues,
-    by_image: Packing,
-    remember: Remember | None,
-) -> Pass:
-    queries = []
-
-    def attend_to_tokens(rows: Tensor) -> Tensor:
-        own = Vectors(rows, tokens.packing)
-        return layer.self_attention.among(own, causal=remember is None, remember=remember)
-
-    def attend_to_image(rows: Tensor) -> Tensor:
-        # All the tokens of an image's sentences query its one copy of the keys together.
-        queries.append(Vectors(rows, by_image))
-        return layer.image_attention(queries[-1], image)
-
-    output = layer(tokens.rows, attend_to_tokens, attend_to_image)
-    return Pass(output, lambda: layer.image_attention.weights(queries[0], image))
 
 
 def _append(state: State, number: int, newest: Tensor) -> KeysValues:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Unpack
 
+from captioner.evaluation.loading import files_named
 from captioner.runs.folder import RunPaths
 from extract.base.errors import SettingsError, examples
 from extract.base.outputs import OutputError, claim_output
@@ -75,9 +76,8 @@ def caption_images(
     fingerprint = engine.fingerprint() | {"--seed": str(seed)} if is_job else {}
     if font:
         load_font(font)
-    inputs = [*given, *runs, *as_paths(options.get("model_file") or ()), options.get("relations")]
     with (
-        claim_output(target, inputs=[*inputs, font]),
+        claim_output(target, inputs=[*given, *runs, *files_named(options), font]),
         claim_output(figures, inputs=runs, kind="folder"),
         open_journal(target, fingerprint) as journal,
     ):
