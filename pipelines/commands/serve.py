@@ -46,7 +46,7 @@ from pipelines.commands import _shared
 def command(host: str, port: int, max_upload: int, max_queue: int, **options: Any) -> None:
     """Keep a run loaded behind a web page and a JSON API."""
     from pipelines.server import Limits, create_app, listen, serve, url_of
-    from pipelines.server.hosts import NOBODYS_NAME
+    from pipelines.server.guards import NOBODYS_NAME
 
     runs, allowed = options.pop("runs") or None, options.pop("allow_host")
     hosts = allowed if NOBODYS_NAME.fullmatch(host) else [*allowed, host]

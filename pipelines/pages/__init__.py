@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -24,8 +25,9 @@ def render(package: str, data: Any, **values: Any) -> bytes:
     The template sees `values`, and the script sees `data`. The page's content security policy
     names the script by its digest, so that no other can run.
     """
-    style = _source("pages/base.css") + _source(f"{package}/page.css")
-    script = _source("pages/viewer.js") + _source(f"{package}/page.js")
+    here, there = Path(__file__).parent, Path(__file__).parents[1] / package
+    style = (here / "base.css").read_text("utf-8") + (there / "page.css").read_text("utf-8")
+    script = (here / "viewer.js").read_text("utf-8") + (there / "page.js").read_text("utf-8")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     page = _TEMPLATES.get_template(f"{package}/page.html").render(
         style=style, script=script, script_digest=digest, data=data, **values
@@ -42,8 +44,3 @@ def thumbnail(picture: Image.Image, side: int) -> str:
     encoded = io.BytesIO()
     small.save(encoded, "JPEG", quality=80, optimize=True)
     return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
-
-
-def _source(name: str) -> str:
-    assert _TEMPLATES.loader
-    return _TEMPLATES.loader.get_source(_TEMPLATES, name)[0]

@@ -1,10 +1,12 @@
-"""The routes."""
+"""The routes, and the batches in which they are answered."""
 
+import asyncio
 import functools
 import logging
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Callable, Collection
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import FastAPI, HTTPException, Query, Request
 from fastapi.exceptions import RequestValidationError
@@ -15,10 +17,8 @@ from extract.base.paths import IMAGE_SUFFIXES
 from extract.images import ImageError
 from pipelines.captioning.captioner import Captioned, Captioner
 from pipelines.pages import render, thumbnail
-from pipelines.server.batching import Batcher
-from pipelines.server.hosts import own_site_only
+from pipelines.server.guards import Uploads, own_site_only
 from pipelines.server.schema import REFUSALS, UPLOAD_BODY, CaptionReply, Extras, Info, Limits
-from pipelines.server.uploads import Uploads
 
 logger = logging.getLogger(__name__)
 
@@ -84,9 +84,15 @@ def create_app(
             raise HTTPException(503, busy, {"Retry-After": "1"})
         queued += 1
         try:
-            return await _answer(batcher, (await uploads.read(request), extras))
+            reply = await batcher.submit((await uploads.read(request), extras))
         finally:
             queued -= 1
+        if isinstance(reply, ImageError):
+            raise HTTPException(422, str(reply))
+        if isinstance(reply, Exception):  # It may name files, which are not the client's business.
+            logger.error("an upload could not be captioned: %r", reply)
+            raise HTTPException(500, "the model failed; the server's log has the cause")
+        return reply
 
     @app.exception_handler(RequestValidationError)
     async def in_one_line(_: Request, error: RequestValidationError) -> JSONResponse:
@@ -96,22 +102,12 @@ def create_app(
     return app
 
 
-async def _answer(batcher: Batcher[Upload, CaptionReply], upload: Upload) -> CaptionReply:
-    try:
-        return await batcher.submit(upload)
-    except ImageError as error:
-        raise HTTPException(422, f"the upload: {error.cause}") from error
-    except Exception as error:  # Its message may name files, which are not the client's business.
-        logger.error("an upload could not be captioned: %r", error)
-        raise HTTPException(500, "the model failed; the server's log has the cause") from error
-
-
 def caption_uploads(captioner: Captioner, uploads: list[Upload]) -> list[CaptionReply | Exception]:
     """Images are decoded only now: a queue of pixels could be a hundred times one of files."""
-    contents, asked = zip(*uploads, strict=True)
+    asked = [extras for _, extras in uploads]
     preview = functools.partial(thumbnail, side=_PREVIEW_SIDE)
     outcomes = captioner.outcomes(
-        [("the upload", content) for content in contents],
+        [("the upload", content) for content, _ in uploads],
         attention=any(extras.attention for extras in asked),
         keep=preview if any(extras.preview for extras in asked) else None,
     )
@@ -125,3 +121,40 @@ def _reply(outcome: Captioned | ImageError, extras: Extras) -> CaptionReply | Ex
     described = caption.to_json(attention=extras.attention)
     shown = preview if extras.preview else None
     return CaptionReply(**described, width=width, height=height, preview=shown)
+
+
+class Batcher:
+    """Runs one batch at a time, off the event loop. What arrives meanwhile forms the next.
+
+    So a lone request never waits for company, and batches grow with the load.
+    """
+
+    def __init__(self, work: Callable[[list[Any]], list[Any]], batch_size: int) -> None:
+        self._work, self._batch_size = work, batch_size
+        self._waiting: deque[tuple[Any, asyncio.Future[Any]]] = deque()
+        self._worker: asyncio.Task[None] | None = None
+
+    async def submit(self, job: Any) -> Any:
+        """Its result, or the exception that it caused."""
+        self._waiting.append((job, answer := asyncio.get_running_loop().create_future()))
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._drain())
+        return await answer
+
+    async def _drain(self) -> None:
+        while self._waiting:
+            size = min(self._batch_size, len(self._waiting))
+            batch = [self._waiting.popleft() for _ in range(size)]
+            outcomes = await asyncio.to_thread(self._attempt, [job for job, _ in batch])
+            for (_, answer), outcome in zip(batch, outcomes, strict=True):
+                if not answer.cancelled():
+                    answer.set_result(outcome)
+
+    def _attempt(self, jobs: list[Any]) -> list[Any]:
+        """A batch that fails is done again job by job, so that one cannot sink the others."""
+        try:
+            return self._work(jobs)
+        except Exception as error:
+            if len(jobs) == 1:
+                return [error]
+        return [outcome for job in jobs for outcome in self._attempt([job])]

@@ -19,7 +19,7 @@ from PIL import Image
 from captioner import Captioner
 from pipelines.commands import main
 from pipelines.server import Limits, create_app
-from pipelines.server.batching import Batcher
+from pipelines.server.app import Batcher
 from tests.support.pages import PATIENCE, serving
 from tests.support.tiny import make_image_run
 
