@@ -5,30 +5,35 @@ Only the model's contract is used, so a model from outside exports like ours.
 
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.onnx.ops import symbolic
 
 from captioner.data.features import View
 from captioner.data.packing import Packing
 from captioner.decoding.ensemble import map_tensors
 from captioner.evaluation.predictor import Predictor
-from captioner.models.interface import CaptionModel, Decoder, StepOptions
+from captioner.models.interface import CaptionModel, StepOptions
+from captioner.text.directions import Direction
 from extract.base.errors import CaptionerError
 from extract.base.formats import Json
 from extract.base.progress import activity
 from extract.base.settings import flatten
 from extract.grid.backbone import GridNetwork
+from extract.kernels.linear import check_int8, int8_layers, rounded_weight, turned
 from extract.spec import ExtractorSpec
-from extract.store import ViewInfo
-from pipelines.bundles.int8 import round_for_export
 from pipelines.captioning.bundle_manifest import graph_path
 
+Tensors = dict[str, Tensor]  # a graph's inputs or outputs
+
 _CPU = torch.device("cpu")
+_WEIGHT_LIMIT = 63  # A bundle may meet a CPU without VNNI, where larger weights overflow.
 
 
 @torch.no_grad()
@@ -43,151 +48,152 @@ def export_graphs(predictor: Predictor, spec: ExtractorSpec, folder: Path, int8:
     for view in model.stored_views:
         its = spec.extractors[view].open(view)[1]
         network = GridNetwork(its)
-        size = network.steps.size
-        pixels = torch.zeros(1, size, size, 3, dtype=torch.uint8)
-        outputs = dict(zip((f"{view}.cells", f"{view}.pooled"), network(pixels), strict=False))
+        size, resampling = network.steps.size, network.steps.filter
+        views[view] = {"size": size, "filter": resampling, "shape": spec.views[view].shape}
+        pixels = {"pixels": torch.zeros(1, size, size, 3, dtype=torch.uint8)}
+        backbone = _Graph(network, partial(_extract, network, view), pixels)
         if int8:
-            round_for_export(its.backbone, network)
-        _export(network, {"pixels": pixels}, [*outputs], graph_path(folder, "backbone", view))
-        features |= outputs
-        views[view] = {
-            "size": size,
-            "filter": network.steps.filter,
-            "shape": spec.views[view].shape,
-        }
-    rows = min(settings.hypotheses, 8)
-    encoder = _Encoder(model, spec.views, [*features], rows)
-    begun = encoder.begin(*features.values())
-    names = [name for parts in begun.values() for name in parts.tensors()]
-    _export(encoder, features, names, graph_path(folder, "encoder"))
+            check_int8(its.backbone, network)
+            for layer in int8_layers(network):  # Each stays, as some networks read its attributes.
+                layer.rounded = rounded = _Int8Linear(layer)
+                layer.forward = rounded.forward  # type: ignore[method-assign]
+        backbone.export(graph_path(folder, "backbone", view))
+        features |= backbone.outputs
+    rows = Packing.full(1, count := min(settings.hypotheses, 8), _CPU)
+    encoder = _Graph(model, partial(_encode, model, rows), features)
+    encoder.export(graph_path(folder, "encoder"))
     ahead = bool(settings.lookahead) and any(d.predicts_ahead for d in model.directions.values())
     options = {False: StepOptions(attention=model.has_attention)}
     if ahead:
         options[True] = StepOptions(settings.lookahead, settings.normalise_lookahead)
-    for direction, parts in begun.items():
+    for direction, context in _contexts(model, features).items():
+        first = {name: x for name, x in encoder.outputs.items() if name.startswith(direction)}
+        first["tokens"] = torch.full((count,), model.special.start)
         for mixes, how in options.items():
-            step = _Step(model, parts, rows, how)
-            path = graph_path(folder, "step", direction, ahead=mixes)
-            _export(step, *step.example(), path, step.growing())
+            step, inputs = partial(_step, model, direction, context, rows, how), first
+            for _ in range(3):  # A size of 0 or 1 would be taken for a constant, so a later step.
+                inputs = (graph := _Graph(model, step, inputs)).next_inputs()
+            graph.export(graph_path(folder, "step", direction, ahead=mixes))
     return {
         "stage": predictor.stages[0],
         "precision": "int8" if int8 else "float32",
         "decode": flatten(settings),
         "views": views,
-        "directions": [*begun],
-        "rows": rows,
+        "directions": [*model.directions],
+        "rows": count,
         "predicts_ahead": ahead,
         "attention_note": model.attention_note,
     }
 
 
-class _Begun:
-    """One decoder's context and first state, as named tensors."""
-
-    def __init__(self, direction: str, decoder: Decoder, memory: Any, rows: int) -> None:
-        self.direction, self.decoder, self.context = direction, decoder, decoder.prepare(memory)
-        self.state = decoder.start(self.context, Packing.full(1, rows, _CPU))
-
-    def context_tensors(self) -> dict[str, Tensor]:
-        found: list[Tensor] = []
-        map_tensors(lambda tensor: found.append(tensor) or tensor, self.context)  # type: ignore[func-returns-value]
-        return {f"{self.direction}.context.{n}": tensor for n, tensor in enumerate(found)}
-
-    def tensors(self) -> dict[str, Tensor]:
-        state = {f"{self.direction}.state.{name}": value for name, value in self.state.items()}
-        return self.context_tensors() | state
+def _extract(network: GridNetwork, view: str, given: Tensors) -> Tensors:
+    return dict(zip((f"{view}.cells", f"{view}.pooled"), network(given["pixels"]), strict=False))
 
 
-class _Encoder(nn.Module):
-    def __init__(
-        self, model: CaptionModel, views: dict[str, ViewInfo], names: list[str], rows: int
-    ) -> None:
-        super().__init__()
-        self.model, self._views, self._names, self._rows = model, views, names, rows
-
-    def begin(self, *inputs: Tensor) -> dict[str, _Begun]:
-        given, features = dict(zip(self._names, inputs, strict=True)), {}
-        for view in self._views:
-            cells, pooled = given[f"{view}.cells"][0], given.get(f"{view}.pooled")
-            packing = Packing.full(1, len(cells), _CPU)
-            features[view] = View(cells, packing, "grid", pooled=pooled, image_sizes=given["size"])
-        memory, decoders = self.model(features), self.model.directions.items()
-        return {name: _Begun(name, decoder, memory, self._rows) for name, decoder in decoders}
-
-    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        begun = self.begin(*inputs).values()
-        return [tensor.clone() for parts in begun for tensor in parts.tensors().values()]
+def _contexts(model: CaptionModel, given: Tensors) -> dict[Direction, Any]:
+    features = {}
+    for view in model.stored_views:
+        cells, pooled = given[f"{view}.cells"][0], given.get(f"{view}.pooled")
+        packing = Packing.full(1, len(cells), _CPU)
+        features[view] = View(cells, packing, "grid", pooled=pooled, image_sizes=given["size"])
+    memory = model(features)
+    return {direction: decoder.prepare(memory) for direction, decoder in model.directions.items()}
 
 
-class _Step(nn.Module):
+def _encode(model: CaptionModel, rows: Packing, given: Tensors) -> Tensors:
+    """Features to each decoder's context and first state."""
+    found = {}
+    for direction, context in _contexts(model, given).items():
+        tensors: list[Tensor] = []
+        map_tensors(lambda tensor, into=tensors: into.append(tensor) or tensor, context)
+        found |= {f"{direction}.context.{n}": tensor for n, tensor in enumerate(tensors)}
+        state = model.directions[direction].start(context, rows)
+        found |= {f"{direction}.state.{name}": tensor for name, tensor in state.items()}
+    return found
+
+
+def _step(
+    model: CaptionModel, way: Direction, like: Any, rows: Packing, how: StepOptions, given: Tensors
+) -> Tensors:
     """Context, state and tokens to log-probabilities, the next state, and perhaps attention."""
+    tensors, prefix = iter(given.values()), f"{way}.state."
+    context = map_tensors(lambda _: next(tensors), like)
+    state = {name.removeprefix(prefix): x for name, x in given.items() if name.startswith(prefix)}
+    step = model.directions[way].step(context, state, given["tokens"], rows, how)
+    found: dict[str, Any] = {"log_probs": step.log_probs}
+    found |= {f"next.{prefix}{name}": step.state[name] for name in state}
+    return found | ({"attention": step.attention} if how.attention else {})
 
-    def __init__(self, model: CaptionModel, begun: _Begun, rows: int, options: StepOptions) -> None:
+
+class _Graph(nn.Module):
+    """A function of named tensors, with the network whose weights it uses, and an example."""
+
+    def __init__(self, owner: nn.Module, function: Callable[[Tensors], Tensors], inputs: Tensors):
         super().__init__()
-        self.model = model  # It holds what decoders share, such as the embedding.
-        self._begun, self._rows, self._options = begun, rows, options
-        self._context = begun.context_tensors()
-        self._tokens = torch.full((rows,), model.special.start)
-        # A size of 0 or 1 would be taken for a constant, so the example is a later step.
-        self._states = [[*begun.state.values()]]
-        for _ in range(3):
-            outputs = self([*self._context.values(), *self._states[-1], self._tokens])
-            self._states.append(outputs[1 : 1 + len(begun.state)])
-
-    def example(self) -> tuple[dict[str, Tensor], list[str]]:
-        """Inputs, and the outputs' names."""
-        names = [*self._begun.tensors(), "tokens"]
-        values = [*self._context.values(), *self._states[-2], self._tokens]
-        following = [f"next.{name}" for name in names[len(self._context) : -1]]
-        outputs = ["log_probs", *following, *["attention"] * self._options.attention]
-        return dict(zip(names, values, strict=True)), outputs
-
-    def growing(self) -> list[dict[int, Any]]:
-        """For each input, its axes that change from step to step, as a cache's length does."""
-        changing = [
-            {n: torch.export.Dim.DYNAMIC for n in range(a.ndim) if a.shape[n] != b.shape[n]}
-            for a, b in zip(*self._states[-2:], strict=True)
-        ]
-        return [*({} for _ in self._context), *changing, {}]
+        self.owner, self._function = owner, function
+        self._inputs, self.outputs = inputs, function(inputs)
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        begun, given = self._begun, iter(inputs)
-        context = map_tensors(lambda _: next(given), begun.context)
-        state = {name: next(given) for name in begun.state}
-        rows = Packing.full(1, self._rows, _CPU)
-        step = begun.decoder.step(context, state, next(given), rows, self._options)
-        attention: list[Any] = [step.attention] * self._options.attention
-        return [step.log_probs, *(step.state[name].clone() for name in begun.state), *attention]
+        outputs = self._function(dict(zip(self._inputs, inputs, strict=True)))
+        return [tensor.clone() for tensor in outputs.values()]
+
+    def next_inputs(self) -> Tensors:
+        return {name: self.outputs.get(f"next.{name}", x) for name, x in self._inputs.items()}
+
+    def export(self, path: Path) -> None:
+        # Copies, since the exporter takes two views of one tensor for one input.
+        values = [x.clone(memory_format=torch.contiguous_format) for x in self._inputs.values()]
+        growing = [  # each input's axes that change from step to step, as a cache's length does
+            {n: torch.export.Dim.DYNAMIC for n in range(a.ndim) if a.shape[n] != b.shape[n]}
+            for a, b in zip(values, self.next_inputs().values(), strict=True)
+        ]
+        with activity(f"Writing {path.name}"), _quiet():
+            try:
+                program = torch.onnx.export(
+                    self.eval(),
+                    (values,),
+                    input_names=[*self._inputs],
+                    output_names=[*self.outputs],
+                    dynamic_shapes=(growing,) if any(growing) else None,
+                    verbose=False,
+                )
+            except torch.onnx.OnnxExporterError as error:
+                cause = str(error.__cause__ or error).strip().splitlines()[0]
+                raise CaptionerError(f"{path.name}: cannot go to ONNX ({cause})") from error
+            assert program is not None
+            for node in program.model.graph.all_nodes():
+                node.metadata_props.clear()  # stack traces, with this machine's paths
+            program.save(path, external_data=True)
 
 
-def _export(
-    module: nn.Module,
-    inputs: dict[str, Tensor],
-    outputs: Sequence[str],
-    path: Path,
-    growing: list[dict[int, Any]] | None = None,
-) -> None:
-    # Copies, since the exporter takes two views of one tensor for one input.
-    values = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs.values()]
-    with activity(f"Writing {path.name}"), _quiet():
-        try:
-            program = torch.onnx.export(
-                module.eval(),
-                (values[0] if isinstance(module, GridNetwork) else values,),
-                input_names=[*inputs],
-                output_names=outputs,
-                dynamic_shapes=(growing,) if growing and any(growing) else None,
-                verbose=False,
-            )
-        except torch.onnx.OnnxExporterError as error:
-            cause = str(error.__cause__ or error).strip().splitlines()[0]
-            raise CaptionerError(
-                f"{path.name}: this network cannot go to ONNX ({cause})"
-            ) from error
-        assert program is not None
-        for node in program.model.graph.all_nodes():
-            node.metadata_props.clear()  # stack traces, with this machine's paths
-        program.save(path, external_data=True)
+class _Int8Linear(nn.Module):
+    """The int8 layer of `extract.kernels` in ONNX's operators, to export but not to run."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        whole, scales = rounded_weight(layer, _WEIGHT_LIMIT)
+        self.whole, self.scales = nn.Buffer(whole.T.contiguous()), nn.Buffer(scales)
+        self.bias = layer.bias
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows, scales = turned(input.flatten(0, -2))
+        zero = torch.tensor(128, dtype=torch.uint8)
+        whole = symbolic(
+            "QuantizeLinear",
+            (rows, scales[:, 0], zero.expand(len(rows))),
+            {"axis": 0},
+            dtype=torch.uint8,
+            shape=rows.shape,
+        )
+        product = symbolic(
+            "com.microsoft::MatMulIntegerToFloat",
+            (whole, self.whole, torch.ones(()), self.scales, zero),
+            dtype=torch.float32,
+            shape=(len(rows), len(self.scales)),
+            version=1,
+        )
+        product = (product * scales).unflatten(0, input.shape[:-1])
+        return product if self.bias is None else product + self.bias
 
 
 @contextmanager

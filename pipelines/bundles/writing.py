@@ -46,7 +46,12 @@ def write_bundle(
 
     `options` are those of `Captioner.load`; `decode.*` settings become the bundle's own.
     """
-    _check_request(format, int8)
+    if format not in ("torch", "onnx"):
+        raise SettingsError(f"no format is called {format!r}; choose torch or onnx")
+    if int8 and format != "onnx":
+        raise SettingsError("--int8 is for --format onnx; with torch, --set precision=int8 later")
+    if format == "onnx" and not all(map(importlib.util.find_spec, ("onnxscript", "onnxruntime"))):
+        raise CaptionerError("--format onnx needs the onnx extra: pip install 'captioner[onnx]'")
     if not (out := Path(out)).name:
         raise SettingsError(f"{out}: name a new folder for --out")
     if "precision" in (options.get("settings") or {}):
@@ -73,15 +78,6 @@ def write_bundle(
             shutil.copyfile(weights := opened.weights_path(chosen), folder / weights.name)
             _copy_extractor(spec, folder)
     return BundleResult(out, format, sum(p.stat().st_size for p in out.rglob("*") if p.is_file()))
-
-
-def _check_request(format: str, int8: bool) -> None:
-    if format not in ("torch", "onnx"):
-        raise SettingsError(f"no format is called {format!r}; choose torch or onnx")
-    if int8 and format != "onnx":
-        raise SettingsError("--int8 is for --format onnx; with torch, --set precision=int8 later")
-    if format == "onnx" and not all(map(importlib.util.find_spec, ("onnxscript", "onnxruntime"))):
-        raise CaptionerError("--format onnx needs the onnx extra: pip install 'captioner[onnx]'")
 
 
 def _copy_extractor(spec: ExtractorSpec, folder: Path) -> None:

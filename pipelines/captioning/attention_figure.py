@@ -62,11 +62,10 @@ def figure_path(folder: Path, image: Path) -> Path:
     return folder / f"{image.stem[:48]}-{digest}.png"
 
 
-def save_figure(figure: Image.Image, folder: Path, image: Path) -> Path:
+def save_figure(figure: Image.Image, folder: Path, image: Path) -> None:
     (mark := PngImagePlugin.PngInfo()).add_text(FIGURE_MARK, "")  # so that it is never captioned
-    with atomic_write(path := figure_path(folder, image)) as file:
+    with atomic_write(figure_path(folder, image)) as file:
         figure.save(file, "PNG", pnginfo=mark)
-    return path
 
 
 def load_font(file: PathLike | None, text: str = "") -> Font:

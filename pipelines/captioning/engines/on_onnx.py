@@ -86,14 +86,11 @@ class OnnxEngine(Engine):
         self.has_attention = "attention" in self._steps["forward"][0].outputs
 
     def prepare(self, picture: Image.Image) -> Arrays:
-        return {
-            view: resized(
-                as_view_began(picture, self._run.stored.views[view]),
-                (how["size"], how["size"]),
-                how["filter"],
-            )
-            for view, how in self._graphs.views.items()
-        }
+        views, prepared = self._run.stored.views, {}
+        for view, how in self._graphs.views.items():
+            toned = as_view_began(picture, views[view])
+            prepared[view] = resized(toned, (how["size"], how["size"]), how["filter"])
+        return prepared
 
     def captions(self, images: Sequence[Pending], attention: bool) -> list[Caption]:
         if attention and self._note:
@@ -165,17 +162,17 @@ class OnnxDecoder:
         """The graphs step `rows` hypotheses. A second one mixes in Predict Forward's guess."""
         self.direction, self._plain, self._searching = direction, steps[0], steps[-1]
         self._ids, self._context, self._rows = ids, given, rows
-        self._start = {k: v for k, v in given.items() if k.startswith(f"{direction}.state.")}
         self._read: dict[TokenIds, list[np.ndarray]] = {}
 
     def start(self) -> Arrays:
         """The state of one hypothesis."""
-        return {name: value[:1] for name, value in self._start.items()}
+        prefix = f"{self.direction}.state."
+        return {name: x[:1] for name, x in self._context.items() if name.startswith(prefix)}
 
     def step(self, state: Arrays, parents: np.ndarray, tokens: np.ndarray) -> tuple[Any, Arrays]:
         """Log-probabilities [hypotheses, vocabulary], and the next state."""
-        found = self._advance(self._searching, state, parents, tokens)
-        return found["log_probs"], self._state_in(found)
+        found, state = self._advance(self._searching, state, parents, tokens)
+        return found["log_probs"], state
 
     def log_probs(self, sentences: Sequence[Sequence[TokenIds]]) -> np.ndarray:
         """[sentences], of the one image."""
@@ -191,10 +188,10 @@ class OnnxDecoder:
             rows, steps = np.arange(len(new)), []
             state, parents, tokens = self.start(), 0 * rows, 0 * rows + self._ids.start
             for column in targets.T:
-                found = self._advance(self._plain, state, parents, tokens)
+                found, state = self._advance(self._plain, state, parents, tokens)
                 looked = found.get("attention", np.empty((len(new), 0)))
                 steps.append((found["log_probs"][rows, column], looked))
-                state, parents, tokens = self._state_in(found), rows, column
+                parents, tokens = rows, column
             log_probs, attention = (np.stack(part, 1) for part in zip(*steps, strict=True))
             for words, *both in zip(new, log_probs, attention, strict=True):
                 end = len(words) + 1
@@ -203,17 +200,15 @@ class OnnxDecoder:
 
     def _advance(
         self, session: Session, state: Arrays, parents: np.ndarray, tokens: np.ndarray
-    ) -> Arrays:
-        """Any number of hypotheses, `rows` at a time."""
+    ) -> tuple[Arrays, Arrays]:
+        """The outputs and the next state of any number of hypotheses, `rows` at a time."""
         calls = -(-len(tokens) // self._rows)
         parts = []
         for chosen in np.resize(np.arange(len(tokens)), (calls, self._rows)):
             own = {name: value[parents[chosen]] for name, value in state.items()}
             parts.append(session(self._context | own | {"tokens": tokens[chosen].astype(np.int64)}))
-        return {name: np.concatenate([p[name] for p in parts])[: len(tokens)] for name in parts[0]}
-
-    def _state_in(self, outputs: Arrays) -> Arrays:
-        return {name: outputs[f"next.{name}"] for name in self._start}
+        found = {name: np.concatenate([p[name] for p in parts])[: len(tokens)] for name in parts[0]}
+        return found, {name: found[f"next.{name}"] for name in state}
 
 
 def _usual_threads() -> int:

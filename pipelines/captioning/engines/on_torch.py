@@ -155,11 +155,10 @@ class TorchEngine(Engine):
     def _records(self, images: Sequence[Pending]) -> list[Records]:
         """Rounded as the store rounded them, so that a stored image gets the same caption."""
         records: list[Records] = [{} for _ in images]
+        # Numbered, since one file may be given twice.
+        named = {f"{image.name} ({n} of its batch)": image for n, image in enumerate(images, 1)}
         for view, info in self.predictor.views.items():
-            # Numbered, since one file may be given twice.
-            given = {
-                f"{i.name} ({n} of its batch)": i.inputs[view] for n, i in enumerate(images, 1)
-            }
+            given = {name: image.inputs[view] for name, image in named.items()}
             with explaining_memory(f"the network of {view} needs more; try another --device"):
                 for own, record in zip(records, self._extractor.run(view, given), strict=True):
                     own[view] = rounded(record, info.dtype)
