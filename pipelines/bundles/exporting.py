@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -102,13 +102,17 @@ def _contexts(model: CaptionModel, given: Tensors) -> dict[Direction, Any]:
 
 def _encode(model: CaptionModel, rows: Packing, given: Tensors) -> Tensors:
     """Features to each decoder's context and first state."""
-    found = {}
+    found: Tensors = {}
     for direction, context in _contexts(model, given).items():
-        tensors: list[Tensor] = []
-        map_tensors(lambda tensor, into=tensors: into.append(tensor) or tensor, context)
-        found |= {f"{direction}.context.{n}": tensor for n, tensor in enumerate(tensors)}
+        found |= {f"{direction}.context.{n}": x for n, x in enumerate(_tensors_in(context))}
         state = model.directions[direction].start(context, rows)
         found |= {f"{direction}.state.{name}": tensor for name, tensor in state.items()}
+    return found
+
+
+def _tensors_in(context: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(lambda tensor: found.append(tensor) or tensor, context)  # type: ignore[func-returns-value]
     return found
 
 
@@ -120,9 +124,8 @@ def _step(
     context = map_tensors(lambda _: next(tensors), like)
     state = {name.removeprefix(prefix): x for name, x in given.items() if name.startswith(prefix)}
     step = model.directions[way].step(context, state, given["tokens"], rows, how)
-    found: dict[str, Any] = {"log_probs": step.log_probs}
-    found |= {f"next.{prefix}{name}": step.state[name] for name in state}
-    return found | ({"attention": step.attention} if how.attention else {})
+    found = {"log_probs": step.log_probs} | {f"next.{prefix}{n}": step.state[n] for n in state}
+    return found | {"attention": cast(Tensor, step.attention)} if how.attention else found
 
 
 class _Graph(nn.Module):

@@ -103,11 +103,10 @@ class Layout:
                 flag = "\tneeds review" * row.get("needs_review", 0)
                 yield f"{row['image']}\t{row['caption']}{flag}\n"
         else:
-            first = [*islice(rows, 1)]  # It has any columns that the user added.
-            columns = [*dict.fromkeys(chain(self._columns, *first))]
-            yield ",".join(c if c.isidentifier() else _quoted(c) for c in columns) + "\n"
+            first = [*islice(rows, 1)]  # By then, an earlier file's columns have been added.
+            yield ",".join(c if c.isidentifier() else _quoted(c) for c in self._columns) + "\n"
             for row in chain(first, rows):
-                image, caption, *others = (str(row.get(column, "")) for column in columns)
+                image, caption, *others = (str(row.get(key, "")) for key in self._columns)
                 others = [cell if _NUMBER.fullmatch(cell) else _quoted(cell) for cell in others]
                 yield ",".join([_quoted(image), _quoted(caption), *others]) + "\n"
 
@@ -122,7 +121,7 @@ class Layout:
         text = read_text(path)
         lines = ((n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
         if self.format == "csv":
-            rows = _csv_rows(text, path)
+            rows = self._csv_rows(text, path)
         elif self.format == "text":
             cells = ((n, line.split("\t", 1)) for n, line in lines)
             rows = ((n, dict(zip(self._columns, both, strict=False))) for n, both in cells)
@@ -137,6 +136,22 @@ class Layout:
                 raise _unreadable(path, number, cause)
             yield row
 
+    def _csv_rows(self, text: str, path: Path) -> Iterator[tuple[int, Row]]:
+        delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+        filled = (cells for cells in reader if any(map(str.strip, cells)))
+        try:
+            headings = [heading.strip() for heading in next(filled, [])]
+            headings = [h.lower() if h.lower() in OUR_KEYS else h for h in headings]
+            self._columns = [*dict.fromkeys([*self._columns, *filter(None, headings)])]
+            for cells in filled:
+                named = [pair for pair in zip_longest(headings, cells, fillvalue="") if any(pair)]
+                if "" in (row := dict(named)) or len(row) < len(named):
+                    raise csv.Error("has a cell without a heading of its own")
+                yield reader.line_num, row
+        except csv.Error as error:
+            raise _unreadable(path, reader.line_num, str(error)) from error
+
 
 def distinct_candidates(entry: Json) -> list[Json]:
     """Both directions may have written the same sentence."""
@@ -144,22 +159,6 @@ def distinct_candidates(entry: Json) -> list[Json]:
     for found in entry["candidates"]:
         distinct.setdefault(found["caption"], found)
     return [*distinct.values()]
-
-
-def _csv_rows(text: str, path: Path) -> Iterator[tuple[int, Row]]:
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
-    filled = (cells for cells in reader if any(map(str.strip, cells)))
-    try:
-        headings = [heading.strip() for heading in next(filled, [])]
-        headings = [h.lower() if h.lower() in OUR_KEYS else h for h in headings]
-        for cells in filled:
-            named = [pair for pair in zip_longest(headings, cells, fillvalue="") if any(pair)]
-            if "" in (row := dict(named)) or len(row) < len(named):
-                raise csv.Error("has a cell without a heading of its own")
-            yield reader.line_num, row
-    except csv.Error as error:
-        raise _unreadable(path, reader.line_num, str(error)) from error
 
 
 def _unreadable(path: Path, number: int, cause: str) -> CaptionerError:

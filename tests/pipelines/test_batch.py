@@ -118,6 +118,15 @@ def test_a_mark_that_a_person_took_off_stays_off(run, photos, tmp_path):
     assert out.read_text() == reviewed
 
 
+def test_a_persons_mark_outlives_a_call_without_a_least_confidence(run, photos, tmp_path):
+    job(run, *(line := ("photos", "--out=out.csv", "--min-confidence=1")))
+    out = tmp_path / "out.csv"
+    out.write_text(reviewed := out.read_text().removesuffix("1\n") + "0\n")
+    for arguments in (line[:2], line):
+        assert job(run, *arguments)["kept"] == {"corrections": 1}
+    assert out.read_text() == reviewed
+
+
 def test_capitalised_headings_are_neither_corrections_nor_new_columns(run, photos, tmp_path):
     job(run, *(line := ("photos", "--out=out.csv", "--min-confidence=1")))
     heading, body = (ours := (out := tmp_path / "out.csv").read_text()).split("\n", 1)
