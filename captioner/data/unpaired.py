@@ -6,10 +6,22 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from captioner.data.caption_files import CaptionedImage, Columns
-from captioner.data.caption_files.cells import IMAGE_SUFFIX, EntryError, clean_caption, kind_of
+from captioner.data.caption_files.cells import (
+    IMAGE_SUFFIX,
+    NO_VALUE,
+    EntryError,
+    clean_caption,
+    kind_of,
+)
 from captioner.data.caption_files.choosing import NoSuchColumnError, names_a_caption
 from captioner.data.caption_files.collector import Collector
-from captioner.data.caption_files.markup import without_markup
+from captioner.data.caption_files.markup import (
+    FENCE_OR_RULE,
+    list_items,
+    may_have_markup,
+    separator_in,
+    without_markup,
+)
 from captioner.data.caption_files.reader import read_source, shape_of
 from captioner.data.caption_files.shapes import tables
 from captioner.data.caption_files.shapes.layout import Layout, find_layout
@@ -22,6 +34,7 @@ Group = tuple[str, ...]  # sentences about one scene
 
 _LARGEST_GROUP = 20  # lines between blank ones; a longer run is a list, not one scene's captions
 _NOT_A_WORD = re.compile(r"\W+")
+_HEADING = re.compile(r"#+ ")
 _PARTS = re.compile(r"[.!?;|](?!$)|^\S*\d[ ,]")  # A caption may be one sentence, or follow an id.
 _QUANTITY = r"^\d{1,3}(?!\d)[^\s.:]* (?!an? |the )[a-z]"  # "2 dogs run" begins with no id.
 _CELLS = r"[\t|]|[,;][^\s\d]|^\d+[,;]|://"  # In prose, a space follows each comma.
@@ -90,13 +103,13 @@ def _is_one_column(source: Source, into: Collector) -> bool:
     """Whether the lines are mere sentences, with no header and no names or ids beside them."""
     if shape_of(source) is not tables:
         return False
-    lines = source.first_lines
+    lines = [line for line in source.first_lines if not FENCE_OR_RULE.fullmatch(line)]
 
     def mostly(pattern: str) -> bool:
         return 2 * sum(bool(re.search(pattern, line)) for line in lines) > len(lines)
 
     is_table = source.path.suffix.lower() in (".csv", ".tsv")
-    headings = re.split("[\n\t,;|]", "\n".join(lines) if is_table else lines[0])
+    headings = re.split("[\n\t,;|]", "\n".join(lines if is_table else lines[:1]))
     if mostly(rf"{IMAGE_SUFFIX}\b") or any(map(names_a_caption, headings)):
         return False
     if tables.has_keyed_lines(source):
@@ -105,16 +118,23 @@ def _is_one_column(source: Source, into: Collector) -> bool:
 
 
 def _read_lines(source: Source) -> list[Group]:
+    separator, others = separator_in(source.first_lines), 0
     blocks: list[list[str]] = [[]]
-    for number, line in enumerate(source.text.split("\n"), 1):
-        try:
-            sentence = without_markup(clean_caption(line))
-        except EntryError as error:
-            raise error.at(source.path, f"line {number}") from error
-        if sentence:
-            blocks[-1].append(sentence)
-        elif blocks[-1]:
+    for number, line in enumerate(list_items(source.text.split("\n")), 1):
+        if separator or not line.strip():
             blocks.append([])
+        for part in re.split(separator, line) if separator else [line]:
+            try:
+                text = clean_caption(part)
+                text = without_markup(text) if may_have_markup(text) else text
+            except EntryError as error:
+                raise error.at(source.path, f"line {number}") from error
+            if text in NO_VALUE or _HEADING.match(text) or FENCE_OR_RULE.fullmatch(text):
+                others += bool(text)
+            else:
+                blocks[-1].append(text)
+    if others:
+        logger.info("%s: left out %d heading(s), rule(s) or placeholder(s)", source.path, others)
     blocks = [block for block in blocks if block]
     if len(blocks) > 1 and max(map(len, blocks)) <= _LARGEST_GROUP:
         return [tuple(block) for block in blocks]

@@ -32,6 +32,7 @@ from extract.base.files import atomic_write
 from extract.base.paths import PathLike
 
 logger = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
 
 

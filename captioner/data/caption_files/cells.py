@@ -29,7 +29,7 @@ _KINDS = re.compile(
 )
 _SPLITS: dict[str, Split] = {
     **dict.fromkeys(("train", "training", "restval"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 _WHOLE_NUMBER = re.compile(r"(0|[1-9][0-9]{0,18})(?:\.0)?")
@@ -37,7 +37,10 @@ _ROUNDED_NUMBER = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d+")
 _ONLY_A_NUMBER = re.compile(CAPTION_NUMBER)
 _NUMBERED_FILE = re.compile(rf"(\.\w+){CAPTION_NUMBER}$")
 _STRING = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
-_PRINTED_LIST = re.compile(rf"\[\s*(?:{_STRING}\s*,?\s*)*+\]")
+_PRINTED_LIST = re.compile(
+    rf"(?:[\[{{]|c?\()\s*((?:{_STRING}\s*,?\s*)*+)[\]}})]"
+    rf"|\[?\{{{_STRING}: ({_STRING})\}}\]?"  # [{'generated_text': 'A dog'}]
+)
 _BROKEN_LIST = re.compile(
     r""""?\[\s*["'](?:["']|.*["'](?:["']\s*\]|(?:,\s*|\s+)(?:["']|\.\.\.|nan|None)))""", re.DOTALL
 )
@@ -106,10 +109,10 @@ def clean_split(value: object) -> Split | None:
 
 
 def printed_list(text: str) -> list[str] | None:
-    """The strings of a list as JSON, Python or NumPy prints it. None if it is no such list."""
-    if _PRINTED_LIST.fullmatch(text):
+    """The strings of a list as JSON, Python, NumPy, R or SQL prints it, or else None."""
+    if found := _PRINTED_LIST.fullmatch(text):
         try:
-            return [_string(literal) for literal in re.findall(_STRING, text)]
+            return [_string(literal) for literal in re.findall(_STRING, found[1] or found[2] or "")]
         except (ValueError, SyntaxError):
             pass
     if _BROKEN_LIST.match(text[:MAX_CAPTION_CHARACTERS]):

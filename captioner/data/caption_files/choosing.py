@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import PureWindowsPath
 
 from captioner.data.caption_files import Columns
-from captioner.data.caption_files.cells import EntryError
+from captioner.data.caption_files.cells import EntryError, split_called
 from captioner.data.caption_files.collector import Collector
 from captioner.data.caption_files.columns import REJECTION_FLAGS, Column, Roles
 
@@ -46,6 +46,7 @@ def choose_roles(columns: list[Column], into: Collector, usual: Columns | None =
     captions = choose_captions(columns, into, usual.caption)
     rest = [column for column in columns if column not in captions]
     ids, splits, folder = _matching(_ID, rest), _matching(_SPLIT, rest), None
+    splits = splits or [*filter(_holds_splits, rest)]
     if names := _chosen(columns, into.chosen.image or usual.image, "image"):
         ids = ids if len(ids) == 1 else []
     else:
@@ -158,6 +159,15 @@ def _images(columns: list[Column], ids: list[Column]) -> tuple[list[Column], Col
         if files and not any(_agree(labels[0], column) for column in files):
             return files, None
     return [] if ids else labels or files, None
+
+
+def _holds_splits(column: Column) -> bool:
+    """Whatever its heading, it names several splits and nothing else."""
+    if not all(map(split_called, column.sample)):
+        return False
+    values = (value for record in column.records for value in column.values(record))
+    splits = {split_called(str(value).strip()) for value in values if value}
+    return len(splits) > 1 and None not in splits
 
 
 def _telling_apart(name: Column, columns: list[Column]) -> Column | None:

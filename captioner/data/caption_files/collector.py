@@ -41,7 +41,11 @@ class Collector:
     def __init__(
         self, path: Path, chosen: Columns, *, results: bool = False, needs_images: bool = True
     ) -> None:
-        self.chosen, self.results, self.needs_images = chosen, results, needs_images
+        self.results, self.needs_images = results, needs_images
+        self.chosen = Columns(
+            chosen.image, chosen.caption and chosen.caption.removesuffix(".whole")
+        )
+        self.whole = self.chosen != chosen  # Each cell or sidecar is then one caption.
         self.columns: dict[str, str] = {}  # for each role, the column that was taken
         # A source of several files or sheets sets these three for each.
         self.path = path
@@ -66,7 +70,8 @@ class Collector:
         has_name, has_id = name not in (None, ""), image_id not in (None, "")
         if not (has_name or has_id):
             if self.needs_images:
-                raise EntryError("a caption without an image")
+                remedy = "" if self.results else "; with --image-column, such rows are left out"
+                raise EntryError(f"a caption without an image{remedy}")
             return self.add_image(None, -1 - len(self.images), split)
         path = clean_name(name if has_name else clean_id(image_id))
         in_split, location = clean_split(split) or self.split, None
@@ -101,7 +106,7 @@ class Collector:
             return
         absent = caption is None or caption != caption  # NaN, which pandas writes into JSON
         text = "" if absent else clean_caption(caption)
-        if text != (text := without_markup(text)):
+        if may_have_markup(raw := str(caption)) and text != (text := without_markup(raw)):
             self.note("took special tokens or HTML off {} caption(s), the first for {}", image.name)
         if text not in NO_VALUE or (self.results and not absent):
             image.captions.append(text)
@@ -139,7 +144,7 @@ class Collector:
         yield
         self.chosen = chosen
 
-    def note(self, warning: str, example: object) -> None:
+    def note(self, warning: str, example: object = None) -> None:
         """One warning for all of a kind, which is filled with their count and the first example."""
         self._notes[warning].append(example)
 

@@ -18,18 +18,17 @@ from captioner.data.caption_files.cells import (
     printed_list,
 )
 from captioner.data.caption_files.collector import Collector
+from captioner.data.caption_files.markup import count_words, list_items, separator_in
 
 Record = dict[Any, Any]  # A table's row has positions for keys.
 Sieve = Callable[[list[Any]], list[Any]]
 
 # VizWiz and Label Studio keep the captions that they have turned down, and mark them so.
 REJECTION_FLAGS = frozenset({"is_rejected", "is_precanned", "was_cancelled", "rejected"})
-
-_SAMPLE_SIZE = 100
-_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese
-_WORD = rf"[{_UNSPACED}]|[^\W\d_][^\s{_UNSPACED}]*"  # slow to compile, and seldom needed
 REJECTED = "left out {} caption(s) marked as rejected, cancelled or precanned, the first for {}"
 
+_SAMPLE_SIZE = 100
+_BRACKETS = frozenset("[({")
 _BLANK = (None, "")
 _ANY_SUFFIX = re.compile(r".*\.\w{2,4}")
 
@@ -88,18 +87,12 @@ class Column:
         """The mean number of words in a value. Names and numbers have none."""
         if not self.sample or self.kind in ("file", "url"):
             return 0
-        return sum(map(_count_words, self.sample)) / len(self.sample)
+        return sum(map(count_words, self.sample)) / len(self.sample)
 
     @cached_property
     def separator(self) -> str | None:
-        """What joins several sentences in most cells. Some count only under a plural heading."""
         plural = re.search(r"(?i)(caption|reference|ref|sentence|description)s$", self.name)
-        for separator in (r"\s\|\s|\|\|+|<sep>", r"\|", r"\n", ";")[: None if plural else 1]:
-            cells = (re.split(separator, text) for text in self.sample if text[0] != "[")
-            joined = [p for p in cells if p[1:] and all(_count_words(s) > 2 for s in p if s)]
-            if 2 * len(joined) > len(self.sample):
-                return separator
-        return None
+        return separator_in(self.sample, plural=bool(plural))
 
 
 def columns_of(records: Sequence[Record]) -> list[Column]:
@@ -108,10 +101,6 @@ def columns_of(records: Sequence[Record]) -> list[Column]:
     parents = {path[:length] for path in paths for length in range(1, len(path))}
     columns = (Column(".".join(path), path, records) for path in paths)
     return [column for column in columns if column.keys not in parents or column.sample]
-
-
-def _count_words(text: str) -> int:
-    return len(re.findall(_WORD, text))
 
 
 def _spread(records: Sequence[Record]) -> Sequence[Record]:
@@ -165,10 +154,12 @@ class Roles:
         name, image_id = only_value(self.name, record), only_value(self.image_id, record)
         if folder := only_value(self.folder, record):
             name = f"{clean_name(folder).rstrip('/')}/{clean_name(name)}"
-        nameless = name in _BLANK and image_id in _BLANK
-        if nameless and all(v in _BLANK for c in self.captions for v in c.values(record)):
-            into.note("left out {} row(s) with neither an image nor a {}", "caption")
-            return
+        if name in _BLANK and image_id in _BLANK:
+            is_bare = all(v in _BLANK for c in self.captions for v in c.values(record))
+            if is_bare or (into.chosen.image and into.needs_images):
+                has = "no caption" if is_bare else "a caption"
+                into.note(f"left out {{}} row(s) with {has} and no image")
+                return
         key = into.add_image(name, image_id, only_value(self.split, record))
         if self.flags and is_rejected({flag.name: only_value(flag, record) for flag in self.flags}):
             into.note(REJECTED, key)
@@ -177,8 +168,9 @@ class Roles:
         cells = [cell for column in self.captions for cell in column.values(record, sieve)]
         if len(self.captions) > 1:  # Images that have fewer captions leave cells blank.
             cells = [cell for cell in cells if cell not in _BLANK]
-        elif not into.results and (separator := self.captions[0].separator):
-            cells = [*filter(None, (p for c in cells for p in re.split(separator, str(c or ""))))]
+        elif not (into.results or into.whole) and (separator := self.captions[0].separator):
+            parts = (part for cell in cells for part in re.split(separator, str(cell or "")))
+            cells = list_items([*filter(None, parts)])
         for caption in _unlisted(cells) or [None]:
             self._check_places(name or image_id, caption)
             into.add_caption(key, caption)
@@ -210,7 +202,8 @@ def _unlisted(cells: list[Any]) -> list[Any]:
     """A cell may hold a list as text, the way pandas and the hub export one."""
     found: list[Any] = []
     for cell in cells:
-        items = printed_list(cell) if isinstance(cell, str) and "[" in cell[:2] else None
+        may_be_list = isinstance(cell, str) and not _BRACKETS.isdisjoint(cell[:2])
+        items = printed_list(cell) if may_be_list else None
         found += [cell] if items is None else items
     return found
 

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 _METADATA = re.compile(r"(.*/)?metadata\.(jsonl|csv|parquet)")
 _CAPTION_FILE = re.compile(r".*\.(txt|csv|tsv|jsonl?|xlsx)")
-_WORD_BREAK = re.compile(r"[-_. \d]+")
+_WORD_BREAK = re.compile(r"[-_. \d]+|(?<=[a-z])(?=[A-Z]|set$)")
 
 
 def read_captions(

@@ -65,7 +65,13 @@ def test_the_shared_results_files(shared_data, monkeypatch, arguments):
         ("caption", " | "),
         ("text", "|||"),
         ("caption", " <sep> "),
+        ("caption", " [SEP] "),
+        ("caption", " ### "),
+        ("caption", " // "),
+        ("caption", "\t"),
         ("captions", "|"),
+        ("captions", " / "),
+        ("captions", "</s>"),
         ("references", "; "),
         ("gt_captions", "\n"),
     ],
@@ -77,7 +83,60 @@ def test_references_that_share_a_cell(table, heading, separator):
 
 
 @pytest.mark.parametrize(
-    "caption", [f"{DOG} | Acme", f"{DOG}; {CAT}", "I <3 a <unk>", "a < b > c", "R&D, an <img> tag"]
+    "cell",
+    [
+        f"1. {DOG}\n2. {CAT}",
+        f"- {DOG}\n- {CAT}",
+        str((DOG, CAT)),
+        f'{{"{DOG}","{CAT}"}}',
+        f'c("{DOG}", "{CAT}")',
+    ],
+)
+def test_lists_as_people_and_other_languages_print_them(table, cell):
+    assert contents(table(["image", "captions"], ["a.jpg", cell])) == [("a.jpg", DOG, CAT)]
+
+
+@pytest.mark.parametrize("output", [[{"generated_text": DOG}], {"<CAPTION>": DOG}])
+def test_a_pipelines_output_as_python_prints_it(table, output):
+    assert contents(table(["image", "caption"], ["a.jpg", output])) == [("a.jpg", DOG)]
+
+
+@pytest.mark.parametrize("column", ["caption", "Was", "2"])
+def test_a_cell_can_be_kept_whole(table, column):
+    path = table(["image", column if column != "2" else "text"], ["a.jpg", f"{DOG} | {CAT}"])
+    assert contents(path, caption_column=column) == [("a.jpg", DOG, CAT)]
+    assert contents(path, caption_column=f"{column}.whole") == [("a.jpg", f"{DOG} | {CAT}")]
+
+
+def test_markdown_around_a_table(tmp_path):
+    fenced, ruled = (
+        f"```csv\nimage,caption\na.jpg,{DOG}\n```",
+        f"|image|text|\n|---|---|\n|a.jpg|{DOG}|",
+    )
+    for text in (fenced, ruled):
+        assert contents(write_folder(tmp_path, {"a.md": text}) / "a.md") == [("a.jpg", DOG)]
+
+
+def test_splits_under_any_heading_or_in_a_longer_name(table, tmp_path):
+    def splits(path):
+        return [image.split for image in read_captions(path).images]
+
+    for second, expected in (("Test", ["train", "test"]), ("bus", [None, None])):
+        rows = ["a.jpg", DOG, "train"], ["b.jpg", CAT, second]
+        assert splits(table(["image", "caption", "phase"], *rows)) == expected
+    for form in ("{}set", "{}Images"):
+        files = {
+            f"{form.format(s)}/a.{end}": DOG for s in ("test", "train") for end in ("jpg", "txt")
+        }
+        assert splits(write_folder(tmp_path / form, files)) == ["test", "train"]
+
+
+@pytest.mark.parametrize(
+    "caption",
+    [
+        *(f"{DOG} | Acme", f"{DOG}; {CAT}", f"{DOG} / {CAT}", "I <3 a <unk>", "a < b > c"),
+        *("R&D, an <img> tag", "1. Mai in Berlin", "A user: the shop's assistant", '("Stop") sign'),
+    ],
 )
 def test_captions_that_stay_as_they_are(table, caption):
     assert contents(table(["image", "caption"], ["a.jpg", caption])) == [("a.jpg", caption)]
@@ -93,6 +152,15 @@ def test_captions_that_stay_as_they_are(table, caption):
         "<|im_start|>user\nWhat is it?<|im_end|>\n<|im_start|>assistant\nTom's dog runs<|im_end|>",
         '<style>p {}</style><p class="a"><b>Tom</b>&#39;s&nbsp;dog</p><ul><li>runs</li></ul>',
         "Tom's dog<br/>runs",
+        "[INST] <image>\nWhat is it? [/INST] Tom's dog runs</s>",
+        "USER: <image>\nWhat is it? ASSISTANT: Tom's dog runs",
+        "system\nBe brief.\nuser\nWhat is it?\nassistant\nTom's dog runs",
+        "<|user|>What is it?<|end|><|assistant|>Tom's dog runs<|end|>",
+        "<think>A dog?</think>Tom's dog runs<｜end▁of▁sentence｜>",
+        "[BOS] Tom's dog runs<EOS_TOKEN>",
+        "Tom&#39;s dog&nbsp;runs",
+        "&lt;p&gt;Tom's dog runs&lt;/p&gt;",
+        '<meta charset="utf-8">Tom\'s dog<!-- a > b --><script>go()</script>_x000D_\nruns',
     ],
 )
 def test_special_tokens_and_html_are_no_words(table, tmp_path, caption):
@@ -115,6 +183,14 @@ def test_rows_with_neither_image_nor_caption_are_counted(table, caplog):
     path = table(["size", "image", "caption"], ["S", "a.jpg", DOG], ["M", "", ""], ["L", "", ""])
     assert contents(path) == [("a.jpg", DOG)]
     assert "left out 2 row(s)" in caplog.text
+
+
+def test_naming_the_image_column_settles_a_caption_without_an_image(table, caplog):
+    path = table(["image", "caption"], ["a.jpg", DOG], ["", CAT])
+    with pytest.raises(CaptionerError, match=r"line 3: .*with --image-column"):
+        contents(path)
+    assert contents(path, image_column="image") == [("a.jpg", DOG)]
+    assert "left out 1 row(s) with a caption and no image" in caplog.text
 
 
 def test_a_prompt_is_the_caption_only_where_there_is_no_other_text(table):

@@ -37,6 +37,8 @@ def read(tmp_path):
         f"sentence;year\n{DOG};1999\n{CAT};2000\n",
         f"text\tsplit\n{DOG}\ttrain\n{CAT}\ttrain\nA cow\teval\n",
         "\n".join(json.dumps({"text": text}) for text in (DOG, CAT, SECRET)),
+        f"```csv\ntext\n{DOG}\n{CAT}\n```\n",
+        f"| id | text |\n|---|---|\n| 1 | {DOG} |\n| 2 | {CAT} |\n",
         [DOG, CAT, SECRET],
         {"sentences": [DOG, CAT, SECRET]},
         {"data": [{"text": DOG}, {"text": CAT}]},
@@ -44,6 +46,17 @@ def read(tmp_path):
 )
 def test_the_form_is_told_by_content(read, name, content):
     assert read(name, content) == [(DOG,), (CAT,)]
+
+
+@pytest.mark.parametrize("item", ["{}", "- {}", "12. {}", "1) {}", '"{}",'])
+def test_a_list_as_a_chat_model_writes_it(read, item):
+    lines = "\n".join(map(item.format, (DOG, CAT, SECRET) * 2))
+    assert read("a.md", f"```\n# Pets\n{lines}\n---\nnan\n```") == [(DOG,), (CAT,)] * 2
+
+
+@pytest.mark.parametrize("between", [" | ", "\t"])
+def test_a_group_on_each_line(read, between):
+    assert read("a.txt", f"{DOG}{between}{CAT}\n{DOG}{between}{SECRET}") == [(DOG, CAT)]
 
 
 def test_one_record_and_one_quoted_column(read):

@@ -10,6 +10,7 @@ from captioner.data.caption_files.cells import IMAGE_SUFFIX, EntryError
 from captioner.data.caption_files.choosing import choose_roles
 from captioner.data.caption_files.collector import Collector
 from captioner.data.caption_files.columns import Column, Record, Roles
+from captioner.data.caption_files.markup import list_items
 from captioner.data.caption_files.records import read_records
 from captioner.data.caption_files.source import with_line_feeds
 from extract.base.errors import CaptionerError
@@ -94,12 +95,12 @@ def _fields(files: dict[str, str], text_of: Callable[[str], str], into: Collecto
             continue
         text, chosen = with_line_feeds(text_of(name)).strip(), into.chosen.caption
         lines = [line for line in text.split("\n") if line.strip()]
-        if chosen in (f"{field}.whole", f"{field}.lines"):
-            field, is_whole = chosen, chosen.endswith("whole")
+        if into.whole or chosen == f"{field}.lines":
+            field, is_whole = field if into.whole else f"{field}.lines", into.whole
         elif (is_whole := _PARAGRAPHS.search(text) is not None) or lines[1:]:
             how, other = ("all paragraphs", "lines") if is_whole else ("each line", "whole")
             into.note(_SEVERAL.format(how), f"{name}; or give --caption-column {field}.{other}")
-        fields[field] = text if is_whole else lines
+        fields[field] = text if is_whole else list_items(lines)
     return fields
 
 

@@ -7,6 +7,7 @@ from captioner.data.caption_files.cells import CAPTION_NUMBER, IMAGE_SUFFIX, Ent
 from captioner.data.caption_files.choosing import choose_roles
 from captioner.data.caption_files.collector import Collector
 from captioner.data.caption_files.columns import Column
+from captioner.data.caption_files.markup import FENCE_OR_RULE
 from captioner.data.caption_files.shapes.layout import Layout, cells_of_line, find_layout, row_at
 from captioner.data.caption_files.source import Source
 from extract.base.errors import CaptionerError
@@ -55,7 +56,8 @@ def read_table(lines: list[str], layout: Layout, into: Collector, place: str = "
     try:
         while number <= len(lines):
             cells, line_count = row_at(lines, number - 1, layout.delimiter)
-            if any(stripped := [cell.strip() for cell in cells]) and stripped != layout.headings:
+            stripped, line = [cell.strip() for cell in cells], lines[number - 1]
+            if any(stripped) and stripped != layout.headings and not FENCE_OR_RULE.fullmatch(line):
                 rows[number] = cells
             number += line_count
         if not rows:
