@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from extract.base.paths import PathLike
 from extract.extractor import Extractor
 from extract.spec import ExtractorSpec
 from extract.store import ViewRecord
 from extract.store.records import encode
-
-__all__ = ["check_extractor"]
 
 _VIEW = "checked"
 _SIZES = ((96, 64), (64, 96), (96, 64))
@@ -21,10 +20,7 @@ _TOLERANCE = 1e-3  # relative; batches of other sizes round differently
 
 
 def check_extractor(
-    extractor: str | os.PathLike[str],
-    settings: Mapping[str, Any] | None = None,
-    *,
-    device: str = "cpu",
+    extractor: PathLike, settings: Mapping[str, Any] | None = None, *, device: str = "cpu"
 ) -> None:
     """Run an extractor (a file, or an installed name) on made-up pictures.
 
@@ -33,7 +29,8 @@ def check_extractor(
     name = {f"{_VIEW}.extractor": os.fspath(extractor)}
     spec = ExtractorSpec.resolve([_VIEW], {_VIEW: settings or {}, **name}, preset=None)
     network = Extractor(spec, torch.device(device))
-    pictures = {f"picture {n}": _made_up(n, size) for n, size in enumerate(_SIZES)}
+    blots = np.random.default_rng(0).integers(0, 256, (len(_SIZES), 6, 6, 3), np.uint8)
+    pictures = {f"picture {n}": Image.fromarray(blots[n]).resize(s) for n, s in enumerate(_SIZES)}
     together = network(_VIEW, pictures)
     for record in together:
         encode(record, spec.views[_VIEW].dtype)  # raises on what a store would refuse
@@ -67,11 +64,6 @@ def _alike(first: ViewRecord, second: ViewRecord) -> bool:
         return bool(np.linalg.norm(ours - theirs) <= _TOLERANCE * np.linalg.norm(theirs))
 
     return all(near(getattr(first, n), getattr(second, n)) for n in ("features", "pooled", "boxes"))
-
-
-def _made_up(seed: int, size: tuple[int, int]) -> Image.Image:
-    blots = np.random.default_rng(seed).integers(0, 256, (6, 6, 3), np.uint8)
-    return Image.fromarray(blots).resize(size)
 
 
 def _require(condition: object, fault: str) -> None:

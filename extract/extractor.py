@@ -8,7 +8,7 @@ from PIL.Image import Image
 
 from extract.base.errors import ExtractError
 from extract.base.progress import activity
-from extract.images.tones import as_view_began
+from extract.images.pixels import as_view_began
 from extract.interface import Network
 from extract.networks.inference import exact_inference
 from extract.spec import ExtractorSpec

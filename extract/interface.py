@@ -10,8 +10,6 @@ from PIL.Image import Image
 
 from extract.settings import Precision
 
-__all__ = ["Description", "ExtractorModule", "Grid", "Network", "Regions"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Description:

@@ -6,7 +6,6 @@ from typing import Any, Literal
 from extract.base.errors import ExtractError
 from extract.base.settings import require
 
-RANDOM_WEIGHTS = "random"
 GRID_SIDE = 7
 DEFAULT_BATCH_SIZES = {"cpu": 4, "cuda": 32, "mps": 8}
 

@@ -1,8 +1,7 @@
 """From what a caller asks for, and what a store or a run records, to each view's extractor."""
 
-import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, make_dataclass
+from dataclasses import dataclass, make_dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,8 +18,6 @@ from extract.settings import PAPERS_GRID, PRESETS, ExtractSettings, preset_views
 from extract.store import VIEWS, ViewInfo
 from extract.store.views import check_view_name
 
-logger = logging.getLogger(__name__)
-
 ENTRY_POINTS = "captioner.extractors"
 PREPROCESSING_VERSION = 1  # raise it when decoding or resizing changes any feature
 
@@ -28,6 +25,7 @@ PREPROCESSING_VERSION = 1  # raise it when decoding or resizing changes any feat
 _BUILT_IN = {"backbone": cast(ExtractorModule, grid), "detector": cast(ExtractorModule, regions)}
 
 Changes = Mapping[str, Any]
+Origin = dict[str, str]  # of an outsider's code; empty for ours
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class ViewSpec:
 
     def open(self, view: str) -> tuple[ExtractorModule, Any]:
         """The extractor and its settings."""
-        module, _ = find_extractor(self.extractor)
+        module, _ = _find_extractor(self.extractor)
         return module, _changed(view, module.Settings(), self.settings)
 
 
@@ -79,6 +77,7 @@ class ExtractorSpec:
         for view in views:
             record = recorded.get(view)
             record = None if record and "imported" in record.identity else record
+            accepted = str(by_view[view].pop("extractor_version", ""))
             name, module, origin, chosen = _choose(view, starts.get(view), record, by_view[view])
             if settings.precision == "int8" and name != "backbone":
                 raise SettingsError(f"precision int8 is for transformer backbones, not for {view}")
@@ -87,10 +86,10 @@ class ExtractorSpec:
             values = flatten(chosen)
             values |= {key: v for key, v in described.provenance.items() if key in values}
             extractors[view] = ViewSpec(origin.get("file", name), values, described)
-            infos[view] = _info(described, name, origin, settings, device).named(view)
+            code = _unchanged(view, origin, record, accepted)
+            infos[view] = _info(described, name, code, settings, device).named(view)
             if not record or record.brightens:
                 infos[view].provenance["brightens"] = True
-            _warn_of_other_code(view, record, origin)
         return cls(settings, infos, extractors)
 
     def gflop(self, view: str) -> float:
@@ -98,7 +97,7 @@ class ExtractorSpec:
         return self.extractors[view].description.gflop
 
 
-def find_extractor(name: str) -> tuple[ExtractorModule, dict[str, str]]:
+def _find_extractor(name: str) -> tuple[ExtractorModule, Origin]:
     """The module, and where it came from if it is not ours."""
     if name in _BUILT_IN:
         return _BUILT_IN[name], {}
@@ -127,7 +126,7 @@ def _split(changes: Changes, views: Sequence[str]) -> tuple[Changes, dict[str, d
 
 def _choose(
     view: str, preset: Changes | None, record: ViewInfo | None, changes: Changes
-) -> tuple[str, ExtractorModule, dict[str, str], Any]:
+) -> tuple[str, ExtractorModule, Origin, Any]:
     """The extractor's name, module and origin, and its settings."""
     made = _settings_of(record) if record else {}
     start, changes = preset or made or preset_views("paper").get(view, {}), dict(changes)
@@ -150,7 +149,7 @@ def _choose(
         start = {**start, "revision": made.get("revision", "") if is_recorded else ""}
     elif start is not made:
         start = {}
-    module, origin = find_extractor(name)
+    module, origin = _find_extractor(name)
     settings = module.Settings()
     kept = {key: value for key, value in start.items() if key in flatten(settings)}
     return name, module, origin, _changed(view, settings, kept | changes)
@@ -190,11 +189,7 @@ def _changed(view: str, settings: Any, changes: Changes) -> Any:
 
 
 def _info(
-    described: Description,
-    name: str,
-    origin: dict[str, str],
-    settings: ExtractSettings,
-    device: str,
+    described: Description, name: str, origin: Origin, settings: ExtractSettings, device: str
 ) -> ViewInfo:
     identity = described.identity | {"preprocessing": PREPROCESSING_VERSION}
     provenance = described.provenance | {"device": device, "precision": settings.precision}
@@ -202,19 +197,17 @@ def _info(
     if origin:  # By its stem, a file is the same extractor once it is installed.
         identity["extractor"] = Path(name).stem if names_a_file(name) else name
         provenance["code"] = origin
-    info = ViewInfo(
-        described.width,
-        settings.store.dtype,
-        identity,
-        provenance,
-        described.kind,
-        described.shape,
-        described.pooled,
-    )
-    return info.as_read_back()
+    info = ViewInfo(described.width, settings.store.dtype, identity, provenance, described.kind)
+    return replace(info, shape=described.shape, pooled=described.pooled).as_read_back()
 
 
-def _warn_of_other_code(view: str, record: ViewInfo | None, origin: dict[str, str]) -> None:
-    was = record.provenance.get("code", {}) if record else {}
-    if any(was[key] != origin[key] for key in {"sha256", "version"} & was.keys() & origin.keys()):
-        logger.warning("the %s view's extractor has changed since the view was begun", view)
+def _unchanged(view: str, origin: Origin, record: ViewInfo | None, accepted: str) -> Origin:
+    """The origin to record: other code counts as the view's own only on the caller's word."""
+    began = record.provenance.get("code", {}) if record else {}
+    for key in {"sha256", "version"} & began.keys() & origin.keys():
+        if began[key] != origin[key] and accepted != origin[key][:12]:
+            raise ExtractError(
+                f"the {view} view's extractor has changed since the view was begun; if its "
+                f"features have not, pass --set {view}.extractor_version={origin[key][:12]}"
+            )
+    return began if accepted and began else origin

@@ -27,7 +27,7 @@ from extract.extractor import Extractor, Prepared
 from extract.images import find_images, load_image
 from extract.networks.hub import Repository
 from extract.networks.inference import exact_inference
-from extract.networks.pretrained import load_pretrained, quiet_transformers
+from extract.networks.weights import load_pretrained, quiet_transformers
 from extract.settings import DEFAULT_BATCH_SIZES
 from extract.spec import ExtractorSpec
 from extract.store import FeatureStore, KeyMatcher, ViewInfo

@@ -16,12 +16,11 @@ from benchmarks.speed.photographs import photographs
 from extract import grid, regions
 from extract.base.memory import keep_freed_memory
 from extract.extractor import Extractor
-from extract.images.tensors import IMAGENET_MEAN, IMAGENET_STD
 from extract.kernels.convolution import pack_convolutions
 from extract.networks.inference import exact_inference, fold_batch_norm
 from extract.regions.detector import select_regions
+from extract.regions.detr import IMAGENET_MEAN, IMAGENET_STD
 from extract.regions.visual_genome.detector import CLASS_IOU
-from extract.regions.visual_genome.preprocess import preprocess
 from extract.regions.visual_genome.proposals import with_end_pixel
 from extract.settings import DEFAULT_BATCH_SIZES, PRESETS, Precision, RegionSettings
 from extract.spec import ExtractorSpec
@@ -109,7 +108,7 @@ def stock_detector(setup: Setup) -> Work:
 
     @exact_inference()
     def detect(image: Image.Image) -> np.ndarray:
-        pixels, scale = preprocess(image, settings.min_size, settings.max_size)
+        pixels, scale, *_ = built.prepare(image)
         feature_map = network.feature_map(pixels.to(device))
         proposals, _ = network.propose(feature_map, (pixels.shape[2], pixels.shape[3]), scale)
         features, boxes = (

@@ -1,6 +1,7 @@
 """What the grid needs of a backbone, whichever library defines it."""
 
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from extract.base.errors import ExtractError
 from extract.networks.weights import Weights
+from extract.settings import GridSettings
 
 
 class Preprocessing(NamedTuple):
@@ -16,23 +18,25 @@ class Preprocessing(NamedTuple):
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
-
-class Outputs(NamedTuple):
-    width: int
-    side: int  # of the network's own map
-    pooled: int  # the pooled vector's width
-    gflop: float
+    def changed(self, settings: GridSettings) -> "Preprocessing":
+        resampling = self.filter if settings.filter == "own" else settings.filter
+        return self._replace(size=settings.size or self.size, filter=resampling)
 
 
-class Architecture(Protocol):
+class Architecture(NamedTuple):
+    """A backbone under a view's settings.
+
+    Its network takes pixels [B, 3, size, size] to a list: the map, and then perhaps [B, pooled].
+    """
+
     name: str  # the same wherever its files are
-    preprocessing: Preprocessing  # its own
-
-    def outputs(self, size: int) -> Outputs:
-        """Refuses a size that it cannot take, and an output that is no grid."""
-
-    def network(self, weights: Weights, size: int, pooled: bool) -> nn.Module:
-        """Pixels [B, 3, size, size] to a list: the map [B, C, H, W], and then perhaps [B, C']."""
+    steps: Preprocessing
+    width: int  # Its map is [B, width, side, side].
+    side: int
+    pooled: int  # the pooled vector's width; 0 if it has none, or none is wanted
+    gflop: float
+    network: Callable[[Weights], nn.Module]
+    published: str | None = None  # the hub's name for the weights of a timm model
 
 
 def preprocessing_of(processor: Any) -> Preprocessing:
@@ -54,13 +58,15 @@ def preprocessing_of(processor: Any) -> Preprocessing:
     return Preprocessing(int(size), resampling, tuple(map(float, mean)), tuple(map(float, std)))
 
 
-def patch_outputs(name: str, config: Any, size: int, pooled: bool = True) -> Outputs:
-    """Of a vision transformer, whose `config` has the names of transformers' config.json."""
-    if size < config.patch_size:
+def of_patches(
+    name: str, config: Any, steps: Preprocessing, pooled: bool, network: Callable[..., nn.Module]
+) -> Architecture:
+    """A vision transformer, whose `config` has the names of transformers' config.json."""
+    if steps.size < config.patch_size:
         raise ExtractError(f"{name} needs a size of at least {config.patch_size}")
-    width, side = config.hidden_size, size // config.patch_size
+    width, side = config.hidden_size, steps.size // config.patch_size
     gflop = 24e-9 * width**2 * config.num_hidden_layers * side**2
-    return Outputs(width, side, width if pooled else 0, gflop)
+    return Architecture(name, steps, width, side, width if pooled else 0, gflop, network)
 
 
 def as_map(tokens: Tensor, side: int) -> Tensor:

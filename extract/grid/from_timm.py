@@ -5,15 +5,20 @@ import json
 import math
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from extract.base.errors import ExtractError
-from extract.grid.architecture import Outputs, Preprocessing, as_map
+from extract.base.formats import Json
+from extract.grid.architecture import Architecture, Preprocessing, as_map
 from extract.networks.inference import fold_batch_norm, seeded_initialisation
 from extract.networks.weights import Weights, read_state_dict
+from extract.settings import GridSettings
+
+MapReader = Callable[[Tensor], Tensor]
 
 
 def is_timm_name(name: str) -> bool:
@@ -39,70 +44,58 @@ def _timm() -> Any:
     return timm
 
 
-class TimmArchitecture:
-    def __init__(self, name: str, saved: dict[str, Any] | None = None) -> None:
-        """`saved` is the config.json of a model that timm has saved."""
-        if not is_timm_name(name):
-            raise ExtractError(f"timm has no model called {name!r}")
-        self.name, self._arguments = name, (saved or {}).get("model_args", {})
-        known = _timm().get_pretrained_cfg(name)
-        self._config = vars(known or _timm().models.PretrainedCfg()).copy()
-        self._config |= (saved or {}).get("pretrained_cfg", {})
-        self.repository: str | None = self._config["hf_hub_id"]
-        size, mean, std = (self._config[key] for key in ("input_size", "mean", "std"))
-        self.preprocessing = Preprocessing(
-            size[-1], self._config["interpolation"], tuple(mean), tuple(std)
-        )
-        # They come from a file, and `create_model` would open whatever these name.
-        if unsafe := [
-            key for key in self._arguments if key.startswith(("pretr", "check", "cache"))
-        ]:
-            raise ExtractError(f"{name}: its config.json sets {unsafe[0]}, which is not read")
+def architecture(name: str, saved: Json, settings: GridSettings) -> Architecture:
+    """`saved` is the config.json of a model that timm has saved, or empty."""
+    if not is_timm_name(name):
+        raise ExtractError(f"timm has no model called {name!r}")
+    arguments = saved.get("model_args", {})
+    # They come from a file, and `create_model` would open whatever these name.
+    if unsafe := [key for key in arguments if key.startswith(("pretr", "check", "cache"))]:
+        raise ExtractError(f"{name}: its config.json sets {unsafe[0]}, which is not read")
+    known = _timm().get_pretrained_cfg(name) or _timm().models.PretrainedCfg()
+    config = vars(known) | saved.get("pretrained_cfg", {})
+    size, mean, std = config["input_size"][-1], tuple(config["mean"]), tuple(config["std"])
+    steps = Preprocessing(size, config["interpolation"], mean, std).changed(settings)
+    if config["fixed_input_size"] and steps.size != size:
+        raise ExtractError(f"{name} takes one size: set size={size}")
+    shapes_only, output, vector = _trace(name, json.dumps(arguments), steps.size)
+    read_map = _map_reader(shapes_only, output, name)
+    _, width, side, _ = read_map(output).shape
+    pooled = vector.shape[1] if settings.pooled and vector.ndim == 2 else 0
+    # Each weight is used about once for each cell of the stage that holds most of them.
+    parameters = sum(parameter.numel() for parameter in shapes_only.parameters())
+    gflop = 2e-9 * parameters * max(side, steps.size // 16) ** 2
 
-    def outputs(self, size: int) -> Outputs:
-        if self._config["fixed_input_size"] and size != self.preprocessing.size:
-            raise ExtractError(f"{self.name} takes one size: set size={self.preprocessing.size}")
-        model, output, pooled = self._trace(size)
-        _, width, side, _ = _map_reader(model, output, self.name)(output).shape
-        # Each weight is used about once for each cell of the stage that holds most of them.
-        parameters = sum(parameter.numel() for parameter in model.parameters())
-        gflop = 2e-9 * parameters * max(side, size // 16) ** 2
-        return Outputs(width, side, pooled.shape[1] if pooled.ndim == 2 else 0, gflop)
-
-    def network(self, weights: Weights, size: int, pooled: bool) -> nn.Module:
+    def network(weights: Weights) -> nn.Module:
         with seeded_initialisation():
-            model = _create(self.name, self._arguments)
+            model = _create(name, arguments)
             if weights.path:
-                self._load(model, weights)
-        shapes_only, output, _ = self._trace(size)
-        return fold_batch_norm(
-            _Features(model, _map_reader(shapes_only, output, self.name), pooled)
-        )
+                _load(model, weights.path, name, arguments, config["classifier"] or ())
+        return fold_batch_norm(_Features(model, read_map, pooled > 0))
 
-    def _trace(self, size: int) -> tuple[Any, Tensor, Tensor]:
-        return _trace(self.name, json.dumps(self._arguments), size)
+    return Architecture(name, steps, width, side, pooled, gflop, network, config["hf_hub_id"])
 
-    def _load(self, model: nn.Module, weights: Weights) -> None:
-        assert weights.path
-        state, name = read_state_dict(weights.path), self.name
-        for key, tensor in model.state_dict().items():
-            if key.endswith("num_batches_tracked"):
-                continue
-            if key not in state or state[key].shape != tensor.shape:
-                found = f"has shape {list(state[key].shape)}" if key in state else "is missing"
-                raise ExtractError(f"{weights.path}: not weights of {name}: {key} {found}")
-        heads = self._config["classifier"] or ()
-        heads = heads if isinstance(heads, str) else tuple(heads)
-        unused = model.load_state_dict(state, strict=False).unexpected_keys
-        if others := {key for key in unused if not key.startswith(heads)}:
-            # Without classes, some heads lose more than their last layer.
-            others -= _create(name, self._arguments, classes=1).state_dict().keys()
-        if others:
-            raise ExtractError(f"{weights.path}: not weights of {name}, which has no {min(others)}")
+
+def _load(model: nn.Module, path: Path, name: str, arguments: Json, heads: Any) -> None:
+    """`heads` names its classifier or classifiers, which only the file has."""
+    state = read_state_dict(path)
+    for key, tensor in model.state_dict().items():
+        if key.endswith("num_batches_tracked"):
+            continue
+        if key not in state or state[key].shape != tensor.shape:
+            found = f"has shape {list(state[key].shape)}" if key in state else "is missing"
+            raise ExtractError(f"{path}: not weights of {name}: {key} {found}")
+    heads = heads if isinstance(heads, str) else tuple(heads)
+    unused = model.load_state_dict(state, strict=False).unexpected_keys
+    if others := {key for key in unused if not key.startswith(heads)}:
+        # Without classes, some heads lose more than their last layer.
+        others -= _create(name, arguments, classes=1).state_dict().keys()
+    if others:
+        raise ExtractError(f"{path}: not weights of {name}, which has no {min(others)}")
 
 
 class _Features(nn.Module):
-    def __init__(self, model: Any, read_map: Callable[[Tensor], Tensor], pooled: bool) -> None:
+    def __init__(self, model: Any, read_map: MapReader, pooled: bool) -> None:
         super().__init__()
         self.model, self._read_map, self._pooled = model, read_map, pooled
 
@@ -113,7 +106,7 @@ class _Features(nn.Module):
         return [self._read_map(output)]
 
 
-def _create(name: str, arguments: dict[str, Any], classes: int = 0) -> Any:
+def _create(name: str, arguments: Json, classes: int = 0) -> Any:
     return _timm().create_model(name, **arguments | {"num_classes": classes}).eval()
 
 
@@ -132,14 +125,12 @@ def _trace(name: str, arguments: str, size: int) -> tuple[Any, Tensor, Tensor]:
     raise ExtractError(f"{name} cannot be used at size {size} ({cause})")
 
 
-def _map_reader(model: Any, output: Any, name: str) -> Callable[[Tensor], Tensor]:
+def _map_reader(model: Any, output: Any, name: str) -> MapReader:
     """How to get [B, C, H, W] from an output like this, where the model says enough to be sure."""
     shape, width = list(getattr(output, "shape", ())), model.num_features
     if len(shape) == 4:
-        if (
-            getattr(model, "output_fmt", None) == "NHWC"
-            or shape[1] == shape[2] != shape[3] == width
-        ):
+        says_channels_last = getattr(model, "output_fmt", None) == "NHWC"
+        if says_channels_last or shape[1] == shape[2] != shape[3] == width:
             return lambda features: features.permute(0, 3, 1, 2)
         if shape[2] == shape[3]:
             return lambda features: features

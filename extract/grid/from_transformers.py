@@ -1,14 +1,15 @@
 """Vision transformers from the transformers library."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from extract.base.errors import ExtractError
-from extract.grid.architecture import Outputs, as_map, patch_outputs, preprocessing_of
+from extract.base.formats import Json
+from extract.grid.architecture import Architecture, as_map, of_patches, preprocessing_of
 from extract.networks.hub import Repository
-from extract.networks.pretrained import load_pretrained, quiet_transformers
-from extract.networks.weights import Weights
+from extract.networks.weights import Weights, load_pretrained, quiet_transformers
+from extract.settings import GridSettings
 
 
 class _Family(NamedTuple):
@@ -29,34 +30,32 @@ _FAMILIES = {
 }
 
 
-class TransformersArchitecture:
-    def __init__(self, repository: Repository, saved: dict[str, Any]) -> None:
-        """`saved` is its config.json. Only classes of the table are used, never code it names."""
-        self.name = str(saved["model_type"]).removesuffix("_vision_model")
-        if self.name not in _FAMILIES:
-            raise ExtractError(
-                f"{repository.place}: the output of a {self.name} model cannot be read as a grid; "
-                f"transformers' siglip, {', '.join(_FAMILIES)} can, and most of timm's"
-            )
-        transformers, self._family = quiet_transformers(), _FAMILIES[self.name]
-        self._type = getattr(transformers, self._family.model)
-        processing = repository.read_json("preprocessor_config.json")
-        try:
-            self._config = self._type.config_class.from_dict(saved.get("vision_config", saved))
-            processor = getattr(transformers, self._family.processor).from_dict(processing)
-            self.preprocessing = preprocessing_of(processor)
-        except Exception as error:  # transformers' validators raise their own kinds.
-            cause = " ".join(str(error).split())
-            raise ExtractError(f"{repository.place}: its configuration: {cause}") from error
+def architecture(repository: Repository, saved: Json, settings: GridSettings) -> Architecture:
+    """`saved` is its config.json. Only classes of the table are used, never code it names."""
+    name = str(saved["model_type"]).removesuffix("_vision_model")
+    if not (family := _FAMILIES.get(name)):
+        raise ExtractError(
+            f"{repository.place}: the output of a {name} model cannot be read as a grid; "
+            f"transformers' siglip, {', '.join(_FAMILIES)} can, and most of timm's"
+        )
+    transformers = quiet_transformers()
+    kind = getattr(transformers, family.model)
+    processing = repository.read_json("preprocessor_config.json")
+    try:
+        config = kind.config_class.from_dict(saved.get("vision_config", saved))
+        processor = getattr(transformers, family.processor).from_dict(processing)
+        steps = preprocessing_of(processor).changed(settings)
+    except Exception as error:  # transformers' validators raise their own kinds.
+        cause = " ".join(str(error).split())
+        raise ExtractError(f"{repository.place}: its configuration: {cause}") from error
 
-    def outputs(self, size: int) -> Outputs:
-        return patch_outputs(self.name, self._config, size)
+    def network(weights: Weights) -> nn.Module:
+        options = {} if family.has_pooler else {"add_pooling_layer": False}
+        model = load_pretrained(kind, config, weights, name, part=True, **options)
+        resize = family.resizes_on_request and steps.size != config.image_size
+        return _Features(model, steps.size // config.patch_size, resize, settings.pooled)
 
-    def network(self, weights: Weights, size: int, pooled: bool) -> nn.Module:
-        options = {} if self._family.has_pooler else {"add_pooling_layer": False}
-        model = load_pretrained(self._type, self._config, weights, self.name, part=True, **options)
-        resize = self._family.resizes_on_request and size != self._config.image_size
-        return _Features(model, self.outputs(size).side, resize, pooled)
+    return of_patches(name, config, steps, settings.pooled, network)
 
 
 class _Features(nn.Module):

@@ -4,8 +4,8 @@ Importing transformers itself takes longer than captioning a photograph.
 """
 
 from dataclasses import dataclass, fields
+from functools import partial
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from PIL import Image
@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from extract.base.errors import ExtractError
-from extract.grid.architecture import Outputs, as_map, patch_outputs, preprocessing_of
+from extract.base.formats import Json
+from extract.grid.architecture import Architecture, as_map, of_patches, preprocessing_of
 from extract.networks.hub import Repository
 from extract.networks.inference import seeded_initialisation
-from extract.networks.weights import Weights, read_state_dict
+from extract.networks.weights import Tensors, Weights, read_state_dict
+from extract.settings import GridSettings
 
 _GELUS = {"gelu_pytorch_tanh": "tanh", "gelu": "none"}
 # What preprocessor_config.json may set, and what it means where it does not.
@@ -58,35 +60,33 @@ class _Config:
             raise ValueError("num_attention_heads does not divide hidden_size")
 
 
-class SiglipArchitecture:
-    name = "siglip"
+def architecture(repository: Repository, saved: Json, settings: GridSettings) -> Architecture:
+    """`saved` is its config.json."""
+    processing = repository.read_json("preprocessor_config.json")
+    try:
+        vision = dict(saved.get("vision_config", saved))
+        config = _Config(**{k: v for k, v in vision.items() if k in vars(_Config())})
+        given = {k: v for k, v in processing.items() if k in _PROCESSOR and v is not None}
+        steps = preprocessing_of(SimpleNamespace(**_PROCESSOR | given)).changed(settings)
+    except (ValueError, TypeError) as error:
+        raise ExtractError(f"{repository.place}: its configuration: {error}") from error
+    pooled = settings.pooled and config.vision_use_head
+    network = partial(_network, config, steps.size, pooled)
+    return of_patches("siglip", config, steps, pooled, network)
 
-    def __init__(self, repository: Repository, saved: dict[str, Any]) -> None:
-        """`saved` is its config.json."""
-        processing = repository.read_json("preprocessor_config.json")
+
+def _network(config: _Config, size: int, pooled: bool, weights: Weights) -> nn.Module:
+    with torch.device("meta" if weights.path else "cpu"), seeded_initialisation():
+        tower = _Tower(config, pooled)
+    if weights.path:
         try:
-            vision = dict(saved.get("vision_config", saved))
-            self._config = _Config(**{k: v for k, v in vision.items() if k in vars(_Config())})
-            given = {k: v for k, v in processing.items() if k in _PROCESSOR and v is not None}
-            self.preprocessing = preprocessing_of(SimpleNamespace(**_PROCESSOR | given))
-        except (ValueError, TypeError) as error:
-            raise ExtractError(f"{repository.place}: its configuration: {error}") from error
-
-    def outputs(self, size: int) -> Outputs:
-        return patch_outputs(self.name, self._config, size, self._config.vision_use_head)
-
-    def network(self, weights: Weights, size: int, pooled: bool) -> nn.Module:
-        with torch.device("meta" if weights.path else "cpu"), seeded_initialisation():
-            tower = _Tower(self._config, pooled)
-        if weights.path:
-            try:
-                state = _renamed(read_state_dict(weights.path), self._config.num_hidden_layers)
-                tower.load_state_dict({k: state[k] for k in tower.state_dict()}, assign=True)
-            except (KeyError, RuntimeError) as error:
-                cause = f"{error} is missing" if isinstance(error, KeyError) else "a shape differs"
-                raise ExtractError(f"{weights.path}: not weights of siglip: {cause}") from error
-        tower.resize(self.outputs(size).side)
-        return tower.float().eval()
+            state = _renamed(read_state_dict(weights.path), config.num_hidden_layers)
+            tower.load_state_dict({k: state[k] for k in tower.state_dict()}, assign=True)
+        except (KeyError, RuntimeError) as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else "a shape differs"
+            raise ExtractError(f"{weights.path}: not weights of siglip: {cause}") from error
+    tower.resize(size // config.patch_size)
+    return tower.float().eval()
 
 
 class _FeedForward(nn.Sequential):
@@ -163,7 +163,7 @@ class _Tower(nn.Module):
         return [as_map(tokens, side), *([self.head(tokens)] if self.head else [])]
 
 
-def _renamed(saved: dict[str, Tensor], layers: int) -> dict[str, Tensor]:
+def _renamed(saved: Tensors, layers: int) -> Tensors:
     """Under our names. The file may also hold the text tower, and may lack the head."""
     theirs = {key.removeprefix("vision_model."): value for key, value in saved.items()}
     if f"encoder.layers.{layers}.mlp.fc1.weight" in theirs:
@@ -173,10 +173,8 @@ def _renamed(saved: dict[str, Tensor], layers: int) -> dict[str, Tensor]:
         names = {"patches": "embeddings.patch_embedding", "norm": "post_layernorm"}
         blocks = [(f"layers.{n}", f"encoder.layers.{n}", "layer_norm2") for n in range(layers)]
         for ours, at, _ in blocks:
-            names |= {
-                f"{ours}.norm": f"{at}.layer_norm1",
-                f"{ours}.output": f"{at}.self_attn.out_proj",
-            }
+            names[f"{ours}.norm"] = f"{at}.layer_norm1"
+            names[f"{ours}.output"] = f"{at}.self_attn.out_proj"
             parts = [theirs[f"{at}.self_attn.{part}_proj.{kind}"] for part in "qkv"]
             state[f"{ours}.query_key_value.{kind}"] = torch.cat(parts)
         if "head.probe" in theirs:

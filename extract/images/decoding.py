@@ -7,7 +7,7 @@ import struct
 import traceback
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, UnidentifiedIm
 from extract.base.ahead import Budget
 from extract.base.errors import ExtractError
 from extract.base.memory import exhausted_memory, explaining_memory
-from extract.images.tones import DIM, as_rgb, unused_bits
+from extract.images.pixels import DIM, as_rgb, unused_bits
 
 Small = TypeVar("Small")
 
@@ -97,12 +97,12 @@ def _decode(source: Source, name: str, held: ExitStack) -> Image.Image:
         source = held.enter_context(source.open("rb"))
     source = io.BytesIO(source) if isinstance(source, bytes) else source
     image = source if isinstance(source, Image.Image) else _open(source, name)
-    is_ours = image is not source
-    _check_size(image, name, MAX_JPEG_PIXELS if is_ours and _is_jpeg(image) else MAX_PIXELS)
+    is_our_jpeg = image is not source and isinstance(image, JpegImagePlugin.JpegImageFile)
+    _check_size(image, name, MAX_JPEG_PIXELS if is_our_jpeg else MAX_PIXELS)
     held.enter_context(_PIXELS.taking(image.width * image.height))
-    is_deep_colour = image.mode.startswith("RGB") and ";16" in str(getattr(image, "tile", ""))
+    is_deep_colour = bool(re.search(r"(RGB.?|LA);16", str(getattr(image, "tile", ""))))
     # Step by step, so that each frees the picture before it: there are never more than two.
-    image = _loaded_jpeg(image) if is_ours and _is_jpeg(image) else image
+    image = _loaded_jpeg(image) if is_our_jpeg else image
     image = _turned(image)
     spare_bits = unused_bits(image, is_deep_colour)
     dim = (name, image) if spare_bits else image.info.get(DIM)
@@ -137,10 +137,6 @@ def _check_size(image: Image.Image, name: str, limit: int) -> None:
         raise ImageError(name, f"is {width}x{height}; the limit is {limit:,} pixels")
     if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
         raise ImageError(name, f"is {width}x{height}; the limit is {MAX_ASPECT_RATIO} to 1")
-
-
-def _is_jpeg(image: Image.Image) -> bool:
-    return isinstance(image, JpegImagePlugin.JpegImageFile)
 
 
 def _loaded_jpeg(image: Any, *, mend: bool = True) -> Image.Image:
@@ -179,10 +175,8 @@ def _readable_formats() -> tuple[str, ...]:
     # Pillow warns of metadata that we do not use, and of sizes that we check ourselves.
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
-    try:
+    with suppress(ImportError):  # A HEIC file then gets a message that names the extra.
         from pillow_heif import register_heif_opener
-    except ImportError:
-        pass  # A HEIC file then gets a message that names the extra.
-    else:
+
         register_heif_opener()
     return tuple(name for name in _FORMATS if name in Image.OPEN)

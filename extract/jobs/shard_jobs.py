@@ -13,7 +13,7 @@ from extract.base.ahead import read_ahead
 from extract.base.memory import OutOfMemoryError, explaining_memory
 from extract.extractor import Extractor, Prepared
 from extract.images import ImageError, load_image
-from extract.images.tones import DIM
+from extract.images.pixels import DIM
 from extract.jobs.planning import PlannedImage
 from extract.settings import DEFAULT_BATCH_SIZES
 from extract.store import Origin, ViewRecord

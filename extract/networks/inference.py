@@ -1,8 +1,7 @@
 """Making a network fast and repeatable for inference."""
 
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -10,7 +9,11 @@ from torch import nn
 
 from extract.settings import Precision
 
-logger = logging.getLogger(__name__)
+
+def normalised(images: torch.Tensor, mean: Sequence[float], std: Sequence[float]) -> torch.Tensor:
+    """Bytes [B, H, W, 3] to [B, 3, H, W], channels last."""
+    statistics = torch.tensor([mean, std], device=images.device)
+    return images.float().div_(255).sub_(statistics[0]).div_(statistics[1]).permute(0, 3, 1, 2)
 
 
 def fold_batch_norm(network: nn.Module) -> nn.Module:
@@ -19,10 +22,8 @@ def fold_batch_norm(network: nn.Module) -> nn.Module:
     if any(type(module) is nn.BatchNorm2d for module in network.modules()):
         from torch.fx.experimental.optimization import fuse  # slow to import
 
-        try:
+        with suppress(torch.fx.proxy.TraceError):  # It then runs unfolded, a little slower.
             network = fuse(network, inplace=True)
-        except torch.fx.proxy.TraceError:
-            logger.warning("this backbone cannot be traced, so it runs unfolded, a little slower")
     return network.to(memory_format=torch.channels_last)
 
 

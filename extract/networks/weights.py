@@ -7,6 +7,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from safetensors.torch import load_file
 from extract.base.errors import ExtractError
 from extract.base.paths import cache_folder, sha256_of, stamp_of
 from extract.base.progress import activity
-from extract.settings import RANDOM_WEIGHTS
+from extract.networks.inference import seeded_initialisation
 
 INDEX_SUFFIX = ".index.json"  # of the file that says which shard has each tensor
 _LARGE_BYTES = 200e6
@@ -34,8 +35,8 @@ class Weights:
     @classmethod
     def named(cls, name: str | Path) -> "Weights":
         """A file, or "random"."""
-        if name == RANDOM_WEIGHTS:
-            return cls(None, RANDOM_WEIGHTS)
+        if name == "random":
+            return cls(None, "random")
         if not (path := Path(name).expanduser().absolute()).is_file():
             raise ExtractError(f"{path}: no such weights file")
         if shards := [cls.named(shard).digest for shard in shards_of(path)]:
@@ -88,6 +89,37 @@ def as_state_dict(saved: object, path: Path) -> Tensors:
             k: v if torch.is_tensor(v) else torch.tensor(v.astype("f4")) for k, v in state.items()
         }
     raise ExtractError(f"{path}: holds no state dict")
+
+
+def quiet_transformers() -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def load_pretrained(
+    model_type: Any, config: Any, weights: Weights, name: str, *, part: bool = False, **options: Any
+) -> Any:
+    """A network of transformers. With `part`, the file may hold more, such as a text tower."""
+    if weights.path is None:
+        with seeded_initialisation():
+            return model_type(config, **options).float().eval()
+    network, report = model_type.from_pretrained(
+        None,
+        config=config,
+        state_dict=read_state_dict(weights.path),
+        dtype="float32",
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        **options,
+    )
+    unexpected = [key for key in report["unexpected_keys"] if "num_batches_tracked" not in key]
+    unfit = [*report["missing_keys"], *report["mismatched_keys"], *([] if part else unexpected)]
+    if unfit:
+        raise ExtractError(f"{weights.path}: not weights of {name}: {unfit[0]} differs")
+    return network.eval()
 
 
 @functools.lru_cache(maxsize=16)

@@ -14,17 +14,17 @@ from torch import nn
 from torch.nn import functional
 from torchvision.ops import box_convert, roi_align
 
-from extract.images.resizing import resized
-from extract.images.tensors import IMAGENET_MEAN, IMAGENET_STD, normalised
+from extract.images.pixels import resized
 from extract.interface import Regions
 from extract.networks.hub import Repository
-from extract.networks.inference import at_precision, fold_batch_norm
-from extract.networks.pretrained import load_pretrained, quiet_transformers
-from extract.networks.weights import Weights
+from extract.networks.inference import at_precision, fold_batch_norm, normalised
+from extract.networks.weights import Weights, load_pretrained, quiet_transformers
 from extract.regions.detector import select_regions
 from extract.settings import Precision, RegionSettings
 
 REPOSITORY = "facebook/detr-resnet-50"
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 _COCO_CLASSES = 91
 
 
@@ -56,7 +56,10 @@ class Detr:
         self._network.to(device)
 
     def prepare(self, image: Image) -> _Input:
-        return _Input(resized(image, self._input_size(image)), image.size)
+        settings = self._settings
+        scale = min(settings.min_size / min(image.size), settings.max_size / max(image.size))
+        size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+        return _Input(resized(image, size), image.size)
 
     def run(self, inputs: Sequence[_Input]) -> list[Regions]:
         # Padding would change the result, so only images of one input size share a batch.
@@ -74,11 +77,6 @@ class Detr:
 
     def _keep_last_map(self, _module: nn.Module, _input: Any, maps: list[torch.Tensor]) -> None:
         self._map = maps[-1]  # [B, 2048, H / 32, W / 32]
-
-    def _input_size(self, image: Image) -> tuple[int, int]:
-        settings = self._settings
-        scale = min(settings.min_size / min(image.size), settings.max_size / max(image.size))
-        return max(1, round(image.width * scale)), max(1, round(image.height * scale))
 
     def _regions(
         self, logits: torch.Tensor, centres: torch.Tensor, sizes: list[tuple[int, int]]

@@ -25,7 +25,7 @@ from extract.base.errors import CaptionerError
 from extract.base.formats import Json
 from extract.base.progress import activity
 from extract.base.settings import flatten
-from extract.grid.backbone import GridNetwork
+from extract.grid import GridNetwork
 from extract.kernels.linear import check_int8, int8_layers, rounded_weight, turned
 from extract.spec import ExtractorSpec
 from pipelines.captioning.bundle_manifest import graph_path

@@ -16,7 +16,6 @@ from extract.base.outputs import claim_output
 from extract.base.paths import PathLike
 from extract.base.progress import activity
 from extract.base.settings import flatten
-from extract.grid.backbone import find_architecture
 from extract.spec import ExtractorSpec
 from pipelines.captioning.bundle_manifest import write_manifest
 from pipelines.captioning.captioner import chosen_runs, open_engine
@@ -88,7 +87,7 @@ def _copy_extractor(spec: ExtractorSpec, folder: Path) -> None:
         (place := folder / "extractors" / view).mkdir(parents=True)
         if isinstance(settings, grid.Settings):
             weights = grid.find_weights(settings)
-            if repository := find_architecture(settings)[1]:
+            if repository := grid.find_architecture(settings)[1]:
                 files[f"{view}.backbone"] = f"extractors/{view}"
                 is_timm = "architecture" in repository.read_json("config.json")
                 for name in _CONFIGURATIONS[: 1 if is_timm else 2]:

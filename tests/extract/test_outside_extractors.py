@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -58,7 +59,7 @@ def test_the_checks_catch_planted_faults(old, new, fault, tmp_path):
         check_extractor(edited(tmp_path, old, new), {"side": 2})
 
 
-def test_recorded_code_runs_only_when_it_is_named_again(tmp_path, caplog):
+def test_recorded_code_runs_only_when_it_is_named_again(tmp_path):
     code, ran = Path(shutil.copy(EXAMPLE, tmp_path)), tmp_path / "ran"
     paths, named = make_images(tmp_path / "images"), {"colours.extractor": code}
     store, captions = tmp_path / "store", tmp_path / "captions.csv"
@@ -80,11 +81,18 @@ def test_recorded_code_runs_only_when_it_is_named_again(tmp_path, caplog):
         extract_features(paths, tmp_path / "edited", views="colours", **HERE)
     assert not ran.exists()
 
-    with pytest.raises(ExtractError, match=r"another extractor \(sha256 is"):
+    version = hashlib.sha256(code.read_bytes()).hexdigest()[:12]
+    changed = rf"has changed .* --set colours\.extractor_version={version}$"
+    with pytest.raises(ExtractError, match=changed):
         extract_features(paths, store, views="colours", settings=named, **HERE)
+    for settings in (named, named | {"colours.extractor_version": "another"}):
+        with pytest.raises(ExtractError, match=changed):
+            Captioner.load(tmp_path / "run", device="cpu", settings=settings)
+    named["colours.extractor_version"] = version
+    assert extract_features(paths, store, views="colours", settings=named, **HERE).extracted == 0
     captioner = Captioner.load(tmp_path / "run", device="cpu", settings=named)
     assert set() < set(captioner.caption(paths[0]).words) <= {"some", "noise"}
-    assert ran.exists() and "extractor has changed" in caplog.text
+    assert ran.exists()
 
 
 def test_an_installed_extractor_needs_no_naming(tmp_path, monkeypatch):

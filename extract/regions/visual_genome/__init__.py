@@ -16,8 +16,7 @@ from extract.base.paths import cache_folder
 from extract.networks.hub import Repository
 from extract.networks.weights import Weights
 from extract.regions.visual_genome.checkpoint import MILVLG, Checkpoint, read_checkpoint
-from extract.regions.visual_genome.detector import BottomUpDetector
-from extract.regions.visual_genome.preprocess import input_size
+from extract.regions.visual_genome.detector import BottomUpDetector, input_size
 from extract.regions.visual_genome.seeded import seeded_state
 from extract.settings import Precision, RegionSettings
 
@@ -60,7 +59,7 @@ def build(settings: RegionSettings, device: torch.device, precision: Precision) 
 
 
 def gflop(settings: RegionSettings) -> float:
-    height, width, _ = input_size(480, 640, settings.min_size, settings.max_size)
+    height, width, _ = input_size(480, 640, settings)
     return _GFLOP_PER_MEGAPIXEL * height * width / 1e6 + _GFLOP_PER_PROPOSAL * settings.proposals
 
 

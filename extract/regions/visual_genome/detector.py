@@ -1,10 +1,11 @@
-"""What both back ends share: regions in chunks, their labels and their confidence."""
+"""What both back ends share: preprocessing, regions in chunks, their labels and confidence."""
 
 import functools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
@@ -16,11 +17,12 @@ from extract.networks.inference import at_precision
 from extract.regions.detector import select_regions
 from extract.regions.visual_genome.checkpoint import PREDICTOR, Checkpoint
 from extract.regions.visual_genome.native import NativeNetwork
-from extract.regions.visual_genome.preprocess import SMALLEST_SIDE, preprocess
 from extract.regions.visual_genome.proposals import STRIDE, with_end_pixel
 from extract.settings import Precision, RegionSettings
 
 CLASS_IOU = 0.3
+_BGR_MEANS = (102.9801, 115.9465, 122.7717)
+_SMALLEST_SIDE = 3  # The stem leaves nothing of a thinner strip.
 # Regions that pass through res5 together; each takes about 5 MB there.
 _CPU_CHUNK = 8
 _GPU_CHUNK = 100
@@ -56,8 +58,12 @@ class BottomUpDetector:
         }
 
     def prepare(self, image: Image) -> _Input:
-        pixels, scale = preprocess(image, self._settings.min_size, self._settings.max_size)
-        return _Input(pixels, scale, *image.size)
+        """As the Caffe network saw it: BGR, minus the means, resized as OpenCV does."""
+        height, width, scale = input_size(image.height, image.width, self._settings)
+        pixels = torch.from_numpy(np.array(image))  # [h, w, 3] uint8
+        pixels = _resample(_resample(pixels, 0, height, scale), 1, width, scale)
+        pixels = pixels.flip(2) - torch.tensor(_BGR_MEANS)
+        return _Input(pixels[None].permute(0, 3, 1, 2), scale, *image.size)
 
     def run(self, inputs: Sequence[_Input]) -> list[Regions]:
         """One image at a time, since padding a batch would change the features.
@@ -105,12 +111,36 @@ class BottomUpDetector:
     def _select(
         self, image: _Input, boxes: Tensor, features: Tensor, objects: Tensor, *attributes: Tensor
     ) -> Regions:
-        if min(image.pixels.shape[2:]) == SMALLEST_SIDE:  # a strip that may have been widened
+        if min(image.pixels.shape[2:]) == _SMALLEST_SIDE:  # a strip that may have been widened
             boxes = clip_boxes_to_image(boxes, (image.height, image.width))
         confidence = box_confidence(boxes, objects, self._settings)
         keep = select_regions(confidence, self._settings)
         parts = features, boxes, confidence, objects.argmax(dim=1), *attributes
         return Regions(*(part[keep].numpy() for part in parts))
+
+
+def input_size(height: int, width: int, settings: RegionSettings) -> tuple[int, int, float]:
+    """The resized height and width, and the scale that both axes share."""
+    scale = settings.min_size / min(height, width)
+    if round(scale * max(height, width)) > settings.max_size:
+        scale = settings.max_size / max(height, width)
+    height, width = (max(round(side * scale), _SMALLEST_SIDE) for side in (height, width))
+    return height, width, scale
+
+
+def _resample(pixels: Tensor, axis: int, size: int, scale: float) -> Tensor:
+    """Linear interpolation without antialiasing, edges replicated.
+
+    torch's own cannot be told both the size and the scale: `interpolate` derives one from the
+    other, and the kernel under it ignores the scale on an axis whose size does not change.
+    """
+    last = pixels.shape[axis] - 1
+    source = ((torch.arange(size, dtype=torch.float64) + 0.5) / scale - 0.5).clamp(0, last)
+    before = source.long()
+    after = (before + 1).clamp(max=last)
+    weight = (source - before).float().view(-1, *[1] * (2 - axis))
+    start, end = pixels.index_select(axis, before), pixels.index_select(axis, after)
+    return torch.lerp(start.float(), end.float(), weight)
 
 
 def box_confidence(boxes: Tensor, probabilities: Tensor, settings: RegionSettings) -> Tensor:

@@ -22,8 +22,7 @@ from captioner.text.vocabulary import SpecialIds
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.progress import activity
 from extract.base.settings import with_changes
-from extract.images.resizing import resized
-from extract.images.tones import as_view_began
+from extract.images.pixels import as_view_began, resized
 from pipelines.captioning.bundle_manifest import Bundle, checking, graph_path
 from pipelines.captioning.caption import Caption, make_caption, place_attention
 from pipelines.captioning.engines.interface import (

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from extract.base.ahead import Budget, read_ahead
 from extract.base.errors import ExtractError
 from extract.base.memory import OutOfMemoryError
-from extract.images import ImageError, decode_image, decoding, find_images, load_image, tones
+from extract.images import ImageError, decode_image, decoding, find_images, load_image, pixels
 
 PICTURE = np.kron(
     np.array([[[250, 0, 0], [0, 250, 0]], [[0, 0, 250], [9, 9, 9]]]), np.ones((16, 24, 1))
@@ -75,15 +75,32 @@ def test_few_bits_in_a_deep_file_fill_the_range(bits, dtype, form):
     assert distance(decoded(deep, form)[..., 0], grey) == 0
 
 
-def test_twelve_bit_colour_is_brightened_and_a_dark_photograph_is_not():
+def deep_png(values):
     def chunk(kind, data):
         return struct.pack(">I", len(data)) + kind + data + zlib.crc32(kind + data).to_bytes(4)
 
-    rows = b"".join(b"\0" + (16 * row.astype(int)).astype(">u2").tobytes() for row in PICTURE)
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 48, 32, 16, 2, 0, 0, 0))
-    png = b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
-    assert distance(decode_image(png), PICTURE // 16 * 16) == 0
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    colour_type = {3: 2, 4: 6}[values.shape[2]]
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 48, 32, 16, colour_type, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+def test_twelve_bit_colour_is_brightened_and_a_dark_photograph_is_not():
+    assert distance(decode_image(deep_png(16 * PICTURE.astype(int))), PICTURE // 16 * 16) == 0
     assert distance(decoded(Image.fromarray(PICTURE // 16)), PICTURE // 16) == 0
+
+
+def test_a_dark_drawing_in_sixteen_bits_keeps_its_transparency():
+    drawing = np.full((32, 48, 4), 10 * 257)
+    drawing[:16, :, 3], drawing[16:, :, 3] = 0, 65535
+    assert np.asarray(decode_image(deep_png(drawing)))[[0, -1], 0, 0].tolist() == [255, 10]
+
+
+def test_a_dark_bitmap_of_sixteen_bits_a_pixel_is_not_brightened():
+    header = struct.pack(
+        "<IHHIIiiHHII16x3I", 70, 0, 0, 66, 40, 2, 1, 1, 16, 3, 4, 0xF800, 0x7E0, 0x1F
+    )
+    assert np.max(decode_image(b"BM" + header + struct.pack("<2H", 1, 1))) == 8
 
 
 @pytest.mark.parametrize(("mode", "form"), [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "GIF")])
@@ -106,7 +123,7 @@ def test_converting_in_strips_changes_no_pixel(mode, monkeypatch):
         image = Image.fromarray(noise).convert(mode)
         white = Image.new("RGBA", image.size, "white")
         expected = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
-    monkeypatch.setattr(tones, "_STRIP_PIXELS", 100)
+    monkeypatch.setattr(pixels, "_STRIP_PIXELS", 100)
     assert distance(decode_image(image), expected) == 0
 
 

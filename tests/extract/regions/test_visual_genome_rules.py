@@ -10,8 +10,8 @@ from torchvision.ops import box_iou
 
 from extract.regions import visual_genome
 from extract.regions.detector import select_regions
-from extract.regions.visual_genome.detector import box_confidence
-from extract.regions.visual_genome.preprocess import input_size, preprocess
+from extract.regions.visual_genome.checkpoint import MILVLG, Checkpoint
+from extract.regions.visual_genome.detector import BottomUpDetector, box_confidence, input_size
 from extract.regions.visual_genome.proposals import (
     caffe_anchors,
     caffe_proposals,
@@ -42,13 +42,16 @@ def test_caffe_anchors():
     ],
 )
 def test_input_size(size, resized):
-    assert input_size(*size, 600, 1000)[:2] == resized
+    assert input_size(*size, RegionSettings())[:2] == resized
 
 
-def test_both_axes_share_one_scale_even_if_one_keeps_its_size():
+def test_both_axes_share_one_scale_even_if_one_keeps_its_size(monkeypatch):
+    monkeypatch.setattr(visual_genome.detector, "NativeNetwork", lambda *_: None)
+    settings = RegionSettings(min_size=60, max_size=100)
+    detector = BottomUpDetector(Checkpoint(MILVLG, {}), settings, torch.device("cpu"), "float32")
     stripes = np.zeros((40, 101, 3), np.uint8)
     stripes[::2, :, 0] = 255
-    pixels, scale = preprocess(Image.fromarray(stripes), 60, 100)
+    pixels, scale, *_ = detector.prepare(Image.fromarray(stripes))
     assert (pixels.shape, scale) == ((1, 3, 40, 100), 100 / 101)
     red = np.interp((np.arange(40) + 0.5) / scale - 0.5, np.arange(40), stripes[:, 0, 0])
     np.testing.assert_allclose(pixels[0, 2, :, 50], red - 122.7717, atol=1e-3)

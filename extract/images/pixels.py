@@ -1,7 +1,8 @@
-"""Any of Pillow's modes to 8-bit RGB that looks as the picture does in a viewer."""
+"""Any of Pillow's modes to 8-bit RGB as a viewer shows it, and to a network's size."""
 
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -21,7 +22,9 @@ def unused_bits(image: Image.Image, is_deep_colour: bool = False) -> int:
     Of 16-bit colour, Pillow has kept only the upper byte.
     """
     if is_deep_colour:
-        peak = 256 * max(map(_peak, image.split()[:3]))
+        ranges: Any = image.getextrema()
+        is_opaque = all(low == high for low, high in ranges[3:])  # or it is a drawing
+        peak = 256 * max(high for _, high in ranges[:3]) if is_opaque else 0
     elif image.mode.startswith(("I", "F")) and _white_level(image) == 65535:
         peak = _peak(image)
     else:
@@ -60,6 +63,11 @@ def as_view_began(picture: Image.Image, view: ViewInfo) -> Image.Image:
         name,
     )
     return as_rgb(source)
+
+
+def resized(image: Image.Image, size: tuple[int, int], resampling: str = "bilinear") -> np.ndarray:
+    """The whole image at `size` (width, height): [H, W, 3] bytes."""
+    return np.asarray(image.resize(size, Image.Resampling[resampling.upper()]))
 
 
 def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
