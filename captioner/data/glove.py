@@ -5,11 +5,11 @@ import io
 import json
 import zipfile
 import zlib
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack
 from itertools import takewhile
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 from unicodedata import normalize
 
 import numpy as np
@@ -25,25 +25,20 @@ def read_glove(path: Path, words: Collection[str]) -> dict[str, np.ndarray]:
     A word that a cased file has only with capitals gets the first such vector. A path may go
     on into a zip file, as in `glove.6B.zip/glove.6B.100d.txt`.
     """
+    in_archive = path.parent.is_file()
     try:
-        with _open_lines(path) as lines:
+        with ExitStack() as stack:
+            stream: Any = stack.enter_context((path.parent if in_archive else path).open("rb"))
+            if in_archive or stream.peek(4).startswith(b"PK\x03\x04"):
+                archive = stack.enter_context(zipfile.ZipFile(stream))
+                stream = stack.enter_context(archive.open(_member(archive, path, in_archive)))
+            elif stream.peek(2).startswith(b"\x1f\x8b"):
+                stream = stack.enter_context(gzip.open(stream))
+            lines = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), "replace")
             return _read_vectors(lines, frozenset(words), path)
     except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         cause = getattr(error, "strerror", None) or f"damaged or cut short ({error})"
         raise CaptionerError(f"{path}: {cause}") from error
-
-
-@contextmanager
-def _open_lines(path: Path) -> Iterator[IO[str]]:
-    in_archive = path.parent.is_file()
-    with ExitStack() as stack:
-        stream: Any = stack.enter_context((path.parent if in_archive else path).open("rb"))
-        if in_archive or stream.peek(4).startswith(b"PK\x03\x04"):
-            archive = stack.enter_context(zipfile.ZipFile(stream))
-            stream = stack.enter_context(archive.open(_member(archive, path, in_archive)))
-        elif stream.peek(2).startswith(b"\x1f\x8b"):
-            stream = stack.enter_context(gzip.open(stream))
-        yield io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), "replace")
 
 
 def _member(archive: zipfile.ZipFile, path: Path, is_named: bool) -> str:

@@ -57,30 +57,27 @@ class Diversity(Metric):
         self._n_best = n_best
 
     def prepare(self, scored: ImageSet) -> Scorer:
-        tokenizer = tokenizer_for(scored.language)
+        split = partial(_split, tokenizer_for(scored.language))
         training = {path: read_unpaired(path, ()) for path in self.inputs} or scored.training()
         groups = counted([*chain(*training.values())], "Splitting the training captions")
-        learned = {" ".join(_split(tokenizer, text)) for group in groups for text in group}
+        learned = {" ".join(split(text)) for group in groups for text in group}
+        sources = [*map(str, training)]
         if not learned:
             logger.warning("to count novel captions, give --training-captions")
-        return partial(self._score, tokenizer, learned, [*map(str, training)])
 
-    def _score(
-        self, tokenizer: Tokenizer, learned: set[str], sources: list[str], captions: NBest
-    ) -> Scores:
-        lists = [
-            [_split(tokenizer, text) for text in texts[: self._n_best]]
-            for texts in captions.values()
-        ]
-        best = [sentences[0] for sentences in lists]
-        summary: dict[str, Any] = {
-            "vocabulary": len({*chain(*best)} - {"<unk>"}),
-            "distinct": len({*best}) / len(best),
-        }
-        if learned:
-            summary["novel"] = sum(" ".join(words) not in learned for words in best) / len(best)
-            summary["training_captions"] = sources
-        return Scores({}, {}, summary=summary | self._within_lists(lists))
+        def score(captions: NBest) -> Scores:
+            lists = [[*map(split, texts[: self._n_best])] for texts in captions.values()]
+            best = [sentences[0] for sentences in lists]
+            summary: dict[str, Any] = {
+                "vocabulary": len({*chain(*best)} - {"<unk>"}),
+                "distinct": len({*best}) / len(best),
+            }
+            if learned:
+                summary["novel"] = sum(" ".join(words) not in learned for words in best) / len(best)
+                summary["training_captions"] = sources
+            return Scores({}, {}, summary=summary | self._within_lists(lists))
+
+        return score
 
     def _within_lists(self, lists: list[list[Sentence]]) -> dict[str, float]:
         if not (several := [sentences for sentences in lists if len(sentences) > 1]):

@@ -165,25 +165,21 @@ def _official_scores(scored: ImageSet, metrics: Metrics, captions: NBest) -> Sco
     whole = NgramIndex(encoded)
     corpus = whole if split_joined(words) == words else NgramIndex(encoded.split(words))
 
-    overall: dict[str, float] = {}
     columns: dict[str, list[float]] = {}
+    pooled: dict[str, float] = {}  # The other scores are means.
     statistics: dict[str, np.ndarray] = {}
     if "bleu" in metrics:
         rows = statistics["bleu"] = bleu.bleu_statistics(corpus)
-        pooled = bleu.bleu_from_statistics(rows.sum(axis=0))
-        overall.update(zip(bleu.KEYS, pooled.tolist(), strict=True))
-        columns.update(zip(bleu.KEYS, bleu.bleu_from_statistics(rows).T.tolist(), strict=True))
+        pooled |= zip(bleu.KEYS, bleu.bleu_from_statistics(rows.sum(axis=0)).tolist(), strict=True)
+        columns |= zip(bleu.KEYS, bleu.bleu_from_statistics(rows).T.tolist(), strict=True)
     if "rouge" in metrics:
         columns["ROUGE_L"] = rouge_l(whole).tolist()
-        overall["ROUGE_L"] = float(np.mean(columns["ROUGE_L"]))
-    if "cider" in metrics:
-        if scored.frequencies:
-            images = [[*map(split_joined, sentences)] for sentences in tokens()]
-            cider = scored.frequencies.score_batch([i[:1] for i in images], [i[1:] for i in images])
-        else:
-            cider = corpus_cider(corpus)
+    if "cider" in metrics and scored.frequencies:
+        images = [[*map(split_joined, sentences)] for sentences in tokens()]
+        cider = scored.frequencies.score_batch([i[:1] for i in images], [i[1:] for i in images])
         columns["CIDEr"] = cider.tolist()
-        overall["CIDEr"] = float(np.mean(columns["CIDEr"]))
+    elif "cider" in metrics:
+        columns["CIDEr"] = corpus_cider(corpus).tolist()
 
     failures: dict[str, str] = {}
     for name in (name for name in _JAVA if name in metrics):
@@ -192,13 +188,14 @@ def _official_scores(scored: ImageSet, metrics: Metrics, captions: NBest) -> Sco
         try:
             if name == "meteor":
                 rows = statistics[name] = meteor_statistics(texts, seconds)
-                overall["METEOR"] = float(meteor_from_statistics(rows.sum(axis=0)))
+                pooled["METEOR"] = float(meteor_from_statistics(rows.sum(axis=0)))
                 columns["METEOR"] = meteor_from_statistics(rows).tolist()
             else:
-                overall["SPICE"], columns["SPICE"] = spice(texts, seconds)
+                columns["SPICE"] = spice(texts, seconds)
         except (CaptionerError, OSError) as error:
             failures[name] = str(error)
 
+    overall = {key: float(np.mean(column)) for key, column in columns.items()} | pooled
     per_image = {
         image: {key: column[row] for key, column in columns.items()}
         for row, image in enumerate(captions)

@@ -1,7 +1,6 @@
 """SPICE (Anderson et al. 2016), from the official jar and Stanford CoreNLP 3.6."""
 
 import json
-import math
 import os
 import shutil
 import tempfile
@@ -87,8 +86,8 @@ def spice_command(needs_corenlp: bool = True) -> list[str]:
     return [java, "-Xmx8G", "-cp", os.pathsep.join(map(str, jars)), "edu.anu.spice.SpiceScorer"]
 
 
-def spice(images: Sequence[Sequence[str]], timeout: float) -> tuple[float, list[float]]:
-    """The mean F-score, and each image's, of its tokenized candidate and then its references."""
+def spice(images: Sequence[Sequence[str]], timeout: float) -> list[float]:
+    """Each image's F-score, of its tokenized candidate and then its references."""
     items = [{"image_id": n, "test": texts[0], "refs": texts[1:]} for n, texts in enumerate(images)]
     with tempfile.TemporaryDirectory() as folder:
         request, reply = Path(folder, "captions.json"), Path(folder, "scores.json")
@@ -99,7 +98,6 @@ def spice(images: Sequence[Sequence[str]], timeout: float) -> tuple[float, list[
         try:
             results = json.loads(reply.read_bytes())
             scores = {int(item["image_id"]): item["scores"]["All"]["f"] for item in results}
-            per_image = [float(scores[number]) for number in range(len(images))]
+            return [float(scores[number]) for number in range(len(images))]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise failure("SPICE", f"did not score every image ({error!r})", java.stderr) from error
-    return math.fsum(per_image) / len(per_image), per_image

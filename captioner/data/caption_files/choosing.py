@@ -10,6 +10,7 @@ from captioner.data.caption_files.collector import Collector
 from captioner.data.caption_files.columns import REJECTION_FLAGS, Column, Roles
 
 KEY = "(key)"  # The column that a reader adds for the key under which it found a record.
+_MOST_LISTED = 12
 
 # Headings are matched in lower case, without spaces or punctuation. Earlier patterns win.
 _IMAGE = "(image|img|photo|picture|pic)"
@@ -221,11 +222,9 @@ def _doubt(cause: str, candidates: list[Column], role: str, into: Collector) -> 
     return EntryError(f"{cause}: {_listed(candidates)}; {remedy}")
 
 
-def _listed(columns: list[Column], most: int = 12) -> str:
+def _listed(columns: list[Column]) -> str:
     shown = [
-        f"{column.name!r} (such as {column.sample[0][:40]!r})"
-        if column.sample
-        else repr(column.name)
-        for column in columns[:most]
+        repr(column.name) + (f" (such as {column.sample[0][:40]!r})" if column.sample else "")
+        for column in columns[:_MOST_LISTED]
     ]
-    return ", ".join(shown + ["..."] * (len(columns) > most)) or "there is none"
+    return ", ".join(shown + ["..."] * (len(columns) > _MOST_LISTED)) or "there is none"

@@ -11,14 +11,7 @@ from types import ModuleType
 from captioner.data.caption_files import CaptionFile, Columns, Split
 from captioner.data.caption_files.cells import EntryError, clean_name, split_called
 from captioner.data.caption_files.collector import Collector
-from captioner.data.caption_files.shapes import (
-    json_records,
-    parquet,
-    sidecars,
-    tables,
-    webdataset,
-    workbook,
-)
+from captioner.data.caption_files.shapes import json_records, parquet, sidecars, tables, workbook
 from captioner.data.caption_files.source import Source
 from extract.archives.members import is_archive, is_parquet
 from extract.base.bulk import collector_paused
@@ -71,7 +64,7 @@ def source_digest(path: Path) -> str:
     A folder's covers the files that hold captions, and nothing else that is kept there.
     """
     if not path.is_dir():
-        return webdataset.digest(path) if webdataset.recognises(Source(path)) else sha256_of(path)
+        return sidecars.digest(path) if sidecars.recognises(Source(path)) else sha256_of(path)
     with activity(f"Reading {path.name}"):
         _, files = _layout(path, sorted(walk(path)))
         listing = [(name, source_digest(path / name)) for name in files]
@@ -89,7 +82,7 @@ def _summary(file: CaptionFile) -> str:
 
 def shape_of(source: Source) -> ModuleType:
     """The first three are told by their first bytes. Any text that is no JSON may be a table."""
-    shapes = parquet, workbook, webdataset, json_records
+    shapes = parquet, workbook, sidecars, json_records
     return next((shape for shape in shapes if shape.recognises(source)), tables)
 
 

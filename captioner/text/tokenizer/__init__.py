@@ -6,9 +6,8 @@ Training and scoring share it, so a model learns the very words that it is score
 import re
 import unicodedata
 
-from captioner.text.tokenizer.characters import shape_of
+from captioner.text.tokenizer.classes import ABBREVIATIONS, FUSED_WORDS, shape_of
 from captioner.text.tokenizer.rules import RULES
-from captioner.text.tokenizer.word_lists import ABBREVIATIONS, FUSED_WORDS
 
 # Runs and stored frequencies record this. Raise it whenever any text is split differently.
 TOKENIZER_VERSION = 1

@@ -8,8 +8,8 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 
-from captioner.text.tokenizer import word_lists
-from captioner.text.tokenizer.characters import DIGIT, LETTER, MARK, SYMBOL
+from captioner.text.tokenizer import classes
+from captioner.text.tokenizer.classes import DIGIT, LETTER, MARK, SYMBOL
 
 Rule = tuple[Callable[[str, int], re.Match[str] | None], Callable[[str], str]]
 
@@ -101,7 +101,7 @@ _ELISIONS = (
 
 RULES = (
     # Words, and what is split off them.
-    _rule(f"(?={_any_of(word_lists.FUSED_WORDS)})...", before="(?i:not|me|na|ta)"),
+    _rule(f"(?={_any_of(classes.FUSED_WORDS)})...", before="(?i:not|me|na|ta)"),
     _rule("'[tT]", before="(?i:is|was)"),
     _rule(_WORD, before=_CLITIC, spell=_unhyphenated),
     _rule("[A-Za-z\xad]*[A-MO-Za-mo-z]\xad*", before=_NEGATION, spell=_unhyphenated),
@@ -138,15 +138,14 @@ RULES = (
     _rule(
         "[A-Za-z]",
         # At the end of a caption the jar looks at the next one, which mostly opens with "A".
-        before=rf"\.\s++(?:\Z|(?:{_capitalised(word_lists.SENTENCE_OPENERS)}|{_TAG})\s)",
+        before=rf"\.\s++(?:\Z|(?:{_capitalised(classes.SENTENCE_OPENERS)}|{_TAG})\s)",
     ),
     _rule(rf"(?:{_ACRONYM}|[A-Za-z])\."),
     _rule(_ACRONYM, before=r"\s"),
-    _rule(rf"{_any_of(word_lists.TITLES)}\."),
-    _rule(rf"{_any_of(word_lists.NUMBER_LABELS)}\.", before=rf"\s?{_D}"),
+    _rule(rf"{_any_of(classes.TITLES)}\."),
+    _rule(rf"{_any_of(classes.NUMBER_LABELS)}\.", before=rf"\s?{_D}"),
     _rule(
-        rf"(?:{_any_of(word_lists.SHORT_FORMS)}"
-        rf"|{_capitalised(word_lists.CAPITALISED_SHORT_FORMS)})\.",
+        rf"(?:{_any_of(classes.SHORT_FORMS)}|{_capitalised(classes.CAPITALISED_SHORT_FORMS)})\.",
         before="(?s:..?)",
     ),
     *(
@@ -155,7 +154,7 @@ RULES = (
     ),
     # Compounds and file names.
     _rule(
-        rf"(?:(?:{_WORD_START}|{_D})++\.){{1,20}}{_any_of(word_lists.FILE_TYPES)}",
+        rf"(?:(?:{_WORD_START}|{_D})++\.){{1,20}}{_any_of(classes.FILE_TYPES)}",
         before=r"[\s.?!,]",
     ),
     _rule(_COMPOUND),

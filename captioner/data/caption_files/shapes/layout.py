@@ -6,7 +6,7 @@ A quote may be CSV's or the caption's own.
 import csv
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from captioner.data.caption_files import Columns
 from captioner.data.caption_files.cells import MAX_CAPTION_CHARACTERS, EntryError, kind_of
@@ -26,18 +26,15 @@ class Layout:
 def find_layout(lines: list[str], delimiters: str, into: Collector) -> Layout | None:
     """Any lines above the header, or above the first row that explains itself, are titles."""
     lines, chosen = lines[:LINES_SEARCHED], into.chosen
-    names = {
-        n.strip().casefold() for n in (chosen.image, chosen.caption) if n and not n.isdecimal()
-    }
+    names = {n.strip().casefold() for n in astuple(chosen) if n and not n.isdecimal()}
     likely = None
     for index, delimiter, cells in _readings(lines, delimiters):
         kinds = [kind_of(cell) for cell in cells]
         if "file" in kinds:
             places = _places(cells, delimiter, chosen)
             if places and kinds[places[0]] == "file" and not (likely and names):
-                return likely or _from_first_row(
-                    lines, Layout(delimiter, index, None, places), chosen
-                )
+                layout = Layout(delimiter, index, None, places)
+                return likely or _from_first_row(lines, layout, chosen)
         elif names and names <= {cell.casefold() for cell in cells}:
             return Layout(delimiter, index + 1, cells)
         elif certainty := _header_certainty(cells):

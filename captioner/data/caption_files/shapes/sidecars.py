@@ -1,6 +1,8 @@
-"""Images that each have their caption in a file of the same stem, in a folder or an archive."""
+"""Images with their captions in files of the same stem, in a folder or a WebDataset's tar."""
 
+import hashlib
 import re
+import tarfile
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,13 +14,14 @@ from captioner.data.caption_files.collector import Collector
 from captioner.data.caption_files.columns import Column, Record, Roles
 from captioner.data.caption_files.markup import list_items
 from captioner.data.caption_files.records import read_records
-from captioner.data.caption_files.source import with_line_feeds
+from captioner.data.caption_files.source import Source, with_line_feeds
+from extract.archives import Member, tars
 from extract.base.errors import CaptionerError
+from extract.base.paths import is_image_name
 from extract.base.progress import counted
-from extract.base.text_files import parse_json
+from extract.base.text_files import decode_bytes, parse_json
 
-SIDECAR = re.compile(r".*\.(?i:txt|text|caption|json)")
-
+_SIDECAR = re.compile(r".*\.(?i:txt|text|caption|json)")
 _IMAGE = re.compile(rf"(.*){IMAGE_SUFFIX}")
 _FIELD = re.compile(r"\.(?=[A-Za-z_.]+\d?$)")  # not the dot of scan.12.jpg
 _PARAGRAPHS = re.compile(r"\n\s*\n")
@@ -32,7 +35,7 @@ def pair(names: Sequence[str]) -> dict[str, tuple[list[str], str]]:
         images[image[0]].append(image[0])
         images[image[1]].append(image[0])
     pairs = {}
-    for name in filter(SIDECAR.fullmatch, names):
+    for name in filter(_SIDECAR.fullmatch, names):
         dots = (dot.start() for dot in re.finditer(r"\.", name))
         if end := max((at for at in dots if name[:at] in images), default=None):
             pairs[name] = images[name[:end]], name[end + 1 :].lower()
@@ -45,7 +48,7 @@ def pair_apart(names: Sequence[str]) -> dict[str, tuple[list[str], str]]:
     for image in filter(_IMAGE.fullmatch, names):
         images[_FIELD.split(image.rpartition("/")[2])[0]].append(image)
     pairs = {}
-    for name in filter(SIDECAR.fullmatch, names):
+    for name in filter(_SIDECAR.fullmatch, names):
         *folders, file = name.split("/")
         key, field = _FIELD.split(file, maxsplit=1)
         if apart := {i: [f for f in folders if f not in i.split("/")] for i in images[key]}:
@@ -111,3 +114,33 @@ def _choose(columns: list[Column], into: Collector) -> Roles:
         listed = " and ".join(repr(column.name) for column in plain)
         raise EntryError(f"both {listed} could be the caption; choose with --caption-column")
     return choose_roles(columns, into, Columns(name.name, plain[0].name if plain else None))
+
+
+def recognises(source: Source) -> bool:
+    if source.head.startswith(b"\x1f\x8b"):
+        try:
+            return tarfile.is_tarfile(source.path)
+        except EOFError:
+            return True  # to be called damaged
+    is_tar = source.head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in source.head[:257]
+    return is_tar or source.head == bytes(tarfile.BLOCKSIZE)  # one that is empty
+
+
+def read(source: Source, into: Collector) -> str:
+    """In one pass that keeps no image."""
+    members, sidecars = _scan(source.path)
+    if not members:
+        into.note("found nothing in {} shard(s), such as {}", source.path.name)
+    into.images_in(source.path, members.values())
+    read_samples([*members], lambda n: decode_bytes(sidecars[n], source.path / n), into)
+    return "webdataset"
+
+
+def digest(path: Path) -> str:
+    """Of its names and captions. The pictures are the store's concern, and most of the file."""
+    members, sidecars = _scan(path)
+    return hashlib.sha256(ascii([(n, sidecars.get(n)) for n in members]).encode()).hexdigest()
+
+
+def _scan(path: Path) -> tuple[dict[str, Member], dict[str, bytes]]:
+    return tars.scan(path, lambda n: is_image_name(n) or _SIDECAR.fullmatch(n), _SIDECAR.fullmatch)

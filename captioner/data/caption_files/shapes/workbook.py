@@ -1,5 +1,6 @@
 """Excel and OpenDocument workbooks. A sheet is read as the table that it would be saved as."""
 
+import zipfile
 from typing import Any
 
 from captioner.data.caption_files.cells import split_called
@@ -15,8 +16,6 @@ _EXCEL_DIGITS = 15  # It turns any further digits of a number into zeros.
 def recognises(source: Source) -> bool:
     if not source.head.startswith(b"PK\x03\x04"):
         return False
-    import zipfile
-
     try:
         with zipfile.ZipFile(source.path) as archive:
             return not {"xl/workbook.xml", "content.xml"}.isdisjoint(archive.namelist())
