@@ -8,7 +8,7 @@ import click
 from benchmarks.coco_text import coco_captions
 from captioner import Error, extract_features, run_study
 from captioner.runs import Run
-from captioner.runs.copying import copy_record
+from captioner.runs.run import copy_record
 from captioner.runs.tensors import read_tensors, write_tensors
 from extract.base.files import atomic_write
 from extract.base.memory import keep_freed_memory

@@ -22,7 +22,7 @@ from captioner.recipes.settings import CAPTIONS, PretrainingSettings
 from captioner.text.directions import Direction, TokenIds, oriented
 from captioner.text.vocabulary import SpecialIds
 from captioner.training.objectives.loss import BatchLoss, MicroBatch, count_terms
-from captioner.training.parameters import check_layer_names, freeze
+from captioner.training.updater import check_layer_names, freeze
 from extract.base.paths import PathLike
 from extract.base.settings import with_changes
 from extract.store import ViewInfo, ViewRecord

@@ -8,7 +8,8 @@ from functools import partial
 from benchmarks.gpu import work
 from benchmarks.gpu.work import Timing
 from benchmarks.speed.contestant import Setup
-from captioner.recipes import STAGES, Stage, TrainSettings
+from captioner.recipes import TrainSettings
+from captioner.stages import STAGES, Stage
 
 COCO_TRAINING, COCO_VALIDATION = 113_287, 5000  # Karpathy's split
 HEADER = (

@@ -20,8 +20,9 @@ from captioner.evaluation.predictor import Predictor
 from captioner.metrics.scoring import score_captions
 from captioner.models import CaptionModel, Sizes
 from captioner.models.layers.embedding import WordScores
-from captioner.recipes import Stage, TrainSettings, load_recipe
+from captioner.recipes import TrainSettings, load_recipe
 from captioner.runs.tensors import write_tensors
+from captioner.stages import Stage
 from captioner.text.vocabulary import Vocabulary
 from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.objectives.loss import Objective

@@ -23,8 +23,7 @@ from captioner.decoding.search import Search
 from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel, Sizes
 from captioner.recipes import TrainSettings, load_recipe
-from captioner.text.codec import WordCodec
-from captioner.text.lexicon import Lexicon
+from captioner.text.codec import Lexicon, WordCodec
 from captioner.text.vocabulary import Vocabulary
 from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.objectives.loss import Objective

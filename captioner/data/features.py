@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -21,7 +21,6 @@ _BATCHES_AHEAD = 2
 _READERS = 8  # of each batch, where cold or network storage answers one read slowly
 _SLOW_SECONDS = 0.001  # an image; below this, threads lose more in taking turns than they gain
 _BY_ROW = ("boxes", "scores", "class_ids", "attribute_ids", "attribute_scores")
-_BY_IMAGE = ("pooled", "image_sizes")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +50,8 @@ class View(Vectors):
 
     def select(self, rows: Tensor, packing: Packing) -> "View":
         """Only these rows, with their boxes and labels. `packing` says whose they are."""
-        kept = self._changed(("rows", *_BY_ROW), lambda values: values.index_select(0, rows))
+        by_row = [name for name in ("rows", *_BY_ROW) if getattr(self, name) is not None]
+        kept = {name: getattr(self, name).index_select(0, rows) for name in by_row}
         return replace(self, packing=packing, relations=None, **kept)
 
     def as_one_cell(self) -> "View":
@@ -63,19 +63,15 @@ class View(Vectors):
 
     def to(self, device: torch.device) -> "View":
         """Narrow types cross the bus, and widen on arrival."""
-
-        def moved(values: Tensor) -> Tensor:
-            values = values.to(device, non_blocking=True)
-            return values.float() if values.is_floating_point() else values
-
-        changed = self._changed(("rows", *_BY_ROW, *_BY_IMAGE, "relations"), moved)
-        return replace(self, packing=self.packing.to(device), **changed)
+        moved: dict[str, Any] = {}
+        for name, values in vars(self).items():
+            if isinstance(values, Tensor):
+                values = values.to(device, non_blocking=True)
+                moved[name] = values.float() if values.is_floating_point() else values
+        return replace(self, packing=self.packing.to(device), **moved)
 
     def tensors(self) -> list[Tensor]:
         return [self.packing.index, *(v for v in vars(self).values() if isinstance(v, Tensor))]
-
-    def _changed(self, names: Iterable[str], change: Callable[[Tensor], Tensor]) -> dict[str, Any]:
-        return {n: change(values) for n in names if (values := getattr(self, n)) is not None}
 
 
 Features = Mapping[str, View]  # by the view's name

@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Any
 
 from captioner.runs import RunFolder
-from captioner.runs.images import Fingerprint, ImageSet, RunImages
+from captioner.runs.images import Fingerprint, RunImages
 from extract.base.errors import CaptionerError, examples
 from extract.base.paths import printable
 
@@ -36,12 +36,10 @@ def check_leakage(
     for doubt in doubts:
         logger.warning("%s", doubt)
 
-    train, val = ImageSet(known.train), ImageSet(known.val)
-    learned = {i for i, texts in images.items() if i in train or known.learned_as_text(texts)}
-    trained = [image.key for image in images if image in learned]
-    validated = [image.key for image in images if image in val and image not in learned]
-    fresh = (image.key for image in images if image not in learned and image not in val)
-    namesakes = sum(train.has_name(key) or val.has_name(key) for key in fresh)
+    uses = {image.key: known.use_of(image, texts) for image, texts in images.items()}
+    trained = [key for key, use in uses.items() if use == "train"]
+    validated = [key for key, use in uses.items() if use == "val"]
+    namesakes = sum(known.has_name(key) for key, use in uses.items() if not use)
 
     wrongly_seen = {
         "train": {},

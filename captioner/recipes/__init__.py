@@ -13,14 +13,11 @@ from captioner.models import (
     load_architecture,
 )
 from captioner.models.fast import speed_up
-from captioner.recipes.settings import TrainSettings
-from captioner.stages import STAGES, Stage
+from captioner.recipes.settings import TrainSettings as TrainSettings
 from extract.base.errors import SettingsError
 from extract.base.paths import PathLike
 from extract.base.plugins import names_a_file
 from extract.base.settings import read_settings_file, with_changes
-
-__all__ = ["STAGES", "Recipe", "Stage", "TrainSettings", "load_recipe", "model_names"]
 
 OWN = "own"  # the size for one's own captions
 # Each size, with those that it is made of: a later one changes an earlier.

@@ -69,6 +69,12 @@ class StageSettings:
     unscheduled: tuple[str, ...] = ()  # these learn at `unscheduled_rate` throughout
     unscheduled_rate: float = 5e-4  # a constant learning rate
 
+    @property
+    def own_loss(self) -> str:
+        """The name of the model's own loss, if the stage learns by one."""
+        loss = getattr(self, "loss", CAPTIONS)
+        return "" if loss == CAPTIONS else loss
+
     def __post_init__(self) -> None:
         at_least_one = ("batch_size", "accumulation", "decay_epochs", "patience")
         for name in (*at_least_one, "validations_per_epoch"):

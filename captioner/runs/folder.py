@@ -9,12 +9,10 @@ from typing import Any, TypeVar
 from captioner.data.caption_files import Columns
 from captioner.data.splits import Listing, Overlaps, Splits
 from captioner.metrics.cider import CiderD
-from captioner.runs.bundled import bundled_name, locate_run
-from captioner.runs.notes import read_note
 from captioner.runs.record import RECORD_NAME, read_record
+from captioner.runs.tensors import read_note
 from captioner.stages import STAGES, Stage
-from captioner.text.codec import WORDS, Codec, WordCodec
-from captioner.text.lexicon import Lexicon
+from captioner.text.codec import WORDS, Codec, Lexicon, WordCodec
 from captioner.text.subwords import SubwordCodec
 from captioner.text.vocabulary import Vocabulary
 from extract.base.errors import CaptionerError, SettingsError
@@ -33,6 +31,20 @@ OVERLAPS = Format("captioner-run-overlaps")
 Built = TypeVar("Built")
 ModelFiles = PathLike | Iterable[PathLike] | None  # the Python files of outside models
 RunPaths = PathLike | Iterable[PathLike]  # several are an ensemble
+
+# The runs that come with the package, and what a user is told on loading each.
+NOTICES = {
+    "everyday": (
+        "Using the everyday model: it is small, knows what COCO's photographs show, and can name "
+        "things that are not there. `captioner train` makes your own, for --run."
+    ),
+    "starter": (
+        "Using the starter model: it is small, for research use, and knows little beyond people "
+        "and dogs outdoors. `captioner train` makes your own, for --run."
+    ),
+}
+DEFAULT_RUN = "everyday"
+FOLDERS = {name: Path(__file__).parents[1] / name for name in NOTICES}
 
 
 def run_paths(runs: RunPaths) -> list[Path]:
@@ -161,3 +173,13 @@ def _strings(words: Any) -> list[str]:
     if not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
         raise ValueError("not a list of words")
     return words
+
+
+def locate_run(path: PathLike) -> Path:
+    """A bundled run's name stands for it, unless the current folder has a run of that name."""
+    path = Path(path)
+    return path if (path / RECORD_NAME).exists() else FOLDERS.get(str(path), path)
+
+
+def bundled_name(path: Path) -> str | None:
+    return next((name for name, at in FOLDERS.items() if at.resolve() == path.resolve()), None)

@@ -48,26 +48,6 @@ def _to_version_2(data: Json) -> Json:
 RUN_IMAGES = Format("captioner-run-images", [_to_version_2])
 
 
-class ImageSet:
-    """Holds a picture if it has its content, or else both its key and its captions.
-
-    The second finds a copy that was resized or recompressed. A key alone proves nothing, since
-    many data sets have a 0001.jpg.
-    """
-
-    def __init__(self, nameless: Sequence[Fingerprint]) -> None:
-        self._contents = {image.content for image in nameless}
-        self._captioned = {(image.key, image.captions) for image in nameless}
-        self.keys = {image.key for image in nameless}
-
-    def __contains__(self, image: Fingerprint) -> bool:
-        key, content, captions = image.nameless()
-        return content in self._contents or (key, captions) in self._captioned
-
-    def has_name(self, key: str) -> bool:
-        return _digest(key) in self.keys
-
-
 @dataclass(frozen=True)
 class RunImages:
     train: Sequence[Fingerprint] = ()  # nameless
@@ -100,10 +80,33 @@ class RunImages:
         both = ([*getattr(self, f.name), *getattr(other, f.name)] for f in fields(self))
         return RunImages(*([*dict.fromkeys(items)] for items in both))
 
-    def learned_as_text(self, captions: Collection[str]) -> bool:
-        """Whether most of an image's captions were among the sentences without images."""
-        digests = map(sentence_digest, captions if self.text else ())
-        return 2 * sum(digest in self._text for digest in digests) > len(captions)
+    def use_of(self, image: Fingerprint, captions: Collection[str]) -> str | None:
+        """Whether an image was seen in "train" or "val": its content, or its key with its captions.
+
+        The second finds a copy that was resized or recompressed. A key alone proves nothing, since
+        many data sets have a 0001.jpg. To read most of its captions as --text is to train on it.
+        """
+        key, content, crc = image.nameless()
+        uses = self._uses.get(content), self._uses.get((key, crc))
+        as_text = sum(sentence_digest(text) in self._text for text in captions) if self.text else 0
+        if "train" in uses or 2 * as_text > len(captions):
+            return "train"
+        return "val" if "val" in uses else None
+
+    def has_name(self, key: str) -> bool:
+        return _digest(key) in self._keys
+
+    @cached_property
+    def _uses(self) -> dict[object, str]:
+        uses: dict[object, str] = {}
+        for use, images in {"val": self.val, "train": self.train}.items():
+            for key, content, crc in images:
+                uses[content] = uses[key, crc] = use
+        return uses
+
+    @cached_property
+    def _keys(self) -> set[str]:
+        return {image.key for image in (*self.train, *self.val)}
 
     @cached_property
     def _text(self) -> set[str]:

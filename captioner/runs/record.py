@@ -1,33 +1,55 @@
-"""`run.json`: all that a run knows about itself, bar its words and weights. Needs no torch."""
+"""`run.json`: all that a run knows about itself, bar its words and weights. Needs no torch.
+
+A new field, or a new setting of ours, needs a new step that gives earlier runs its value.
+"""
 
 import os
+import tomllib
 from dataclasses import dataclass, field
+from importlib.resources import files
 from pathlib import Path
-from typing import Any, Generic, TypeVar, get_args, get_origin
+from typing import Any, Generic, TypeVar, get_args, get_origin, get_type_hints
 
 from captioner.data.caption_files import Columns
-from captioner.runs.versions import RUN
+from captioner.stages import STAGES
 from extract.base.errors import CaptionerError
-from extract.base.formats import Json
+from extract.base.formats import Format, Json
 from extract.base.paths import PathLike
 from extract.base.settings import flatten, nest
 from extract.store import ViewInfo
+from extract.store.views import with_kind
 
 RECORD_NAME = "run.json"
 
 Settings = TypeVar("Settings")
 
-# The fields that are stored as they are.
-_PLAIN: dict[str, Any] = {
-    **dict.fromkeys(("package_version", "model", "size", "architecture"), str),
-    **dict.fromkeys(("captions_digest", "data_digest"), str),
-    **dict.fromkeys(("tokenizer_version", "word_vectors"), int),
-    **dict.fromkeys(("origin", "sources"), dict[str, str]),
-    "command": list[str],
-    "keeps_currency": bool,
-    "tuned": dict[str, dict],
-    "labels": dict[str, list[str]],
-}
+
+def _to_version_2(record: Json) -> Json:
+    """Version 1 knew only the package's own models, and did not say who wrote it."""
+    unsaid = {"origin": {}, "command": [], "package_version": "", "word_vectors": 0, "tuned": {}}
+    return unsaid | {"columns": {"image": None, "caption": None}} | record
+
+
+def _to_version_3(record: Json) -> Json:
+    """Version 2's only tokens were the scorer's words."""
+    return record | {"codec_version": 1}
+
+
+def _to_version_4(record: Json) -> Json:
+    """Version 3 could lack some fields, and any setting. It numbered its codec."""
+    table = tomllib.loads((files(__package__) / "version_3_settings.toml").read_text("utf-8"))
+    stage, architectures = table.pop("stage"), table.pop("architecture")
+    table |= {name: stage | table[name] for name in STAGES}
+    pretraining = record["settings"].get("pretrain", ())
+    table["pretrain"] = dict.fromkeys(pretraining, stage | table["pretrain"])
+    table["model"] |= {} if record["origin"] else architectures.get(record["architecture"], {})
+    settings = nest(flatten(table) | flatten(record["settings"]))
+    views = {name: with_kind(name, view) for name, view in record["views"].items()}
+    record = record | {"keeps_currency": record["codec_version"] > 1}
+    return {"labels": {}, "sources": {}} | record | {"settings": settings, "views": views}
+
+
+RUN = Format("captioner-run", [_to_version_2, _to_version_3, _to_version_4])
 
 
 @dataclass(frozen=True)
@@ -72,6 +94,14 @@ class RunRecord(Generic[Settings]):
         RUN.write(run / RECORD_NAME, self.to_json(run))
 
 
+# The fields that are stored as they are, with their types.
+_PLAIN = {
+    name: kind
+    for name, kind in get_type_hints(RunRecord).items()
+    if name not in ("settings", "views", "inputs", "columns", "version")
+}
+
+
 def read_record(run: Path) -> RunRecord[Json]:
     if not (run / RECORD_NAME).is_file():
         cause = f"it has no {RECORD_NAME}" if run.exists() else "no such folder"
@@ -97,7 +127,7 @@ def input_path(path: PathLike) -> Path:
 
 def _is(value: object, kind: Any) -> bool:
     if get_origin(kind) not in (list, dict):
-        return isinstance(value, kind)
+        return kind is Any or isinstance(value, kind)
     items: Any = value.values() if isinstance(value, dict) else value
     return type(value) is get_origin(kind) and all(_is(i, get_args(kind)[-1]) for i in items)
 

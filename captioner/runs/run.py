@@ -1,5 +1,6 @@
 """A run together with its model's code: typed settings, and weights that can be loaded."""
 
+import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -17,10 +18,19 @@ from captioner.models import (
     load_architecture,
 )
 from captioner.models.fast import speed_up
-from captioner.recipes import Stage, TrainSettings
-from captioner.runs.folder import ModelFiles, RunFolder
+from captioner.recipes import TrainSettings
+from captioner.runs.folder import (
+    FREQUENCIES_NAME,
+    OVERLAPS_NAME,
+    SUBWORDS_NAME,
+    VOCABULARY_NAME,
+    ModelFiles,
+    RunFolder,
+)
+from captioner.runs.images import RunImages
 from captioner.runs.record import RECORD_NAME, RunRecord
 from captioner.runs.tensors import read_tensors
+from captioner.stages import Stage
 from captioner.text.tokenizer import TOKENIZER_VERSION
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.formats import Json
@@ -130,3 +140,28 @@ def _find_code(run: Path, record: RunRecord[Json], model_file: ModelFiles) -> Pl
         f"{run}: its model's code came from {source}, and a run executes nothing unasked; "
         f"if you trust that code, install it or name it with --model {name}.py"
     )
+
+
+def copy_record(run: Run, folder: Path, stage: str, decoding: DecodeSettings) -> None:
+    """A run for other people: without its command, its inputs' places or its pictures' names.
+
+    It copies all but the weights. That stage's will be decoded with `decoding`.
+    """
+    for name in (VOCABULARY_NAME, FREQUENCIES_NAME, SUBWORDS_NAME, OVERLAPS_NAME, "MODEL_CARD.md"):
+        if (run.path / name).exists():
+            shutil.copyfile(run.path / name, folder / name)
+    RunImages.read(run.path).write(folder)
+    usual = flatten(run.recipe_decoding(stage))
+    tuned = {key: value for key, value in flatten(decoding).items() if value != usual[key]}
+    record = replace(run.record, inputs={}, command=[], tuned={stage: tuned} if tuned else {})
+    views = {
+        name: replace(info, provenance=_without_paths(info.provenance))
+        for name, info in record.views.items()
+    }
+    origin = {k: Path(v).name if k == "file" else v for k, v in record.origin.items()}
+    settings = with_changes(record.settings, {"data.codec": Path(record.settings.data.codec).name})
+    replace(record, views=views, origin=origin, settings=settings).write(folder)
+
+
+def _without_paths(facts: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in facts.items() if not (isinstance(v, str) and Path(v).is_absolute())}

@@ -64,7 +64,7 @@ def tokenizer_for(language: str) -> Tokenizer:
     """`language` is a code, such as "de" or "zh-Hant", or the name of a tokenizer."""
     name = language.lower()
     if name not in _TOKENIZERS:
-        code = _primary(language)
+        code = name.replace("_", "-").partition("-")[0]
         if not _CODES.fullmatch(code):
             raise SettingsError(
                 f"unknown language {language!r}; give an ISO 639-1 code, such as en, de, zh or "
@@ -113,10 +113,6 @@ def _is_unsegmented(text: str) -> bool:
     size = (letters + len(_HAN.findall(joined))) / 2
     others = len(_LETTER.findall(text)) - letters
     return bool(runs) and size >= _LONGER_THAN_WORDS * len(runs) and 3 * size > others
-
-
-def _primary(language: str) -> str:
-    return language.lower().replace("_", "-").partition("-")[0]
 
 
 def _folded(text: str) -> str:

@@ -10,11 +10,10 @@ import numpy as np
 
 from captioner.decoding.settings import MAX_WORDS
 from captioner.recipes.settings import DataSettings
-from captioner.text.codec import Codec, WordCodec
+from captioner.text.codec import WORDS, Codec, Lexicon, WordCodec
 from captioner.text.directions import TokenIds
 from captioner.text.encoded import EncodedCaptions, SentencesByKey
 from captioner.text.languages import tokenizer_for
-from captioner.text.lexicon import Lexicon
 from extract.base.bulk import collector_paused
 from extract.base.progress import counted
 
@@ -24,10 +23,7 @@ _as_json = json.JSONEncoder(check_circular=False).encode
 
 
 class Corpus:
-    """The training images' captions, and then any groups of sentences that have no image.
-
-    Its tokens are the words that the metrics count.
-    """
+    """The training images' captions, and then any groups of sentences that have no image."""
 
     def __init__(
         self,
@@ -41,6 +37,7 @@ class Corpus:
         self.texts: dict[str, Sequence[str]] = {}  # by either kind of key, in that order
         self._settings, self.word_codec = settings, WordCodec(settings.language, keeps_currency)
         self._digest = hashlib.sha256(b"[")  # of each image's captions, then of each group
+        self._subwords: tuple[EncodedCaptions, list[str]] | None = None
         named = ((f"<text {len(self.text_keys)}>", group) for group in groups)
         parts = chain(
             self._take(captions.items(), self.image_keys, ", "),
@@ -60,9 +57,18 @@ class Corpus:
         digest.update(f"{json.dumps(sorted(held_out))}]".encode())
         return digest.hexdigest()
 
+    @collector_paused()
     def tokens(self, codec: Codec) -> tuple[EncodedCaptions, list[str]]:
-        """The sentences, whole, with ids that point into the distinct tokens beside them."""
-        return self.words, self.distinct_words
+        """The sentences, whole, with ids that point into the distinct tokens beside them.
+
+        A run cuts in one way, whatever its vocabulary comes to be, so they are cut once.
+        """
+        if not codec.verbatim:
+            return self.words, self.distinct_words
+        if not self._subwords:
+            groups = counted(self.texts.values(), "Cutting captions into subwords")
+            self._subwords = EncodedCaptions.of([*map(codec.split, group)] for group in groups)
+        return self._subwords
 
     def length(self, codec: Codec) -> int:
         """The most tokens that a sentence keeps. Unless it is set, only an outlier has more."""
@@ -86,31 +92,13 @@ class Corpus:
         self, items: Iterable[tuple[str, Sequence[str]]], keys: list[str], separator: str
     ) -> Iterator[list[list[str]]]:
         """The words of each item that gives the model any token, noting it in `keys`."""
+        verbatim = self._settings.codec != WORDS
+        split = tokenizer_for(self._settings.language) if verbatim else self.word_codec.split
         for key, texts in items:
-            sentences, read = self._read(texts)
+            sentences = [*map(split, texts)] if verbatim else [*filter(None, map(split, texts))]
             if sentences:
+                read = texts if verbatim else sentences  # all that the model can tell apart
                 self._digest.update(f"{_as_json(read)}{separator}".encode())
                 self.texts[key] = texts
                 keys.append(key)
                 yield sentences
-
-    def _read(self, texts: Sequence[str]) -> tuple[list[list[str]], object]:
-        """The sentences' words, and all that the model can tell apart in them."""
-        sentences = [*filter(None, map(self.word_codec.split, texts))]
-        return sentences, sentences
-
-
-class SubwordCorpus(Corpus):
-    """Its tokens are pieces of the text as it was written. Rewards still count its words."""
-
-    _cut: tuple[str, tuple[EncodedCaptions, list[str]]] | None = None  # how, and into what
-
-    @collector_paused()
-    def tokens(self, codec: Codec) -> tuple[EncodedCaptions, list[str]]:
-        if not self._cut or self._cut[0] != codec.to_json():
-            groups = counted(self.texts.values(), "Cutting captions into subwords")
-            self._cut = codec.to_json(), EncodedCaptions.of([*map(codec.split, g)] for g in groups)
-        return self._cut[1]
-
-    def _read(self, texts: Sequence[str]) -> tuple[list[list[str]], object]:
-        return [*map(tokenizer_for(self._settings.language), texts)], texts

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +11,17 @@ import torch
 from captioner.data.caption_files import Columns
 from captioner.metrics.scoring import FEW_IMAGES_FOR_CIDER
 from captioner.models import CaptionModel
-from captioner.recipes.settings import (
-    CAPTIONS,
-    PretrainingSettings,
-    SelfCriticalSettings,
-    TeacherForcingSettings,
-)
-from captioner.training import validation
+from captioner.recipes.settings import SelfCriticalSettings, TeacherForcingSettings
 from captioner.training.log import Callback
 from captioner.training.loop import StageLoop
 from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.objectives.loss import Objective
-from captioner.training.objectives.own_loss import OwnObjective
 from captioner.training.objectives.self_critical import SelfCritical
 from captioner.training.process_group import deferred_signals, join_process_group
 from captioner.training.rewards import CiderReward
 from captioner.training.setup.first_weights import first_model
 from captioner.training.setup.plan import Plan, open_plan
-from captioner.training.setup.request import resolve_request
+from captioner.training.setup.request import Request, resolve_request
 from extract.base.memory import explaining_memory
 from extract.base.paths import PathLike
 from extract.base.progress import activity
@@ -94,16 +86,17 @@ def train(
         torch.random.fork_rng(devices=[]),
         explaining_memory(advice),
     ):
-        _train_stages(plan, callbacks)
+        _train_stages(request, plan, callbacks)
     stages = {str(name): best for name, best in plan.run.stages().items()}
     return TrainingResult(request.out, plan.run.choose_stage(), stages)
 
 
-def _train_stages(plan: Plan, callbacks: Sequence[Callback]) -> None:
+def _train_stages(request: Request, plan: Plan, callbacks: Sequence[Callback]) -> None:
     run, dataset, group = plan.run, plan.dataset, plan.group
     too_large = f"the model does not fit; lower model.width, which is {run.settings.model.width}"
     with activity("Building the model"), explaining_memory(too_large):
-        model = first_model(plan).to(group.device)
+        model = first_model(run, dataset, plan.records, request.base, request.base_stage)
+        model.to(group.device)
     logger.info(
         "%s, %s parameters, on %s: %d training and %d validation images, %d %s",
         run.record.model,
@@ -118,27 +111,18 @@ def _train_stages(plan: Plan, callbacks: Sequence[Callback]) -> None:
         with activity(f"Preparing the stage {stage}"):
             if previous:
                 model = run.load_model(previous, group.device)
-            loop = StageLoop(plan, stage, model, *_objective(plan, stage, model), callbacks)
+            loop = StageLoop(plan, stage, model, _objective(plan, stage, model), callbacks)
         loop.run()
         del loop  # and its optimiser's memory
         previous = stage
 
 
-def _objective(
-    plan: Plan, stage: str, model: CaptionModel
-) -> tuple[Objective, validation.Validator]:
-    """What the stage learns from, and what picks the weights that it keeps."""
+def _objective(plan: Plan, stage: str, model: CaptionModel) -> Objective:
     run, corpus, settings = plan.run, plan.dataset.corpus, plan.run.settings.stages[stage]
-    by_captions = partial(validation.by_captions, plan, stage)
     if isinstance(settings, SelfCriticalSettings):
         reward = CiderReward(run.lexicon, corpus.by_key(corpus.references(run.lexicon)), run.cider)
-        decode = run.settings.decode
-        return SelfCritical(settings, decode, reward, run.lexicon, corpus.texts), by_captions
+        return SelfCritical(settings, run.settings.decode, reward, run.lexicon, corpus.texts)
     assert isinstance(settings, TeacherForcingSettings)
-    sentences = corpus.by_key(corpus.targets(run.codec))
-    if not isinstance(settings, PretrainingSettings) or settings.loss == CAPTIONS:
-        return CrossEntropy(settings, sentences), by_captions
-    if model.own_losses[settings.loss].reads_graphs:
-        graphs = plan.dataset.side_inputs.graphs(run)
-        return OwnObjective(settings, sentences, graphs), validation.keeping_the_last
-    return OwnObjective(settings, sentences), partial(validation.by_loss, plan, settings)
+    reads_graphs = settings.own_loss and model.own_losses[settings.own_loss].reads_graphs
+    graphs = plan.dataset.side_inputs.graphs(run) if reads_graphs else None
+    return CrossEntropy(settings, corpus.by_key(corpus.targets(run.codec)), graphs)

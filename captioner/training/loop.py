@@ -21,8 +21,8 @@ import torch
 from captioner.data.features import load_batches
 from captioner.devices import seed_generators
 from captioner.models import CaptionModel
-from captioner.recipes import STAGES
 from captioner.runs.tensors import write_tensors
+from captioner.stages import STAGES
 from captioner.training.imagined import Draw, ImaginedFeatures
 from captioner.training.log import Callback, EventKind, TrainingEvent, open_log
 from captioner.training.objectives.loss import Objective
@@ -30,7 +30,7 @@ from captioner.training.process_group import add_up
 from captioner.training.schedules import Epochs, learning_rate, validation_due
 from captioner.training.setup.plan import Plan
 from captioner.training.updater import Pieces, StepResult, Updater
-from captioner.training.validation import Validator
+from captioner.training.validation import validate
 from extract.base.errors import CaptionerError
 from extract.base.memory import explaining_memory
 from extract.base.progress import counting
@@ -60,12 +60,11 @@ class StageLoop:
         stage: str,
         model: CaptionModel,
         objective: Objective,
-        validate: Validator,
-        callbacks: Sequence[Callback] = (),
+        callbacks: Sequence[Callback],
     ) -> None:
         run, group = self._run, self._group = plan.run, plan.group
         self._plan, self._stage, self._model = plan, stage, model
-        self._objective, self._validate, self._callbacks = objective, validate, callbacks
+        self._objective, self._callbacks = objective, callbacks
         self._settings, self._key = run.settings.stages[stage], run.settings.key_of(stage)
         self._epochs = Epochs(plan.dataset.corpus, self._settings)
         self._per_epoch = self._epochs.steps
@@ -80,7 +79,8 @@ class StageLoop:
         self._results: list[StepResult] = []  # of the steps whose loss is still on the device
         self._listeners: list[Callback] = []  # the run's log, while it is open
         self._waited = 0.0  # for the present batch
-        self._clock = self._saved_at = time.monotonic()
+        self._saved_at = time.monotonic()
+        self._began = self._saved_at - self._progress.seconds  # as if it had never stopped
 
     def run(self) -> None:
         progress, group = self._progress, self._group
@@ -198,7 +198,7 @@ class StageLoop:
             return
         progress, run, stage = self._progress, self._run, self._stage
         self._check_weights()
-        found = self._validate(self._model.eval())
+        found = validate(self._plan, stage, self._model.eval())
         if found is None:
             self._stop()
         if progress.validated < 0:
@@ -238,14 +238,15 @@ class StageLoop:
     def _save(self) -> None:
         self._check_weights()
         self._read_results()
-        self._tick()
+        self._progress.seconds = time.monotonic() - self._began
         path = self._run.state_path(self._stage)
         self._group.by_leader(lambda: self._updater.save(path, asdict(self._progress)))
         self._saved_at = time.monotonic()
 
     def _write(self, kind: EventKind, values: dict[str, float], captions: dict[str, str]) -> None:
         run, step = self._run, self._progress.step
-        values = {**values, "seconds": round(self._tick(), 2)} if kind != "start" else {}
+        if kind != "start":
+            values = {**values, "seconds": round(time.monotonic() - self._began, 2)}
         place = run.path, self._stage, step, step / self._per_epoch
         event = TrainingEvent(kind, *place, flatten(run.settings), values, captions)
 
@@ -254,11 +255,6 @@ class StageLoop:
                 callback(event)
 
         self._group.by_leader(tell)
-
-    def _tick(self) -> float:
-        before, self._clock = self._clock, time.monotonic()
-        self._progress.seconds += self._clock - before
-        return self._progress.seconds
 
     def _check_weights(self) -> None:
         if not torch.stack([p.isfinite().all() for p in self._model.parameters()]).all():

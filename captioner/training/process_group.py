@@ -36,10 +36,6 @@ class ProcessGroup:
     host_group: Any = None  # for small Python values, which need not wait for a GPU
     stop_signal: int = 0  # the signal that this process has received, if any
 
-    @property
-    def leads(self) -> bool:
-        return self.rank == 0
-
     def gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
@@ -57,7 +53,7 @@ class ProcessGroup:
         """Only the leader writes. Everyone waits, and gets its result or its error."""
         outcome: Any = None
         try:
-            outcome = work() if self.leads else None
+            outcome = work() if self.rank == 0 else None
         except (Error, OSError) as error:
             if self.size == 1:
                 raise

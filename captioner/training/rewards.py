@@ -1,13 +1,12 @@
 """What self-critical training raises. The score that picks a checkpoint is in validation.py."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from captioner.data.features import Features
 from captioner.metrics.cider import CiderD
-from captioner.text.codec import Codec
+from captioner.text.codec import Codec, Lexicon
 from captioner.text.directions import TokenIds
-from captioner.text.lexicon import Lexicon
 
 
 class Samples(NamedTuple):
@@ -23,9 +22,7 @@ class Samples(NamedTuple):
         return [[*map(self.codec.decode, image)] for image in self.ids]
 
 
-class Reward(Protocol):
-    def __call__(self, samples: Samples, /) -> Sequence[float]:
-        """A number for each sentence, image after image."""
+Reward = Callable[[Samples], Sequence[float]]  # a number for each sentence, image after image
 
 
 class CiderReward:

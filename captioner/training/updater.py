@@ -1,7 +1,7 @@
-"""One update of the weights, and the state that repeating it needs."""
+"""Which weights a stage trains, one update of them, and the state that repeating it needs."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import product
 from pathlib import Path
@@ -14,13 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 from captioner.data.features import Features
 from captioner.devices import autocast_dtype
 from captioner.models import CaptionModel
-from captioner.recipes.settings import StageSettings
+from captioner.recipes.settings import StageSettings, TrainSettings
 from captioner.runs.tensors import read_tensors, write_tensors
 from captioner.training.objectives.loss import BatchLoss, MicroBatch, Objective, count_terms
-from captioner.training.parameters import freeze, weights_of
 from captioner.training.process_group import ProcessGroup
 from extract.base.bulk import collector_paused
-from extract.base.errors import CaptionerError
+from extract.base.errors import CaptionerError, SettingsError
 from extract.base.formats import Format
 
 Pieces = Sequence[tuple[Sequence[str], Features]]  # each micro-batch's keys, and their features
@@ -149,3 +148,38 @@ class Updater:
         if note["scaler"]:
             self._scaler.load_state_dict(note["scaler"])
         return note["progress"]
+
+
+def weights_of(model: nn.Module, layers: Iterable[str]) -> set[str]:
+    """The names of the parameters that are one of `layers`, or inside one."""
+    prefixes = tuple(f"{layer}." for layer in layers)
+    return {name for name, _ in model.named_parameters() if f"{name}.".startswith(prefixes)}
+
+
+def trained_weights(model: nn.Module, stage: StageSettings) -> set[str]:
+    """Those that the model itself has frozen stay so."""
+    names = {name for name, weights in model.named_parameters() if weights.requires_grad}
+    chosen = names & weights_of(model, stage.trains) if stage.trains else names
+    return chosen - weights_of(model, stage.frozen)
+
+
+def freeze(model: nn.Module, stage: StageSettings) -> None:
+    """For good: the next stage loads its own copy of the model."""
+    trained = trained_weights(model, stage)
+    for name, weights in model.named_parameters():
+        weights.requires_grad_(name in trained)
+
+
+def check_layer_names(model: nn.Module, settings: TrainSettings) -> None:
+    for name, stage in settings.stages.items():
+        key = settings.key_of(name)
+        for field in ("trains", "frozen", "unscheduled"):
+            for layer in getattr(stage, field):
+                if not weights_of(model, [layer]):
+                    layers = dict.fromkeys(n.partition(".")[0] for n, _ in model.named_parameters())
+                    raise SettingsError(
+                        f"{key}.{field}: no weights are called {layer!r}; they are under "
+                        f"{', '.join(layers)}"
+                    )
+        if not trained_weights(model, stage):
+            raise SettingsError(f"{key}.frozen leaves nothing to train")

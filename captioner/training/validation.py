@@ -1,6 +1,5 @@
 """Scoring the model during training. Each process takes its own share of the images."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,8 +9,8 @@ from captioner.evaluation.evaluator import Evaluator
 from captioner.evaluation.predictor import Predictor
 from captioner.models import CaptionModel
 from captioner.recipes.settings import PretrainingSettings
+from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.objectives.loss import BatchLoss, count_terms
-from captioner.training.objectives.own_loss import OwnObjective
 from captioner.training.setup.plan import Plan
 
 _SAMPLE_CAPTIONS = 8
@@ -25,7 +24,14 @@ class Validation(NamedTuple):
     captions: dict[str, str]  # of a few images, by key
 
 
-Validator = Callable[[CaptionModel], Validation | None]  # None if a signal cut it short
+def validate(plan: Plan, stage: str, model: CaptionModel) -> Validation | None:
+    """None if a signal cut it short."""
+    settings = plan.run.settings.stages[stage]
+    if not settings.own_loss:
+        return by_captions(plan, stage, model)
+    if model.own_losses[settings.own_loss].reads_graphs:  # which would give the captions away
+        return Validation(0, True, {}, "not validated", {})
+    return by_loss(plan, plan.run.settings.pretrain[stage], model)
 
 
 def by_captions(plan: Plan, stage: str, model: CaptionModel) -> Validation | None:
@@ -63,7 +69,7 @@ def by_loss(plan: Plan, stage: PretrainingSettings, model: CaptionModel) -> Vali
         key: [tuple(codec.encode(text)[:most] or unknown) for text in images[key].captions]
         for key in keys
     }
-    objective = OwnObjective(stage, sentences)
+    objective = CrossEntropy(stage, sentences)
     batch_size = max(1, stage.batch_size // (stage.accumulation * group.size))
     batches = [keys[start : start + batch_size] for start in range(0, len(keys), batch_size)]
     loaded = load_batches(plan.records, batches, model.stored_views, group.device)
@@ -75,8 +81,3 @@ def by_loss(plan: Plan, stage: PretrainingSettings, model: CaptionModel) -> Vali
     sums = group.total(sums)
     loss = sums["loss"] / sums["terms"]
     return Validation(-loss, False, {"loss": loss}, f"validation loss {loss:.4f}", {})
-
-
-def keeping_the_last(_model: CaptionModel) -> Validation:
-    """For a loss that reads sentence graphs: a validation image's would give its captions away."""
-    return Validation(0, True, {}, "not validated", {})

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-from captioner.runs.copying import copy_record
+from captioner.runs.run import copy_record
 from extract import grid, regions
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.folders import atomic_folder

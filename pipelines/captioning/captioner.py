@@ -8,8 +8,7 @@ from typing import Any, Unpack, cast
 import numpy as np
 from PIL.Image import Image
 
-from captioner.runs.bundled import DEFAULT_RUN, locate_run
-from captioner.runs.folder import RunPaths, run_paths
+from captioner.runs.folder import DEFAULT_RUN, RunPaths, locate_run, run_paths
 from extract.base.ahead import read_ahead
 from extract.base.errors import SettingsError
 from extract.base.settings import flatten

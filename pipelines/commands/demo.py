@@ -13,7 +13,7 @@ from pipelines.commands import _shared
 @_shared.json_option
 def command(**options: Any) -> None:
     """The whole flow on drawn scenes: extract, train, caption, report."""
-    from pipelines.demo import run_demo
+    from pipelines.demo.flow import run_demo
 
     keep_freed_memory()
     result = run_demo(**options)

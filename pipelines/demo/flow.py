@@ -56,33 +56,21 @@ def run_demo(out: Path, *, workers: int | None = None, device: str = "auto") -> 
 def _run_in(out: Path, workers: int | None, device: str) -> DemoResult:
     known = TRAINING_SCENES + VALIDATION_SCENES
     logger.info("1/5 Drawing %d scenes in %s", known + UNSEEN_SCENES, out)
-    scenes = _draw(out / "images", range(known))
+    images, features, captions = out / "images", out / "features", out / "captions.jsonl"
+    _write_captions(captions, _draw(images, range(known)))
     unseen = _draw(out / "unseen", range(known, known + UNSEEN_SCENES))
-    _write_captions(out / "captions.jsonl", scenes)
 
     logger.info("2/5 Extracting their grid and region features")
-    extract_features(
-        out / "images", out / "features", preset="light", workers=workers, device=device
-    )
+    extract_features(images, features, preset="light", workers=workers, device=device)
 
     logger.info("3/5 Training BiTMulV")
-    run = out / "run"
-    train(
-        out / "features",
-        out / "captions.jsonl",
-        run,
-        size="small",
-        settings=SETTINGS,
-        device=device,
-    )
+    run = train(features, captions, out / "run", size="small", settings=SETTINGS, device=device).run
 
     logger.info("4/5 Captioning the unseen scenes")
-    captions = Captioner.load(run, device=device).caption_all(unseen)
+    found = Captioner.load(run, device=device).caption_all(unseen)
     results = [
         CaptionedScene(path, caption.text, scene.captions()[0], scene.is_described_by(caption.text))
-        for (path, scene), caption in zip(
-            counted(unseen.items(), "Captioning"), captions, strict=True
-        )
+        for (path, scene), caption in zip(counted(unseen.items(), "Captioning"), found, strict=True)
     ]
 
     logger.info("5/5 Writing the report")

@@ -13,9 +13,8 @@ from captioner.devices import autocast_dtype
 from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel, Sizes
 from captioner.recipes import TrainSettings, load_recipe
-from captioner.text.codec import WordCodec
+from captioner.text.codec import Lexicon, WordCodec
 from captioner.text.directions import TokenIds
-from captioner.text.lexicon import Lexicon
 from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.objectives.self_critical import SelfCritical
 from captioner.training.process_group import ProcessGroup

@@ -10,8 +10,8 @@ from pathlib import Path
 from captioner.evaluation.evaluator import evaluate
 from captioner.metrics.contract import Scores
 from captioner.metrics.results import write_results
-from captioner.runs.bundled import locate_run
-from captioner.runs.notes import read_note
+from captioner.runs.folder import locate_run
+from captioner.runs.tensors import read_note
 from captioner.stages import STAGES
 from captioner.training import train
 from extract.base.errors import CaptionerError

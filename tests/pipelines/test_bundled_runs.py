@@ -11,7 +11,7 @@ from captioner import Captioner, extract_features, train
 from captioner.data.features import stack_features
 from captioner.evaluation.predictor import Predictor
 from captioner.runs import Run
-from captioner.runs.bundled import FOLDERS
+from captioner.runs.folder import FOLDERS
 from captioner.runs.tensors import read_tensors
 from pipelines.captioning.captioner import chosen_runs
 from tests.support.commands import error_of, run_command

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from captioner import CaptionerError, FeatureStore, compare, evaluate, save_evaluation, sweep
-from captioner.runs.bundled import FOLDERS
+from captioner.runs.folder import FOLDERS
 from captioner.runs.images import IMAGES_NAME, RunImages
 from extract.store import StoreWriter, ViewRecord
 from tests.support.commands import error_of, run_command

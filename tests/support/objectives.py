@@ -2,8 +2,7 @@
 
 from captioner.decoding import DecodeSettings
 from captioner.metrics.cider import CiderD
-from captioner.text.codec import WordCodec
-from captioner.text.lexicon import Lexicon
+from captioner.text.codec import Lexicon, WordCodec
 from captioner.training.objectives.self_critical import SelfCritical
 from captioner.training.rewards import CiderReward
 

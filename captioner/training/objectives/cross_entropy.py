@@ -1,11 +1,12 @@
-"""The first stage: predict the reference captions."""
+"""Learning from the reference captions: by cross-entropy, or by a loss of the model's own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
 from captioner.data.features import Features
+from captioner.data.graphs.scene_graphs import SceneGraphs
 from captioner.data.sentences import Sentences
 from captioner.decoding.ensemble import Ensemble, SearchState, encode
 from captioner.decoding.search import draw
@@ -16,14 +17,19 @@ from captioner.recipes.settings import TeacherForcingSettings
 from captioner.text.directions import TokenIds
 from captioner.training.objectives.loss import MicroBatch
 
+GraphsOf = Callable[[Sequence[str], torch.device], SceneGraphs]  # of the images with those keys
+
 
 class CrossEntropy:
     dropout = True
 
     def __init__(
-        self, settings: TeacherForcingSettings, captions: Mapping[str, list[TokenIds]]
+        self,
+        settings: TeacherForcingSettings,
+        captions: Mapping[str, list[TokenIds]],
+        graphs: GraphsOf | None = None,
     ) -> None:
-        self._settings, self._captions = settings, captions
+        self._settings, self._captions, self._graphs = settings, captions, graphs
 
     def sampling_probability(self, epoch: int) -> float:
         settings = self._settings
@@ -41,7 +47,13 @@ class CrossEntropy:
         if probability := self.sampling_probability(epoch):
             for name, ensemble in encode([model.eval()], features).items():
                 sentences[name] = with_sampled_inputs(ensemble, sentences[name], probability)
-        return MicroBatch(features, sentences, label_smoothing=self._settings.label_smoothing)
+        return MicroBatch(
+            features,
+            sentences,
+            label_smoothing=self._settings.label_smoothing,
+            own_loss=self._settings.own_loss,
+            graphs=self._graphs(keys, device) if self._graphs else None,
+        )
 
 
 @repeated_calls()

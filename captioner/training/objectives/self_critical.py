@@ -16,8 +16,8 @@ from captioner.decoding.search import SamplesThenGreedy
 from captioner.metrics.diversity import BAD_ENDINGS
 from captioner.models import CaptionModel
 from captioner.recipes.settings import SelfCriticalSettings
+from captioner.text.codec import Lexicon
 from captioner.text.directions import Direction, TokenIds
-from captioner.text.lexicon import Lexicon
 from captioner.training.objectives.loss import MicroBatch
 from captioner.training.rewards import Reward, Samples
 

@@ -14,10 +14,9 @@ from captioner.data.glove import read_glove
 from captioner.data.matching import find_features
 from captioner.data.splits import Listing, Overlaps, tag
 from captioner.data.unpaired import Group, read_unpaired
-from captioner.runs.images import Fingerprint, ImageSet, RunImages, sentence_digest
-from captioner.text.codec import WORDS
+from captioner.runs.images import Fingerprint, RunImages, sentence_digest
 from captioner.text.languages import check_segmented, tokenizer_for
-from captioner.training.corpus import Corpus, SubwordCorpus
+from captioner.training.corpus import Corpus
 from captioner.training.setup.request import Request
 from captioner.training.setup.side_inputs import SideInputs
 from extract.base.bulk import collector_paused
@@ -62,8 +61,7 @@ class TrainingSet:
         tokenizer, used = tokenizer_for(data.language), (*train.values(), *val.values())
         for name, texts in {"captions": [i.captions for i in used], "text": groups}.items():
             check_segmented(chain(*texts), tokenizer, inputs.get(name), "--set data.language=")
-        kind = Corpus if data.codec == WORDS else SubwordCorpus
-        self.corpus = kind(captions, groups, data, request.keeps_currency)
+        self.corpus = Corpus(captions, groups, data, request.keeps_currency)
         self.keys = self.corpus.image_keys
         if not (self.keys and self.validation):
             lacking = "validation" if self.keys else "training"
@@ -111,12 +109,10 @@ class TrainingSet:
         numbers = {picture: number for number, picture in enumerate(repeated)}
         copies = {tag(images[k]): numbers[p] for k, p in pictures.items() if p in numbers}
         parent, used, spent = self._inherited, {}, []
-        trained, validated = ImageSet(parent.train), ImageSet(parent.val)
         for key, image in images.items() if parent.train else ():
             known = Fingerprint.of(key, self._contents[key], image.captions)
-            learned = known in trained or parent.learned_as_text(image.captions)
-            if learned or known in validated:
-                used[tag(image)] = "train" if learned else "val"
+            if use := parent.use_of(known, image.captions):
+                used[tag(image)] = use
                 spent += [key] * (image.split == "test")
         if spent:
             logger.warning(

@@ -1,31 +1,59 @@
 """From a request to a plan: the data is read, and the run's folder is made or checked."""
 
+import json
+import logging
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
 from captioner.data.caption_files.reader import source_digest
 from captioner.data.features import RecordSource
+from captioner.data.splits import Overlaps
 from captioner.recipes import TrainSettings
 from captioner.runs import Run, RunFolder, RunRecord
+from captioner.runs.folder import (
+    FREQUENCIES_NAME,
+    OVERLAPS,
+    OVERLAPS_NAME,
+    SUBWORDS_NAME,
+    VOCABULARY_NAME,
+)
+from captioner.runs.images import RunImages
 from captioner.runs.record import RECORD_NAME
+from captioner.text.codec import Codec, Lexicon
 from captioner.text.tokenizer import TOKENIZER_VERSION
+from captioner.training.corpus import Corpus
 from captioner.training.process_group import ProcessGroup
+from captioner.training.schedules import Epochs
 from captioner.training.setup.dataset import TrainingSet
-from captioner.training.setup.new_run import create_run
+from captioner.training.setup.first_weights import check_base, unfit_inputs
 from captioner.training.setup.request import Request
-from captioner.training.setup.resuming import resume_run
-from extract.base.errors import CaptionerError
-from extract.base.files import remove_partial_files
+from captioner.training.setup.settings import refused_changes
+from captioner.training.setup.tokens import new_codec, report_coverage
+from extract.base.bulk import collector_paused
+from extract.base.errors import CaptionerError, SettingsError
+from extract.base.files import atomic_write, remove_partial_files
 from extract.base.memory import explaining_memory
 from extract.base.outputs import claim_output
 from extract.base.own_files import OWN_NAMES
 from extract.base.paths import PathLike, sha256_of
+from extract.base.progress import activity
+from extract.base.settings import with_changes
+
+logger = logging.getLogger(__name__)
 
 _KNOWN_BY_FILE = {"glove", "relations", "graphs"}
+_MOST_FITTED_EPOCHS = 100
+_OPTIONAL = ("glove", "init", "text", "relations", "graphs")
+_DIFFERS = {
+    "features": "the store's training or validation images differ",
+    "init": "the weights of --init differ",
+    "codec": "the file of data.codec differs",
+}
 
 
 @dataclass(frozen=True)
@@ -36,8 +64,6 @@ class Plan:
     dataset: TrainingSet
     records: RecordSource[str]  # each image's features, with any side input
     group: ProcessGroup
-    base: Run | None = None  # the run that gives the first weights
-    base_stage: str | None = None
 
 
 @contextmanager
@@ -52,7 +78,7 @@ def open_plan(request: Request, group: ProcessGroup, config: PathLike | None) ->
             group.by_leader(lambda: _prepare_folder(request, dataset))
         run = Run(request.out, model_file=request.model_file)
         records = dataset.side_inputs.records(run)
-        yield Plan(run, dataset, records, group, request.base, request.base_stage)
+        yield Plan(run, dataset, records, group)
 
 
 def _check_folder(out: Path) -> None:
@@ -67,11 +93,11 @@ def _check_folder(out: Path) -> None:
 def _prepare_folder(request: Request, dataset: TrainingSet) -> None:
     remove_partial_files(request.out)
     if request.begun:
-        resume_run(request.begun, request, _record(request, dataset), dataset)
+        _resume_run(request.begun, request, _record(request, dataset), dataset)
     elif any(request.out.glob("*.safetensors")):
         raise CaptionerError(f"{request.out}: another process has begun it; run this again")
     else:
-        create_run(request, _record(request, dataset), dataset)
+        _create_run(request, _record(request, dataset), dataset)
 
 
 def _record(request: Request, dataset: TrainingSet) -> RunRecord[TrainSettings]:
@@ -101,4 +127,123 @@ def _record(request: Request, dataset: TrainingSet) -> RunRecord[TrainSettings]:
         package_version=version,
         keeps_currency=request.keeps_currency,
         sources=sources | {"features": dataset.features_digest()},
+    )
+
+
+def _create_run(request: Request, record: RunRecord[TrainSettings], dataset: TrainingSet) -> None:
+    """`run.json` comes last: a folder without it is not yet a run."""
+    out, base, corpus = request.out, request.base, dataset.corpus
+    (out / RECORD_NAME).unlink(missing_ok=True)
+    if base:
+        check_base(base, record)
+    codec = new_codec(dataset, record.settings, base)
+    if base and codec.vocabulary.words == base.vocabulary.words:
+        changed = record.settings.xe.word_prior != base.settings.xe.word_prior
+        if changed and "xe.word_prior" in request.recipe.named:
+            raise SettingsError(
+                f"xe.word_prior would be ignored: {base.path} has weights for every token; drop it"
+            )
+    report_coverage(dataset, codec, record.settings, may_stop=True)
+    labels, sources = dataset.side_inputs.prepare(out, request.recipe, codec, corpus.texts)
+    dataset.seen().write(out)
+    (out / OVERLAPS_NAME).unlink(missing_ok=True)
+    if dataset.overlaps != Overlaps():
+        OVERLAPS.write(out / OVERLAPS_NAME, vars(dataset.overlaps), indent=None)
+    for name, text in _codec_files(codec, corpus).items():
+        with atomic_write(out / name) as file:
+            file.write(text.encode())
+    vectors = dataset.word_vectors(codec.vocabulary.words)
+    replace(
+        record,
+        settings=_fitted(request, corpus, codec),
+        word_vectors=base.record.word_vectors if base else len(next(iter(vectors.values()), ())),
+        labels=labels | (base.record.labels if base else {}),
+        sources=record.sources | sources,
+    ).write(out)
+
+
+@collector_paused()
+def _codec_files(codec: Codec, corpus: Corpus) -> dict[str, str]:
+    """The n-grams' frequencies are of the images' captions alone, in the lexicon's ids."""
+    lexicon, images = Lexicon(codec, corpus.distinct_words), len(corpus.image_keys)
+    with activity("Counting the captions' n-grams"):
+        references = corpus.references(lexicon).first(images)
+        frequencies = {"images": images, "ngrams": sorted(references.frequencies())}
+    compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+    files = {VOCABULARY_NAME: compact(codec.vocabulary.words)}
+    if cutting := codec.to_json():
+        frequencies["words"], files[SUBWORDS_NAME] = corpus.distinct_words, cutting
+    return files | {FREQUENCIES_NAME: compact(frequencies)}
+
+
+def _fitted(request: Request, corpus: Corpus, codec: Codec) -> TrainSettings:
+    """With those settings filled in that were left to the captions."""
+    xe = request.settings.xe
+    epochs = min(math.ceil(xe.min_steps / Epochs(corpus, xe).steps), _MOST_FITTED_EPOCHS)
+    fitted = {"decode.max_words": corpus.length(codec), "xe.epochs": max(xe.epochs, epochs)}
+    if changes := {key: fitted[key] for key in request.to_fit}:
+        logger.info("to suit the captions, %s", ", ".join(f"{k}={v}" for k, v in changes.items()))
+    return with_changes(request.settings, changes)
+
+
+def _resume_run(
+    begun: RunFolder, request: Request, record: RunRecord[TrainSettings], dataset: TrainingSet
+) -> None:
+    """`record` is what a new run would have."""
+    old = begun.stored
+    if old.model != record.model:
+        raise _started_otherwise(begun, [f"the model was {old.model}, not {record.model}"])
+    if old.origin and record.origin and old.origin.get("sha256") != record.origin["sha256"]:
+        raise _started_otherwise(begun, ["the model's code has changed"])
+    if found := unfit_inputs(old, record):
+        raise _started_otherwise(begun, found)
+    run = Run(begun.path, model_file=request.model_file)
+    if found := _differences(run, request, record) or _changed_data(run, record, dataset):
+        raise _started_otherwise(run, found)
+    for stage in run.settings.stages:
+        if run.weights_path(stage).exists() and not run.state_path(stage).exists():
+            raise CaptionerError(
+                f"{run.path}: has no {run.state_path(stage).name} to resume from; "
+                f"start from it with --init {run.path} and a new --out"
+            )
+    report_coverage(dataset, run.codec, record.settings, may_stop=False)
+    kept = {name: getattr(old, name) for name in ("word_vectors", "tuned", "labels")}
+    sources = old.sources | {"features": record.sources["features"]}
+    replace(record, sources=sources, **kept).write(run.path)
+
+
+def _differences(run: Run, request: Request, new: RunRecord[TrainSettings]) -> list[str]:
+    old, refused = run.record, refused_changes(run, run.settings, new.settings)
+    found = [f"{key} was {was}, not {now}" for key, (was, now) in refused.items()]
+    if request.recipe.reads_graphs and "graphs" not in old.sources:
+        found.append("no stage learned from sentence graphs")
+    for name in _OPTIONAL:
+        was, now = old.inputs.get(name), new.inputs.get(name)
+        if not (was and now):
+            found += [f"--{name} was {'given' if was else 'not given'}"] * bool(was or now)
+        elif name != "text" and not (name in old.sources and name in new.sources):
+            # With no digest to compare, it must be the same place, or have moved from there.
+            moved = not was.exists() or (name == "init" and request.base and request.base.bundled)
+            if was != now and not (moved and was.name == now.name):
+                found.append(f"--{name} was {was}")
+    return found
+
+
+def _changed_data(run: Run, new: RunRecord[TrainSettings], dataset: TrainingSet) -> list[str]:
+    old = run.record
+    if old.data_digest != new.data_digest:
+        text = ", or the sentences of --text," * ("text" in new.inputs)
+        return [f"the training or validation captions{text} differ"]
+    if "features" not in old.sources:
+        seen = RunImages.read(run.path)
+        if seen.train and not dataset.is_within(seen):
+            return [_DIFFERS["features"]]
+    changed = [name for name, now in new.sources.items() if old.sources.get(name, now) != now]
+    return [_DIFFERS.get(name, f"the file of --{name} differs") for name in changed]
+
+
+def _started_otherwise(run: RunFolder, differences: list[str]) -> CaptionerError:
+    return CaptionerError(
+        f"{run.path}: was started otherwise ({'; '.join(differences)}); resume it as it was, "
+        "or name a new --out, which may start from this run with --init"
     )

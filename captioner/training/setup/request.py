@@ -11,9 +11,15 @@ from captioner.recipes import Recipe, TrainSettings, load_recipe, model_name, mo
 from captioner.runs import Run, RunFolder
 from captioner.runs.record import RECORD_NAME, input_path
 from captioner.text.languages import tokenizer_for
-from captioner.training.setup.settings import as_begun, implied, inherited, refuse_ignored
+from captioner.training.setup.settings import (
+    as_begun,
+    check_views,
+    implied,
+    inherited,
+    refuse_ignored,
+    with_usual_views,
+)
 from captioner.training.setup.side_inputs import check_side_inputs
-from captioner.training.setup.views import check_views, with_usual_views
 from extract.base.errors import SettingsError
 from extract.base.paths import PathLike
 from extract.base.plugins import names_a_file

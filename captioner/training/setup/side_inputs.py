@@ -8,14 +8,19 @@ from pathlib import Path
 from captioner.data.features import RecordSource
 from captioner.data.graphs.parsing import parse_captions
 from captioner.data.graphs.relations import Relations, commonest_predicates
-from captioner.data.graphs.scene_graphs import further_labels, read_graphs, write_graphs
+from captioner.data.graphs.scene_graphs import (
+    SceneGraphs,
+    further_labels,
+    read_graphs,
+    write_graphs,
+)
 from captioner.recipes import Recipe
 from captioner.recipes.settings import CAPTIONS
 from captioner.runs import Run
 from captioner.runs.folder import GRAPHS_NAME
 from captioner.text.codec import Codec
 from captioner.text.languages import ENGLISH
-from captioner.training.objectives.own_loss import TrainingGraphs
+from captioner.training.objectives.cross_entropy import GraphsOf
 from extract.base.errors import SettingsError
 from extract.store import FeatureStore, ViewInfo
 
@@ -88,7 +93,7 @@ class SideInputs:
         self._file.predicates = run.record.labels["predicates"]
         return self._file.joined_to(self._store, self._relations)
 
-    def graphs(self, run: Run) -> TrainingGraphs:
+    def graphs(self, run: Run) -> GraphsOf:
         graphs = read_graphs(run.path / GRAPHS_NAME, self._store, self._train)
         further = enumerate(run.record.labels.get("graphs", ()), len(run.vocabulary))
         ids = _token_ids(run.codec) | {label: index for index, label in further}
@@ -97,7 +102,7 @@ class SideInputs:
             "sentence graphs: %s of their %s labels are too rare to learn, and are left out",
             *(f"{known.count(False):,}", f"{len(known):,}"),
         )
-        return TrainingGraphs(graphs, ids)
+        return lambda keys, device: SceneGraphs.of([graphs[key] for key in keys], ids, device)
 
 
 def _token_ids(codec: Codec) -> dict[str, int]:

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from PIL.Image import Image
 
-from captioner.runs.bundled import NOTICES, bundled_name
-from captioner.runs.folder import RunFolder
+from captioner.runs.folder import NOTICES, RunFolder, bundled_name
 from extract.base.bulk import collector_paused
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.memory import explaining_memory

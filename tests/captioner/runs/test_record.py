@@ -14,9 +14,8 @@ from captioner.data.caption_files import Columns
 from captioner.models import architecture
 from captioner.recipes import TrainSettings, load_recipe, model_names, settings as declared
 from captioner.runs import Run, RunFolder
-from captioner.runs.bundled import FOLDERS
-from captioner.runs.record import read_record
-from captioner.runs.versions import RUN
+from captioner.runs.folder import FOLDERS
+from captioner.runs.record import RUN, read_record
 from extract.base.errors import CaptionerError
 from extract.base.settings import flatten, with_changes
 from tests.support.tiny import make_run

@@ -8,9 +8,7 @@ from captioner.data.features import load_batches
 from captioner.models.layers.embedding import WordScores
 from captioner.models.preprocessing import Standardiser, without_some_cells
 from captioner.runs import Run
-from captioner.training.process_group import ProcessGroup
 from captioner.training.setup.first_weights import first_model
-from captioner.training.setup.plan import Plan
 from tests.support.models import CPU, END, build, random_features
 from tests.support.tiny import dataset_of, make_run
 
@@ -28,7 +26,7 @@ def test_a_new_model_starts_from_the_training_split_s_statistics(model, tmp_path
     run = Run(make_run(tmp_path, model, xe__epochs=1))
     run.state_path("xe").unlink()
     dataset = dataset_of(run)
-    new = first_model(Plan(run, dataset, dataset.store, ProcessGroup(CPU)))
+    new = first_model(run, dataset, dataset.store, None, None)
     [features] = load_batches(dataset.store, [dataset.keys], new.views, CPU)
     for view in new.views:
         assert new.standardisers[view](features[view].rows).mean(0).abs().max() < 1e-5
