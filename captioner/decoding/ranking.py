@@ -65,10 +65,11 @@ def rank(
     else:
         power = 1.0 if settings.ranking == "per-token" else settings.length_penalty
         scores = [[h.logprob / h.length**power for h in image] for image in candidates]
-    return [
-        sorted((replace(h, score=v) for v, h in zip(values, image, strict=True)), key=_best_first)
-        for image, values in zip(candidates, scores, strict=True)
-    ]
+    ranked = []
+    for image, values in zip(candidates, scores, strict=True):
+        scored = [replace(h, score=value) for h, value in zip(image, values, strict=True)]
+        ranked.append(sorted(scored, key=lambda h: (h.score, h.logprob), reverse=True))
+    return ranked
 
 
 def consensus_scores(sentences: Sequence[TokenIds], cider: CiderD) -> list[float]:
@@ -80,10 +81,6 @@ def consensus_scores(sentences: Sequence[TokenIds], cider: CiderD) -> list[float
     scores = cider.score_batch(groups, groups)
     expected = (count * scores[:count] - scores[count:]) / (count - 1)
     return expected.round(12).tolist()  # so that probability settles a tie, not rounding error
-
-
-def _best_first(ranked: Hypothesis) -> tuple[float, float]:
-    return -(ranked.score or 0), -ranked.logprob
 
 
 def _joint_scores(

@@ -1,5 +1,7 @@
 """A model whose tokens are numbered otherwise writes the same captions, in every search."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -7,7 +9,7 @@ from torch.testing import assert_close
 from captioner.data.sentences import Sentences
 from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import encode
-from captioner.decoding.generation import attention_weights, generate, token_log_probs
+from captioner.decoding.generation import attention_weights, decode, generate, token_log_probs
 from captioner.metrics.cider import CiderD
 from captioner.models.fast import launches
 from captioner.recipes import model_names
@@ -54,8 +56,12 @@ def in_old_ids(sentences):
 
 def assert_same_captions(usual, other, features, **changes):
     settings = DecodeSettings(max_words=5, **changes)
-    expected = generate(usual, features, settings, CIDER)
-    found = generate(other, features, settings, CIDER, in_old_ids)
+
+    def decoded(models, as_words):
+        run = SimpleNamespace(cider=CIDER, lexicon=SimpleNamespace(as_words=as_words))
+        return decode(encode(models, features, settings.weights), settings, run)
+
+    expected, found = decoded(usual, list), decoded(other, in_old_ids)
     for ours, theirs in zip(found, expected, strict=True):
         assert in_old_ids(h.ids for h in ours) == [h.ids for h in theirs]
         assert [h.score for h in ours] == pytest.approx([h.score for h in theirs], abs=1e-3)
