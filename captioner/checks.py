@@ -12,15 +12,14 @@ from torch import Tensor
 
 from captioner.data.features import Features, RelatedRecord, stack_records, to_device
 from captioner.data.graphs.scene_graphs import SceneGraph, SceneGraphs
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Sentences
 from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import encode
 from captioner.decoding.generation import attention_weights, generate
 from captioner.models import CaptionModel, Sizes
 from captioner.recipes import Recipe, load_recipe
 from captioner.recipes.settings import CAPTIONS, PretrainingSettings
-from captioner.text.directions import Direction, TokenIds, oriented
-from captioner.text.vocabulary import SpecialIds
+from captioner.text.vocabulary import Direction, SpecialIds, TokenIds, oriented
 from captioner.training.objectives.loss import BatchLoss, MicroBatch, count_terms
 from captioner.training.updater import check_layer_names, freeze
 from extract.base.paths import PathLike

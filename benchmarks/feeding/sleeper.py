@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from benchmarks.feeding.clock import DEVICE
 from captioner.data.features import Features
-from captioner.data.packing import Packing
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Packing, Sentences
 from captioner.models import CaptionModel, Decoder, ModelSettings, Sizes
 from captioner.models.interface import Prediction, State, Step, StepOptions
 

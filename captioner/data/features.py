@@ -57,8 +57,7 @@ class View(Vectors):
     def as_one_cell(self) -> "View":
         """The pooled vectors, as grids of one cell."""
         assert self.pooled is not None
-        images = len(self.pooled)
-        packing = Packing(torch.arange(images, device=self.pooled.device), images, 1, dense=True)
+        packing = Packing.full(len(self.pooled), 1, self.pooled.device)
         return View(self.pooled, packing, "grid", image_sizes=self.image_sizes)
 
     def to(self, device: torch.device) -> "View":

@@ -118,9 +118,6 @@ def _namesakes(
     return [
         f"{key} could be {store.image_path(key)} or {store.image_path(rivals[key])}"
         for key, [image, *_] in claims.items()
-        if key in rivals and image.name == key and not _is_at(image, store.image_path(key))
+        if key in rivals and image.name == key
+        if not (image.location and Path(image.location.path) == store.image_path(key))
     ]
-
-
-def _is_at(image: CaptionedImage, path: Path | None) -> bool:
-    return image.location is not None and Path(image.location.path) == path

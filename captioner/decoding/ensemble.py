@@ -10,13 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from captioner.data.features import Features, View
-from captioner.data.packing import Packing
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Packing, Sentences
 from captioner.models.fast.launches import aligned, launch_bound
 from captioner.models.fast.linear import one_cast
 from captioner.models.interface import CaptionModel, Decoder, State, StepOptions
-from captioner.text.directions import Direction, TokenIds
-from captioner.text.vocabulary import SpecialIds
+from captioner.text.vocabulary import Direction, SpecialIds, TokenIds
 from extract.base.errors import SettingsError
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from captioner.data.features import Features
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Sentences
 from captioner.decoding.cuda_graphs import replay
 from captioner.decoding.ensemble import Ensemble, Ensembles, SearchState, encode
 from captioner.decoding.ranking import Corpus, Hypothesis, in_reading_order, rank
@@ -18,7 +18,7 @@ from captioner.decoding.settings import DecodeSettings
 from captioner.models import CaptionModel
 from captioner.models.fast.linear import repeated_calls
 from captioner.models.interface import StepOptions
-from captioner.text.directions import Direction, oriented
+from captioner.text.vocabulary import Direction, oriented
 from extract.base.errors import CaptionerError
 
 

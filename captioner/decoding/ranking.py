@@ -9,7 +9,7 @@ import numpy as np
 from captioner.decoding.settings import DecodeSettings
 from captioner.metrics.cider import CiderD
 from captioner.text.codec import Lexicon
-from captioner.text.directions import Direction, TokenIds
+from captioner.text.vocabulary import Direction, TokenIds
 from extract.base.errors import CaptionerError
 
 

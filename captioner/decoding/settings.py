@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from captioner.text.directions import Direction
-from captioner.text.vocabulary import SpecialIds
+from captioner.text.vocabulary import Direction, SpecialIds
 from extract.base.errors import SettingsError
 from extract.base.settings import require
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from captioner.decoding.ranking import Hypothesis
 from captioner.decoding.settings import DecodeSettings, Rules
-from captioner.text.directions import Direction, oriented
+from captioner.text.vocabulary import Direction, oriented
 
 
 class Stepper(Protocol):

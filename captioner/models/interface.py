@@ -14,11 +14,9 @@ from torch import Tensor, nn
 
 from captioner.data.features import Features, View
 from captioner.data.graphs.scene_graphs import SceneGraphs
-from captioner.data.packing import Packing
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Packing, Sentences
 from captioner.models.preprocessing import Standardiser, without_some_cells
-from captioner.text.directions import Direction
-from captioner.text.vocabulary import SpecialIds, Vocabulary
+from captioner.text.vocabulary import Direction, SpecialIds, Vocabulary
 from extract.base.settings import require
 from extract.store import ViewInfo
 

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from captioner.data.features import Features
-from captioner.data.packing import Packing, Vectors
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Packing, Sentences, Vectors
 from captioner.models import CaptionModel, ModelSettings, Sizes
 from captioner.models.interface import Count, Prediction, Rate, State, StepOptions, Views, Weight
 from captioner.models.layers import Linear

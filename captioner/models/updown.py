@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from captioner.data.features import Features
-from captioner.data.packing import Packing
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Packing, Sentences
 from captioner.models import CaptionModel, ModelSettings, Sizes
 from captioner.models.interface import Count, Prediction, State, Step, StepOptions
 from captioner.models.layers import Dropout, Linear

@@ -10,11 +10,10 @@ from typing import ClassVar, NamedTuple, Self
 
 import regex
 
-from captioner.text.directions import TokenIds
 from captioner.text.languages import ENGLISH, tokenizer_for
 from captioner.text.tokenizer import tokenize
 from captioner.text.tokenizer.rules import BRACKETS
-from captioner.text.vocabulary import SpecialIds, Vocabulary
+from captioner.text.vocabulary import SpecialIds, TokenIds, Vocabulary
 
 WORDS, SUBWORDS = "words", "subwords"
 

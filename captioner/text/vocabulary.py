@@ -1,9 +1,17 @@
-"""Tokens and their ids."""
+"""Tokens and their ids, and sentences as ids, in reading order or in a decoder's."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import count
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+Direction = Literal["forward", "backward"]
+TokenIds = tuple[int, ...]  # a sentence, without its start and end tokens
+
+
+def oriented(ids: TokenIds, direction: Direction) -> TokenIds:
+    """From reading order to a decoder's order, or back."""
+    return ids if direction == "forward" else ids[::-1]
 
 
 class SpecialIds(NamedTuple):

@@ -11,9 +11,9 @@ import numpy as np
 from captioner.decoding.settings import MAX_WORDS
 from captioner.recipes.settings import DataSettings
 from captioner.text.codec import WORDS, Codec, Lexicon, WordCodec
-from captioner.text.directions import TokenIds
 from captioner.text.encoded import EncodedCaptions, SentencesByKey
 from captioner.text.languages import tokenizer_for
+from captioner.text.vocabulary import TokenIds
 from extract.base.bulk import collector_paused
 from extract.base.progress import counted
 

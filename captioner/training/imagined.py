@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from captioner.data.features import RecordSource
-from captioner.text.directions import TokenIds
+from captioner.text.vocabulary import TokenIds
 from extract.base.progress import activity, counted
 from extract.store import ViewRecord
 

@@ -145,7 +145,7 @@ class StageLoop:
                 result = self._updater.step(self._objective, pieces, epoch, rate, counts=counts)
         except FloatingPointError:
             self._diverged()
-        result.sums.update({"waiting": self._waited})
+        result.sums["waiting"] = self._waited
         self._results.append(result)
         progress.step += 1
         self._task.advance()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from captioner.data.features import Features
 from captioner.metrics.cider import CiderD
 from captioner.text.codec import Codec, Lexicon
-from captioner.text.directions import TokenIds
+from captioner.text.vocabulary import TokenIds
 
 
 class Samples(NamedTuple):

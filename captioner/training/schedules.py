@@ -50,7 +50,5 @@ def learning_rate(settings: StageSettings, step: int, steps_per_epoch: int, plat
 
 def validation_due(settings: StageSettings, step: int, steps_per_epoch: int) -> bool:
     """Whether the update that brought the count to `step` passed a validation point."""
-    per_epoch = settings.validations_per_epoch
-    return (
-        step > 0 and step * per_epoch // steps_per_epoch > (step - 1) * per_epoch // steps_per_epoch
-    )
+    before, now = (n * settings.validations_per_epoch // steps_per_epoch for n in (step - 1, step))
+    return step > 0 and now > before

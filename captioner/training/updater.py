@@ -1,6 +1,5 @@
 """Which weights a stage trains, one update of them, and the state that repeating it needs."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import product
@@ -17,7 +16,7 @@ from captioner.models import CaptionModel
 from captioner.recipes.settings import StageSettings, TrainSettings
 from captioner.runs.tensors import read_tensors, write_tensors
 from captioner.training.objectives.loss import BatchLoss, MicroBatch, Objective, count_terms
-from captioner.training.process_group import ProcessGroup
+from captioner.training.process_group import ProcessGroup, add_up
 from extract.base.bulk import collector_paused
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.formats import Format
@@ -40,7 +39,7 @@ class StepResult(NamedTuple):
     """This process's share of a step."""
 
     loss: Tensor  # still on the device: reading it would make the host wait
-    sums: Counter[str]  # see `MicroBatch.sums`
+    sums: dict[str, float]  # see `MicroBatch.sums`
 
 
 class Updater:
@@ -82,15 +81,11 @@ class Updater:
             model.train(objective.dropout)
         losses = [self._backward(b, terms, counts, last=b is batches[-1]) for b in batches]
         self._descend(rate)
-        sums: Counter[str] = Counter()
-        for batch in counted:
-            sums.update(batch.sums)
-        return StepResult(sum(losses[1:], losses[0]), sums)
+        return StepResult(sum(losses[1:], losses[0]), add_up(batch.sums for batch in counted))
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        return (
-            torch.autocast(self._group.device.type, self._dtype) if self._dtype else nullcontext()
-        )
+        device = self._group.device
+        return torch.autocast(device.type, self._dtype) if self._dtype else nullcontext()
 
     def _backward(
         self, batch: MicroBatch, terms: Mapping[str, float], counts: bool, *, last: bool

@@ -20,7 +20,7 @@ from captioner.data.packing import Packing
 from captioner.decoding.ensemble import map_tensors
 from captioner.evaluation.predictor import Predictor
 from captioner.models.interface import CaptionModel, StepOptions
-from captioner.text.directions import Direction
+from captioner.text.vocabulary import Direction
 from extract.base.errors import CaptionerError
 from extract.base.formats import Json
 from extract.base.progress import activity

@@ -14,7 +14,7 @@ from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel, Sizes
 from captioner.recipes import TrainSettings, load_recipe
 from captioner.text.codec import Lexicon, WordCodec
-from captioner.text.directions import TokenIds
+from captioner.text.vocabulary import TokenIds
 from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.objectives.self_critical import SelfCritical
 from captioner.training.process_group import ProcessGroup

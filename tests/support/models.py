@@ -4,14 +4,13 @@ import numpy as np
 import torch
 
 from captioner.data.features import RelatedRecord, stack_records, to_device
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Sentences
 from captioner.decoding.ensemble import SearchState, encode
 from captioner.models import Sizes, architecture
 from captioner.models.fast import speed_up
 from captioner.models.interface import StepOptions
 from captioner.recipes import load_recipe, model_names
-from captioner.text.directions import oriented
-from captioner.text.vocabulary import Vocabulary
+from captioner.text.vocabulary import Vocabulary, oriented
 from extract.base.settings import with_changes
 from extract.store import ViewInfo, ViewRecord
 

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from captioner.data.packing import Packing
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Packing, Sentences
 from captioner.models.fast.launches import launch_bound
 from captioner.models.fast.linear import repeated_calls
 from captioner.models.interface import StepOptions

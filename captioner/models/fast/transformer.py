@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from captioner.data.packing import Packing, Vectors
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Packing, Sentences, Vectors
 from captioner.models.fast.attention import attention_bias, keys_values_of
 from captioner.models.fast.launches import aligned, launch_bound
 from captioner.models.fast.linear import FastLinear, cat_each, working_dtype

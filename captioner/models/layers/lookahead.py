@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from captioner.data.packing import Packing
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Packing, Sentences
 from captioner.models.interface import Prediction, Sizes, State, Step, StepOptions
 from captioner.models.layers.embedding import WordScores
 from captioner.models.layers.transformer import TransformerDecoder

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from captioner.data.packing import Packing
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Packing, Sentences
 from captioner.models.interface import Decoder, Prediction, Sizes, State, Step, StepOptions
 from captioner.models.layers import Dropout, Linear, RowWiseBlock
 from captioner.models.layers.attention import AdditiveAttention

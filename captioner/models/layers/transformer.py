@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from captioner.data.packing import Packing, Vectors
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Packing, Sentences, Vectors
 from captioner.models.interface import Decoder, Prediction, State, Step, StepOptions
 from captioner.models.layers import Dropout, Linear, RowWiseBlock
 from captioner.models.layers.attention import KeysValues, MultiHeadAttention, Remember

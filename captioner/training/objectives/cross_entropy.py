@@ -7,14 +7,14 @@ import torch
 
 from captioner.data.features import Features
 from captioner.data.graphs.scene_graphs import SceneGraphs
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Sentences
 from captioner.decoding.ensemble import Ensemble, SearchState, encode
 from captioner.decoding.search import draw
 from captioner.models import CaptionModel
 from captioner.models.fast.linear import repeated_calls
 from captioner.models.interface import StepOptions
 from captioner.recipes.settings import TeacherForcingSettings
-from captioner.text.directions import TokenIds
+from captioner.text.vocabulary import TokenIds
 from captioner.training.objectives.loss import MicroBatch
 
 GraphsOf = Callable[[Sequence[str], torch.device], SceneGraphs]  # of the images with those keys

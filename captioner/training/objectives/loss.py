@@ -15,12 +15,11 @@ from torch.nn import functional
 
 from captioner.data.features import Features
 from captioner.data.graphs.scene_graphs import SceneGraphs
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Sentences
 from captioner.models import CaptionModel
 from captioner.models.fast.linear import one_cast
 from captioner.models.interface import Examples
-from captioner.text.directions import Direction
-from captioner.text.vocabulary import SpecialIds
+from captioner.text.vocabulary import Direction, SpecialIds
 
 
 @dataclass(frozen=True)

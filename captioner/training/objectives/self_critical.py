@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from captioner.data.features import Features
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Sentences
 from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import Ensembles, encode
 from captioner.decoding.generation import search_all
@@ -17,7 +17,7 @@ from captioner.metrics.diversity import BAD_ENDINGS
 from captioner.models import CaptionModel
 from captioner.recipes.settings import SelfCriticalSettings
 from captioner.text.codec import Lexicon
-from captioner.text.directions import Direction, TokenIds
+from captioner.text.vocabulary import Direction, TokenIds
 from captioner.training.objectives.loss import MicroBatch
 from captioner.training.rewards import Reward, Samples
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from pathlib import Path
 
 from captioner.data.features import RecordSource
@@ -58,12 +57,16 @@ def check_side_inputs(
 
 class SideInputs:
     def __init__(
-        self, paths: Mapping[str, Path], store: FeatureStore, view: str, *splits: list[str]
+        self,
+        paths: Mapping[str, Path],
+        store: FeatureStore,
+        view: str,
+        train: list[str],
+        val: list[str],
     ) -> None:
-        """`splits` are the keys of the training images, and of the validation ones."""
-        self._paths, self._store, self._train = paths, store, splits[0]
+        self._paths, self._store, self._train = paths, store, train
         self._file = Relations(paths["relations"], view) if "relations" in paths else None
-        self._relations = self._file.of_stored(store, [*chain(*splits)]) if self._file else {}
+        self._relations = self._file.of_stored(store, train + val) if self._file else {}
 
     def prepare(
         self, out: Path, recipe: Recipe, codec: Codec, captions: Mapping[str, Sequence[str]]

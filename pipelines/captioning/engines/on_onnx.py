@@ -17,8 +17,7 @@ from captioner.decoding.ranking import in_reading_order, rank
 from captioner.decoding.settings import Rules
 from captioner.decoding.without_torch import search
 from captioner.runs import RunFolder
-from captioner.text.directions import Direction, TokenIds, oriented
-from captioner.text.vocabulary import SpecialIds
+from captioner.text.vocabulary import Direction, SpecialIds, TokenIds, oriented
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.progress import activity
 from extract.base.settings import with_changes

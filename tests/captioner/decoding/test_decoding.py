@@ -14,7 +14,7 @@ from captioner.decoding.ranking import consensus_scores, rank
 from captioner.decoding.search import draw, truncated
 from captioner.metrics.cider import CiderD
 from captioner.recipes import model_names
-from captioner.text.directions import oriented
+from captioner.text.vocabulary import oriented
 from extract.base.errors import CaptionerError, SettingsError
 from tests.support.models import END, UNKNOWN, build, random_features, stepwise
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Sentences
 from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import encode
 from captioner.decoding.generation import attention_weights, decode, generate, token_log_probs

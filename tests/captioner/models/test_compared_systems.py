@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from captioner.data.graphs.scene_graphs import SceneGraph, SceneGraphs
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Sentences
 from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import encode
 from captioner.decoding.generation import generate

@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from captioner.checks import check_model
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Sentences
 from captioner.decoding import DecodeSettings
 from captioner.decoding.generation import generate
 from captioner.evaluation.evaluator import evaluate

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from captioner.data.packing import Packing, Vectors
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Packing, Sentences, Vectors
 from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import encode
 from captioner.decoding.generation import attention_weights, generate

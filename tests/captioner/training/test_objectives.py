@@ -9,7 +9,7 @@ from pycocoevalcap.cider.cider_scorer import CiderScorer
 from torch import nn
 from torch.testing import assert_close
 
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Sentences
 from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import encode
 from captioner.decoding.generation import generate
@@ -18,7 +18,7 @@ from captioner.models import CaptionModel, Decoder, ModelSettings, Sizes
 from captioner.models.interface import Prediction, Step
 from captioner.recipes import load_recipe
 from captioner.recipes.settings import CrossEntropySettings, SelfCriticalSettings, StageSettings
-from captioner.text.directions import oriented
+from captioner.text.vocabulary import oriented
 from captioner.training.objectives.cross_entropy import CrossEntropy, with_sampled_inputs
 from captioner.training.objectives.loss import BatchLoss, count_terms
 from captioner.training.process_group import ProcessGroup

@@ -11,7 +11,7 @@ import torch
 
 from captioner.data.caption_files import CaptionedImage
 from captioner.data.features import load_batches
-from captioner.data.sentences import Sentences
+from captioner.data.packing import Sentences
 from captioner.data.unpaired import read_unpaired
 from captioner.recipes.settings import DataSettings, StageSettings
 from captioner.runs import Run
