@@ -18,8 +18,7 @@ from extract.base.progress import activity
 from extract.base.results import claim_results, replacing
 from pipelines.pages import render
 from pipelines.report.curves import chart_runs
-from pipelines.report.gallery import LABELS, Gallery
-from pipelines.report.pictures import Pictures
+from pipelines.report.gallery import LABELS, Gallery, Pictures
 
 _STAGE_NAMES = {"xe": "cross-entropy", "scst": "self-critical"}
 

@@ -24,7 +24,7 @@ from extract.jobs.shard_jobs import ShardWorker
 from extract.store import FeatureStore
 from pipelines.captioning.attention_figure import save_figure
 from pipelines.extraction import extract_features
-from pipelines.report.pictures import Pictures
+from pipelines.report.gallery import Pictures
 from tests.support.caption_sources import write_parquet, write_tar
 from tests.support.commands import run_command
 from tests.support.tiny import GRID_SETTINGS, make_images, train_tiny

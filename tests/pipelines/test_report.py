@@ -17,12 +17,19 @@ from captioner.metrics.significance import bootstrap_intervals
 from extract.extractor import Extractor
 from extract.store import StoreWriter, ViewInfo, ViewRecord
 from pipelines.commands import main
-from pipelines.report import pictures
+from pipelines.extraction import extract_features
+from pipelines.report import gallery
 from pipelines.report.curves import chart_runs, round_ticks
-from pipelines.report.gallery import evenly_spaced
-from pipelines.report.pictures import Pictures
+from pipelines.report.gallery import Pictures, evenly_spaced
 from tests.support.pages import MARKUP, report_data
-from tests.support.tiny import WIDTH, make_image_run, make_images, make_run, train_tiny
+from tests.support.tiny import (
+    GRID_SETTINGS,
+    WIDTH,
+    make_image_run,
+    make_images,
+    make_run,
+    train_tiny,
+)
 
 
 @pytest.fixture(scope="module")
@@ -128,6 +135,18 @@ def test_a_changed_picture_gets_a_warning_in_place_of_its_boxes(tmp_path, out):
     assert (shown["009.png"]["changed"], "attention" in shown["009.png"]) == (False, True)
 
 
+def test_a_changed_picture_is_known_under_another_run_s_key(tmp_path, out):
+    run, store = make_image_run(tmp_path, "att2in"), tmp_path / "other-features"
+    shutil.copytree(tmp_path / "images", tmp_path / "more/inner")
+    Image.new("RGB", (64, 48)).save(tmp_path / "more/inner/008.png")
+    options = {"preset": "light", "settings": GRID_SETTINGS, "workers": 0, "device": "cpu"}
+    extract_features(tmp_path / "more", store, views="grid", **options)
+    other = train_tiny(store, tmp_path / "captions.jsonl", tmp_path / "other", "att2in").run
+    write_report([run, other], out)
+    [card] = (card for card in report_data(out)["cards"] if card["name"] == "008.png")
+    assert [shown["changed"] for shown in card["runs"]] == [False, True]
+
+
 def test_images_seen_in_training_are_counted_and_flagged(runs, tmp_path, out):
     assert write_report(runs[0], out).seen["run"]["training"] == 0
     page = out.read_text("utf-8")
@@ -170,10 +189,8 @@ def test_a_picture_is_read_once_for_all_runs_and_attention_may_be_absent(
 ):
     data = image_run.parent / "features", image_run.parent / "captions.jsonl"
     other = train_tiny(*data, out.parent / "other", "lstm-a", model__views="grid", xe__epochs=1).run
-    read, real = [], pictures.load_image
-    monkeypatch.setattr(
-        pictures, "load_image", lambda *given: read.append(given[0]) or real(*given)
-    )
+    read, real = [], gallery.load_image
+    monkeypatch.setattr(gallery, "load_image", lambda *given: read.append(given[0]) or real(*given))
     assert write_report([image_run, other], out).shown == len(read) == len(set(read)) == 2
     for card in report_data(out)["cards"]:
         assert ["attention" in shown for shown in card["runs"]] == [True, False]
