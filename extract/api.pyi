@@ -6,13 +6,13 @@ from .base.errors import (
     SettingsError as SettingsError,
 )
 from .checks import check_extractor as check_extractor
-from .formats import (
-    ExportResult as ExportResult,
-    ImportResult as ImportResult,
-    export_features as export_features,
-    import_features as import_features,
-)
+from .formats.exporting import ExportResult as ExportResult, export_features as export_features
+from .formats.importing import ImportResult as ImportResult, import_features as import_features
 from .images import ImageError as ImageError
 from .store import FeatureStore as FeatureStore
-from .store.compaction import Compaction as Compaction, compact_store as compact_store
-from .store.verification import Verification as Verification, verify_store as verify_store
+from .store.upkeep import (
+    Compaction as Compaction,
+    Verification as Verification,
+    compact_store as compact_store,
+    verify_store as verify_store,
+)

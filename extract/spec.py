@@ -16,7 +16,7 @@ from extract.grid.from_timm import proper_name
 from extract.interface import Description, ExtractorModule
 from extract.settings import PAPERS_GRID, PRESETS, ExtractSettings, preset_views
 from extract.store import VIEWS, ViewInfo
-from extract.store.views import check_view_name
+from extract.store.manifest import check_view_name
 
 ENTRY_POINTS = "captioner.extractors"
 PREPROCESSING_VERSION = 1  # raise it when decoding or resizing changes any feature

@@ -17,7 +17,7 @@ from extract.base.formats import Format, Json
 from extract.base.paths import PathLike
 from extract.base.settings import flatten, nest
 from extract.store import ViewInfo
-from extract.store.views import with_kind
+from extract.store.manifest import with_kind
 
 RECORD_NAME = "run.json"
 

@@ -1,6 +1,5 @@
 """Writing a store in the layouts that other projects read."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,8 +20,6 @@ from extract.store import FeatureStore, ViewRecord
 # The kinds of view that each format can hold, by preference. Only HDF5 holds one of each at once.
 _KINDS_OF_FORMAT = {"tsv": ("regions",), "npz": ("regions", "grid"), "hdf5": ("regions", "grid")}
 
-logger = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class ExportResult:
@@ -30,6 +27,7 @@ class ExportResult:
     format: str
     views: list[str]
     images: int
+    skipped: dict[str, str]  # images whose view is stale, each with that cause
 
 
 def export_features(
@@ -47,21 +45,25 @@ def export_features(
     chosen = _choose_views(store, format, comma_separated(views))
     ids = ids_for({key for view in chosen for key in store.entries(view)}, keep_keys)
     records = {store.views[view].kind: _records(store, view, ids) for view in chosen}
-    target = out.resolve()
     with claim_output(out, kind="new"):
         if format == "npz":
             info = store.views[chosen[0]]
-            with atomic_folder(target) as staging:
+            with atomic_folder(out) as staging:
                 write_npz_folders(staging, records[info.kind], info)
-        elif target.is_dir():
+        elif out.is_dir():
             raise OutputError(f"{out}: is a folder; name a file")
+        elif format == "tsv":
+            with atomic_path(out) as partial:
+                write_tsv(partial, records["regions"])
         else:
-            with atomic_path(target) as partial:
-                if format == "tsv":
-                    write_tsv(partial, records["regions"])
-                else:
-                    write_hdf5(partial, records)
-    return ExportResult(out, format, chosen, len(ids))
+            with atomic_path(out) as partial:
+                write_hdf5(partial, records)
+    skipped = {
+        key: f"its image has changed; run `extract --views {view}`"
+        for view in chosen
+        for key in store.stale.get(view, ())
+    }
+    return ExportResult(out, format, chosen, len(ids), skipped)
 
 
 def _choose_views(store: FeatureStore, format: str, wanted: list[str]) -> list[str]:
@@ -89,7 +91,5 @@ def _choose_views(store: FeatureStore, format: str, wanted: list[str]) -> list[s
 
 
 def _records(store: FeatureStore, view: str, ids: dict[str, str]) -> Iterator[ViewRecord]:
-    if stale := store.stale.get(view):
-        logger.warning("%s: left out for %d changed image(s); run `extract`", view, len(stale))
     for key in counted(store.entries(view), f"Exporting {view}"):
         yield replace(store.read_view(key, view), key=ids[key])

@@ -11,11 +11,11 @@ import h5py
 from extract.base.errors import ExtractError, SettingsError, examples
 from extract.base.walking import walk
 from extract.formats.hdf5 import hdf5_source, open_hdf5
-from extract.formats.oscar import is_oscar, oscar_source
+from extract.formats.ids import ids_beside
 from extract.formats.per_image import ATT, BOX, FC, npy_source, npz_source
-from extract.formats.source import NPY_MAGIC, Source
+from extract.formats.source import NPY_MAGIC, Bare, Source
 from extract.formats.stacked import is_stacked, stacked_source
-from extract.formats.tsv import tsv_source
+from extract.formats.tsv import is_oscar, tsv_source
 
 # Inside a folder, names decide what is looked at. The published training set is `.tsv.0`, `.tsv.1`.
 _WHOLE_SET_NAME = re.compile(r".*\.(tsv(\.\d+)?|hdf5|h5)", re.IGNORECASE)
@@ -27,9 +27,9 @@ logger = logging.getLogger(__name__)
 
 
 def find_sources(
-    paths: Sequence[Path], ids: Path | None = None, rows_are: str = "regions"
+    paths: Sequence[Path], ids: Path | None, bare: Bare, left_out: dict[str, str]
 ) -> list[Source]:
-    """`rows_are` is the kind of an array that could be either. `ids` are a stacked file's."""
+    """`ids` are a stacked file's. `left_out` is told of what may be features, and is not read."""
     paths = list(dict.fromkeys(map(_features_path, paths)))
     for path in paths:
         if not (path.is_file() or path.is_dir()):
@@ -39,17 +39,17 @@ def find_sources(
         path = paths[0]
         if paths[1:] or path.is_dir() or not (h5py.is_hdf5(path) or _begins(path, NPY_MAGIC)):
             raise SettingsError("--ids names the images of one stacked HDF5 or .npy file")
-        return [stacked_source(path, ids, rows_are)]
+        return [stacked_source(path, ids, bare)]
     sources: list[Source] = []
     arrays = []
     for path in paths:
         if path.is_dir():
-            sources += _folder_sources(path, rows_are)
+            sources += _folder_sources(path, bare, left_out)
         elif _begins(path, NPY_MAGIC):
             arrays.append(path)
         else:
-            sources.append(_file_source(path, rows_are))
-    return [*sources, npy_source(arrays, rows_are)] if arrays else sources
+            sources.append(_file_source(path, bare))
+    return [*sources, npy_source(arrays, bare)] if arrays else sources
 
 
 def _features_path(path: Path) -> Path:
@@ -66,18 +66,18 @@ def _begins(path: Path, magic: bytes) -> bool:
         return file.read(len(magic)) == magic
 
 
-def _file_source(path: Path, rows_are: str) -> Source:
+def _file_source(path: Path, bare: Bare) -> Source:
     if _begins(path, _ZIP_MAGIC):
         return npz_source([path])
     if not h5py.is_hdf5(path):
-        return oscar_source(path) if is_oscar(path) else tsv_source(path)
+        return tsv_source(path)
     with open_hdf5(path) as file:
         if not is_stacked(file):
             return hdf5_source(path, [name for name in file if isinstance(name, str)])
-    return stacked_source(path, None, rows_are)
+    return stacked_source(path, None, bare)
 
 
-def _folder_sources(root: Path, rows_are: str) -> list[Source]:
+def _folder_sources(root: Path, bare: Bare, left_out: dict[str, str]) -> list[Source]:
     """A .npy file may hold anything, so those count only where there are no other features."""
     sources: list[Source] = []
     arrays: list[list[Path]] = []
@@ -86,23 +86,23 @@ def _folder_sources(root: Path, rows_are: str) -> list[Source]:
         if archives := [file for file in files if file.suffix.lower() == ".npz"]:
             sources.append(npz_source(archives))
         sets = [file for file in files if _WHOLE_SET_NAME.fullmatch(file.name)]
-        sources += (_file_source(file, rows_are) for file in _without_oscars_others(sets))
+        sources += (_file_source(file, bare) for file in _without_oscars_others(sets))
         # Boxes and means go with the features in a third folder. MMF keeps a pickle beside each.
         if _features_path(folder) == folder:
-            arrays.append([file for file in files if _ARRAY_NAME.fullmatch(file.name)])
-    if sources and (others := [file for files in arrays for file in files]):
-        logger.warning("passed over %d .npy file(s) (%s)", len(others), examples(others))
-    sources = sources or [npy_source(files, rows_are) for files in arrays if files]
-    if not sources:
+            id_lists = set(map(ids_beside, sets))
+            arrays.append([f for f in files if _ARRAY_NAME.fullmatch(f.name) and f not in id_lists])
+    if not (sources or any(arrays)):
         raise ExtractError(f"{root}: holds no .tsv, .npz, .npy or .hdf5 feature files")
-    return sources
+    if sources:
+        cause = "its folder holds other features; name it, or move it away"
+        left_out.update((str(file), cause) for files in arrays for file in files)
+    return sources or [npy_source(files, bare) for files in arrays if files]
 
 
 def _without_oscars_others(files: list[Path]) -> list[Path]:
     """Oscar keeps labels, sizes and captions as TSV too, beside the features."""
-    others = [file for file in files if _OSCARS_OTHERS.fullmatch(file.name)]
+    others = [file for file in files if _OSCARS_OTHERS.fullmatch(file.name) and not is_oscar(file)]
     if not (others and any(map(is_oscar, files))):
         return files
-    if others := [file for file in others if not is_oscar(file)]:
-        logger.info("%d TSV file(s) hold no features (%s)", len(others), examples(others))
+    logger.info("%d TSV file(s) hold no features (%s)", len(others), examples(others))
     return [file for file in files if file not in others]

@@ -32,7 +32,7 @@ def hdf5_source(path: Path, names: list[str]) -> Source:
     def rows(kind: str) -> Iterator[Row]:
         with open_hdf5(path) as file:
             for name in filter(lambda name: name.endswith(f"_{_FEATURES_PART[kind]}"), names):
-                yield Row(f"{path}, {name}", partial(_record, file, name.rpartition("_")[0], kind))
+                yield f"{path}, {name}", partial(_record, file, name.rpartition("_")[0], kind)
 
     kinds = [k for k, part in _FEATURES_PART.items() if any(n.endswith(f"_{part}") for n in names)]
     return Source("hdf5", tuple(kinds), rows)

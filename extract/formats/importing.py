@@ -3,23 +3,22 @@
 import dataclasses
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from extract.base.errors import ExtractError, SettingsError
 from extract.base.paths import PathLike, as_paths
 from extract.base.progress import activity, counted
 from extract.base.settings import comma_separated, with_changes
 from extract.formats.finding import find_sources
-from extract.formats.source import Source
+from extract.formats.source import Bare, Row, Source
 from extract.settings import StoreSettings
-from extract.store import FeatureStore, KeyMatcher, StoreWriter, ViewInfo, ViewRecord
-from extract.store.records import rounded
-from extract.store.shards import EncodedRecord, read_encoded, write_encoded
-from extract.store.views import VIEWS
+from extract.store import VIEWS, FeatureStore, KeyMatcher, StoreWriter, ViewInfo, ViewRecord
+from extract.store.records import encode, rounded
+from extract.store.shards import Encoded, read_record, write_shard
 
 _ROWS_TO_MEASURE = 5
 _SHARD_SIZE = 1024  # about 130 MB of the published regions in float16
@@ -30,6 +29,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True, kw_only=True)
 class _Settings:
     store: StoreSettings = field(default_factory=StoreSettings)
+    channels: Literal["auto", "first", "last"] = "auto"  # which axis of a bare array is its width
 
 
 @dataclass
@@ -37,7 +37,7 @@ class ImportResult:
     """Counts are of records: an image with a grid and regions counts twice."""
 
     store: Path
-    layouts: dict[str, str]  # by view
+    layouts: dict[str, str] = field(default_factory=dict)  # by view
     imported: int = 0
     replaced: int = 0  # of those imported: the store had other values under their id
     unchanged: int = 0
@@ -61,18 +61,15 @@ def import_features(
     `ids` is the file that lists the images of one stacked array. A record whose id the store has
     with other values is an error, unless `replace` is set.
     """
-    chosen = with_changes(_Settings(), settings or {}).store
-    dtype, shard_size = chosen.dtype, chosen.shard_size or _SHARD_SIZE
-    wanted = comma_separated(views)
-    rows_are = "grid" if {item.rpartition("=")[2] for item in wanted} == {"grid"} else "regions"
+    chosen, wanted = with_changes(_Settings(), settings or {}), comma_separated(views)
+    kind = "grid" if {item.rpartition("=")[2] for item in wanted} == {"grid"} else "regions"
+    bare, result = Bare(kind, chosen.channels), ImportResult(Path(out))
     with activity("Finding feature files"):
-        sources = find_sources(as_paths(paths), Path(ids) if ids else None, rows_are)
-    by_kind = {kind: found for kind in VIEWS if (found := [s for s in sources if kind in s.kinds])}
+        sources = find_sources(as_paths(paths), Path(ids) if ids else None, bare, result.skipped)
     infos = {
-        view: _describe(kind, by_kind[kind], dtype).named(view)
-        for view, kind in _choose_views(wanted, list(by_kind)).items()
+        view: _describe(kind, sources, chosen.store.dtype).named(view)
+        for view, kind in _choose_views(wanted, sources).items()
     }
-    result = ImportResult(Path(out), {v: info.identity["imported"] for v, info in infos.items()})
     with StoreWriter(result.store) as writer:
         writer.ensure_views(infos)
         store = FeatureStore(out)
@@ -80,18 +77,20 @@ def import_features(
         others = (key for view in store.views if view not in infos for key in store.entries(view))
         matcher = KeyMatcher({key: store.image_path(key) for key in others})
         for view, info in infos.items():
-            records = _ViewImport(store, view, info, matcher, result, replace).new(
-                by_kind[info.kind]
-            )
-            while write_encoded(shard := writer.reserve_shard(view), islice(records, shard_size)):
+            result.layouts[view] = info.identity["imported"]
+            rows = counted(_rows(sources, info.kind), f"Importing {view}")
+            records = _new_records(rows, store, view, matcher, replace, result)
+            size = chosen.store.shard_size or _SHARD_SIZE
+            while write_shard(shard := writer.reserve_shard(view), islice(records, size)):
                 writer.note_shard(shard)
     if result.repeated:
         logger.info("%d rows are copies of earlier ones", result.repeated)
     return result
 
 
-def _choose_views(wanted: list[str], held: list[str]) -> dict[str, str]:
+def _choose_views(wanted: list[str], sources: list[Source]) -> dict[str, str]:
     """Each view's kind."""
+    held = [kind for kind in VIEWS if any(kind in source.kinds for source in sources)]
     views = {}
     for item in wanted or held:
         name, _, kind = item.partition("=")
@@ -107,84 +106,78 @@ def _choose_views(wanted: list[str], held: list[str]) -> dict[str, str]:
     return views
 
 
+def _rows(sources: list[Source], kind: str) -> Iterator[Row]:
+    return (row for source in sources if kind in source.kinds for row in source.rows(kind))
+
+
 def _describe(kind: str, sources: list[Source], dtype: str) -> ViewInfo:
-    if len(layouts := sorted({source.layout for source in sources})) > 1:
+    """Its widths are found by a vote, since a damaged row can pass for another width."""
+    if len(layouts := sorted({s.layout for s in sources if kind in s.kinds})) > 1:
         raise ExtractError(
             f"these files hold {kind} in different layouts ({', '.join(layouts)}); "
             "import each into a view or a store of its own"
         )
-    width, pooled = _widths(kind, sources)
-    return ViewInfo(width, dtype, {"imported": layouts[0]}, kind=kind, pooled=pooled)
-
-
-def _widths(kind: str, sources: list[Source]) -> tuple[int, int]:
-    """Of features and pooled vectors, by a vote: a damaged row can pass for another width."""
     votes: Counter[tuple[int, int]] = Counter()
     first_fault = ""
-    for row in (row for source in sources for row in source.rows(kind)):
+    for place, read in _rows(sources, kind):
         try:
-            record = rounded(row.read(), "float32")
+            record = rounded(read(), "float32")
             votes[record.features.shape[1], 0 if record.pooled is None else len(record.pooled)] += 1
         except (ValueError, OSError, ExtractError) as error:
-            first_fault = first_fault or f"{row.place}: {error}"
+            first_fault = first_fault or f"{place}: {error}"
         if votes.total() == _ROWS_TO_MEASURE:
             break
     if not votes:
         raise ExtractError(first_fault or "these files hold no rows")
-    return max(votes, key=lambda widths: (votes[widths], widths))  # Cuts are the commoner damage.
+    width, pooled = max(votes, key=lambda pair: (votes[pair], pair))  # Cuts are commoner damage.
+    return ViewInfo(width, dtype, {"imported": layouts[0]}, kind=kind, pooled=pooled)
 
 
-@dataclass
-class _ViewImport:
-    store: FeatureStore  # as it was before the import
-    view: str
-    info: ViewInfo
-    matcher: KeyMatcher
-    result: ImportResult
-    may_replace: bool
-
-    def new(self, sources: list[Source]) -> Iterator[EncodedRecord]:
-        """The sound records that the store lacks; all others are entered in the result."""
-        seen: dict[str, bytes] = {}  # each record's checksum
-        rows = (row for source in sources for row in source.rows(self.info.kind))
-        for row in counted(rows, f"Importing {self.view}"):
-            try:
-                record = self._encoded(self._keyed(row.read()))
-                if seen.get(record.key, record.data[:4]) != record.data[:4]:
-                    raise ValueError(f"the id {record.key} came before, with other values")
-            except (ValueError, OSError, ExtractError) as error:
-                self.result.skipped[row.place] = str(error)
+def _new_records(
+    rows: Iterable[Row],
+    store: FeatureStore,
+    view: str,
+    matcher: KeyMatcher,
+    may_replace: bool,
+    result: ImportResult,
+) -> Iterator[Encoded]:
+    """The sound records that the store lacks; all others are entered in the result."""
+    info, stored = store.views[view], store.entries(view)
+    seen: dict[str, bytes] = {}  # each record's checksum
+    for place, read in rows:
+        try:
+            record = read()
+            record = record if record.key in stored else _matched(record, matcher)
+            data = encode(record, info.dtype)
+            if misfit := info.misfit(record):
+                raise ValueError(f"has {misfit} like the others")
+            if seen.get(record.key, data[:4]) != data[:4]:
+                raise ValueError(f"the id {record.key} came before, with other values")
+        except (ValueError, OSError, ExtractError) as error:
+            result.skipped[place] = str(error)
+            continue
+        if record.key in seen:
+            result.repeated += 1
+            continue
+        seen[record.key] = data[:4]
+        if entry := stored.get(record.key):
+            same_size = (entry.width, entry.height) == (record.width, record.height)
+            if same_size and read_record(store.path, entry)[1] == data:
+                result.unchanged += 1
                 continue
-            if record.key in seen:
-                self.result.repeated += 1
-                continue
-            seen[record.key] = record.data[:4]
-            if entry := self.store.entries(self.view).get(record.key):
-                if read_encoded(self.store.path, entry) == record:
-                    self.result.unchanged += 1
-                    continue
-                if not self.may_replace:
-                    raise ExtractError(
-                        f"{row.place}: {self.store.path} has other {self.view} for {record.key}; "
-                        "pass --replace to replace such records, or name a new view or store"
-                    )
-                self.result.replaced += 1
-            self.result.imported += 1
-            yield record
+            if not may_replace:
+                raise ExtractError(
+                    f"{place}: {store.path} has other {view} for {record.key}; "
+                    "pass --replace to replace such records, or name a new view or store"
+                )
+            result.replaced += 1
+        result.imported += 1
+        yield record, data
 
-    def _keyed(self, record: ViewRecord) -> ViewRecord:
-        if record.key in self.store.entries(self.view):
-            return record
-        matches = self.matcher.match(record.key)
-        if len(matches) > 1:
-            raise ValueError(f"the id {record.key} fits both {matches[0]} and {matches[1]}")
-        return dataclasses.replace(record, key=matches[0]) if matches else record
 
-    def _encoded(self, record: ViewRecord) -> EncodedRecord:
-        """Raises if the store would refuse the record."""
-        encoded = EncodedRecord.of(record, self.info.dtype)
-        if (width := record.features.shape[1]) != self.info.width:
-            raise ValueError(f"features are {width} wide, not {self.info.width} like the others")
-        if misfit := self.info.misfit(record):
-            raise ValueError(f"has {misfit} like the others")
-        return encoded
+def _matched(record: ViewRecord, matcher: KeyMatcher) -> ViewRecord:
+    """Under the key that other views have for its image, if any."""
+    matches = matcher.match(record.key)
+    if len(matches) > 1:
+        raise ValueError(f"the id {record.key} fits both {matches[0]} and {matches[1]}")
+    return dataclasses.replace(record, key=matches[0]) if matches else record

@@ -14,6 +14,7 @@ from extract.formats.ids import key_for
 from extract.formats.source import (
     DAMAGE,
     LABELS,
+    Bare,
     Row,
     Source,
     as_rows,
@@ -25,7 +26,6 @@ from extract.formats.source import (
 from extract.store import ViewInfo, ViewRecord
 
 ATT, FC, BOX = "_att", "_fc", "_box"  # the endings of the three folders' names
-_EXPORT_NAME = "features"
 
 # `z` is the name of the features in the COCO test set that ImageCaptioning.pytorch published.
 _LAYOUT_BY_FEATURES = {"feat": "att-npz", "z": "att-npz", "x": "milvlg-npz"}
@@ -33,15 +33,13 @@ _LAYOUT_BY_FEATURES = {"feat": "att-npz", "z": "att-npz", "x": "milvlg-npz"}
 _WANTED = {*_LAYOUT_BY_FEATURES, "bbox", "image_w", "image_h", "pooled", *LABELS}
 
 
-def npy_source(paths: Sequence[Path], rows_are: str) -> Source:
+def npy_source(paths: Sequence[Path], bare: Bare) -> Source:
     def read(path: Path, kind: str) -> ViewRecord:
-        features = numbers(np.array(as_rows(open_array(path), kind)), "it")
+        features = numbers(np.array(as_rows(open_array(path), kind, bare.channels)), "it")
         boxes = _read_boxes(path) if kind == "regions" else None
         return ViewRecord(key_for(path.stem), features, boxes=boxes)
 
-    kind = _first_readable(
-        paths, lambda path: kind_of_array(open_array(path).shape, rows_are, path)
-    )
+    kind = _first_readable(paths, lambda path: kind_of_array(open_array(path).shape, bare, path))
     return Source("npy", (kind,), partial(_rows, paths, read))
 
 
@@ -63,7 +61,7 @@ def _first_readable(paths: Sequence[Path], read: Callable[[Path], Any]) -> Any:
 
 
 def _rows(paths: Sequence[Path], read: Callable[..., ViewRecord], kind: str) -> Iterator[Row]:
-    return (Row(str(path), partial(read, path, kind)) for path in paths)
+    return ((str(path), partial(read, path, kind)) for path in paths)
 
 
 def _npz_record(layout: str, path: Path, kind: str) -> ViewRecord:
@@ -88,7 +86,7 @@ def write_npz_folders(folder: Path, records: Iterable[ViewRecord], info: ViewInf
 
     def save(ending: str, name: str, write: Any, *arrays: Any, **named: Any) -> None:
         write(content := io.BytesIO(), *arrays, **named)  # numpy's own writing hides a full disk
-        subfolder = folder / f"{_EXPORT_NAME}{ending}"
+        subfolder = folder / f"features{ending}"
         subfolder.mkdir(exist_ok=True)
         if (subfolder / name).exists():
             raise ExtractError(f"{name}: two ids differ only in case, which this disk ignores")

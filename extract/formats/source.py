@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from extract.base.errors import SettingsError
 from extract.store import ViewRecord
 
 # Arrays of a region record that only our own npz and HDF5 exports hold, under these names.
@@ -24,20 +25,23 @@ NPY_MAGIC = np.lib.format.MAGIC_PREFIX
 _LARGEST_SIDE = 1 << 20
 _MOST_ROWS = 1 << 14  # of one image
 
+# One image: its place, for messages, and what reads it or raises ValueError or OSError.
+Row = tuple[str, Callable[[], ViewRecord]]
+
 logger = logging.getLogger(__name__)
-
-
-class Row(NamedTuple):
-    """One image in a source. A row that cannot be read does not stop the others."""
-
-    place: str  # for messages: the file, and the line or dataset
-    read: Callable[[], ViewRecord]  # raises ValueError or OSError, with the cause
 
 
 class Source(NamedTuple):
     layout: str  # becomes the imported view's extractor identity
     kinds: tuple[str, ...]
     rows: Callable[[str], Iterator[Row]]  # of a kind, in a fixed order, one in memory at a time
+
+
+class Bare(NamedTuple):
+    """How to read an array that comes with nothing else."""
+
+    kind: str  # of mere rows
+    channels: str  # "first", "last" or "auto"
 
 
 def open_array(path: Path) -> np.ndarray:
@@ -67,25 +71,29 @@ def image_side(value: object, name: str) -> int:
     return round(side.item())
 
 
-def kind_of_array(shape: tuple[int, ...], rows_are: str, path: Path) -> str:
-    """Of one image's bare array. A map is a grid; mere rows could be either, so `rows_are` says."""
-    rows, width = as_rows(np.broadcast_to(0, shape), "grid").shape
-    kind = "grid" if len(_without_batch(shape)) == 3 else rows_are
-    said = f"{path}: {list(shape)} is read as {kind}, {rows} row(s) of {width} values an image"
-    if rows > width:
-        logger.warning("%s; if it is the other way round, transpose it", said)
-    else:
-        logger.info("%s", said)
+def kind_of_array(shape: tuple[int, ...], bare: Bare, path: Path) -> str:
+    """Of one image's bare array. A map is a grid; mere rows could be either."""
+    rows, width = as_rows(np.broadcast_to(0, shape), "grid", bare.channels).shape
+    is_map = len(_without_batch(shape)) == 3
+    if rows > width and not is_map and bare.channels == "auto":
+        raise SettingsError(
+            f"{path}: {list(shape)} could be either way round; pass --set channels=first for "
+            f"{width} vectors of {rows} values an image, or channels=last for {rows} of {width}; "
+            "if it is many images, name them with --ids FILE"
+        )
+    kind = "grid" if is_map else bare.kind
+    logger.info("%s: %s is read as %s, %d x %d an image", path, list(shape), kind, rows, width)
     return kind
 
 
-def as_rows(array: np.ndarray, kind: str) -> np.ndarray:
-    """[rows, width] from a vector, rows, or a map with its channels first or last."""
+def as_rows(array: np.ndarray, kind: str, channels: str = "auto") -> np.ndarray:
+    """[rows, width] from a vector, rows, or a map. `channels` says where the width is."""
     given, shape = list(array.shape), _without_batch(array.shape)
     if not 0 < len(shape) <= (3 if kind == "grid" else 2) or 0 in shape:
         raise ValueError(f"has shape {given}, which is not that of one image's {kind}")
     array = array.reshape(shape)
-    if len(shape) == 3 and shape[0] > max(shape[1:]):
+    seems_first = len(shape) == 3 and shape[0] > max(shape[1:])
+    if channels == "first" or (channels == "auto" and seems_first):
         array = np.moveaxis(array, 0, -1)
     if math.prod(array.shape[:-1]) > _MOST_ROWS:
         raise ValueError(f"has shape {given}; if that is many images, name them with --ids FILE")

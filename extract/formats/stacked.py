@@ -12,9 +12,9 @@ import numpy as np
 
 from extract.base.errors import ExtractError, examples
 from extract.formats.hdf5 import DAMAGE, open_hdf5
-from extract.formats.id_lists import ids_beside, ids_by_row, read_ids
-from extract.formats.ids import key_for
+from extract.formats.ids import ids_beside, ids_by_row, key_for, read_ids
 from extract.formats.source import (
+    Bare,
     Row,
     Source,
     as_rows,
@@ -51,7 +51,7 @@ def is_stacked(file: h5py.File) -> bool:
     return not any(str(name).endswith(("_features", "_grids")) for name in file)
 
 
-def stacked_source(path: Path, ids_file: Path | None, rows_are: str) -> Source:
+def stacked_source(path: Path, ids_file: Path | None, bare: Bare) -> Source:
     try:
         with _opened(path) as arrays:
             count = _image_count(arrays)
@@ -63,7 +63,7 @@ def stacked_source(path: Path, ids_file: Path | None, rows_are: str) -> Source:
             else:
                 raise ValueError(f"holds {count:,} images but not their ids; pass --ids FILE")
             detected, shape = "boxes" in arrays or "spans" in arrays, arrays["features"].shape[1:]
-            kind = "regions" if detected else kind_of_array(shape, rows_are, path)
+            kind = "regions" if detected else kind_of_array(shape, bare, path)
             if kind == "regions" and "counts" not in arrays:
                 logger.info("%s: any last rows of zeros are taken for padding", path)
     except ValueError as error:
@@ -72,7 +72,7 @@ def stacked_source(path: Path, ids_file: Path | None, rows_are: str) -> Source:
     def rows(kind: str) -> Iterator[Row]:
         with _opened(path) as arrays:
             for row, image_id in ids.items():
-                yield Row(f"{path}, row {row}", partial(_record, arrays, row, image_id, kind))
+                yield f"{path}, row {row}", partial(_record, arrays, row, image_id, kind, bare)
 
     return Source("stacked-hdf5" if h5py.is_hdf5(path) else "npy", (kind,), rows)
 
@@ -86,9 +86,9 @@ def _opened(path: Path) -> Iterator[Arrays]:
         yield {"features": open_array(path)}
 
 
-def _record(arrays: Arrays, row: int, image_id: str, kind: str) -> ViewRecord:
+def _record(arrays: Arrays, row: int, image_id: str, kind: str, bare: Bare) -> ViewRecord:
     try:
-        features, boxes = _regions(arrays, row, kind)
+        features, boxes = _features(arrays, row, kind, bare)
         sides: Arrays = {p: image_side(arrays[p][row], p) for p in _SIDES if p in arrays}
     except DAMAGE as error:
         raise ValueError(f"cannot be read ({error})") from error
@@ -126,8 +126,8 @@ def _image_count(arrays: Arrays) -> int:
     return count
 
 
-def _regions(arrays: Arrays, row: int, kind: str) -> tuple[np.ndarray, np.ndarray | None]:
-    """Features [N, width] and boxes [N, 4]."""
+def _features(arrays: Arrays, row: int, kind: str, bare: Bare) -> tuple[np.ndarray, Any]:
+    """Features [N, width], and boxes [N, 4] or None."""
     at: int | slice = row
     if "spans" in arrays:
         start, end = map(int, numbers(arrays["spans"][row], "pos_boxes"))
@@ -138,7 +138,8 @@ def _regions(arrays: Arrays, row: int, kind: str) -> tuple[np.ndarray, np.ndarra
     boxes = arrays["boxes"][at] if "boxes" in arrays else None
     if boxes is not None and boxes.shape[1:] != (4,) and boxes.shape[:1] == (4,):
         features, boxes = features.T, boxes.T  # stored with a column for each region
-    features = as_rows(features, kind)
+    is_bare = boxes is None and "spans" not in arrays
+    features = as_rows(features, kind, bare.channels if is_bare else "last")
     count = len(features)
     if "counts" in arrays and "spans" not in arrays:
         count = int(numbers(arrays["counts"][row], "num_boxes").item())

@@ -10,9 +10,8 @@ from extract.base.bulk import collector_paused
 from extract.base.errors import ExtractError
 from extract.images import FoundImage
 from extract.store import FeatureStore, KeyMatcher, Origin
-from extract.store.manifest import read_stamps
 from extract.store.matching import as_key
-from extract.store.origins import Version, version_of
+from extract.store.origins import Version, read_stamps, version_of
 
 _MOVE_SAMPLE = 32  # files compared to recognise a moved folder
 

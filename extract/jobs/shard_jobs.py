@@ -18,6 +18,7 @@ from extract.jobs.planning import PlannedImage
 from extract.settings import DEFAULT_BATCH_SIZES
 from extract.store import Origin, ViewRecord
 from extract.store.origins import version_of
+from extract.store.records import encode
 from extract.store.shards import write_shard
 
 Loaded = tuple[Prepared, Origin]
@@ -47,7 +48,8 @@ class ShardWorker:
     def run(self, job: ShardJob, shard: Path) -> dict[Path, str]:
         """Commit the job's shard; return the images that were skipped, and why."""
         skipped: dict[Path, str] = {}
-        write_shard(shard, self._records(job, skipped), self._extractor.spec.views[job.view].dtype)
+        dtype, records = self._extractor.spec.views[job.view].dtype, self._records(job, skipped)
+        write_shard(shard, ((record, encode(record, dtype)) for record in records))
         return skipped
 
     def _records(self, job: ShardJob, skipped: dict[Path, str]) -> Iterator[ViewRecord]:

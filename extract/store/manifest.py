@@ -1,22 +1,131 @@
-"""The store's small files: `store.json`, and each view's ledger of shards."""
+"""`store.json`: the image folders, and what a store or a run records of each view."""
 
-import os
+import json
+import keyword
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from extract.base.errors import StoreError
-from extract.base.files import atomic_write, naming_errors
+from extract.base.errors import SettingsError, StoreError
 from extract.base.formats import Format, Json
-from extract.store.origins import Version
-from extract.store.shards import SHARD_SUFFIX
-from extract.store.views import ViewInfo, with_kind
+from extract.store.records import ViewRecord
 
 MANIFEST_NAME = "store.json"
-STAMPS_NAME = "stamps.json"
-LEDGER_NAME = "ledger.txt"
+VIEWS = ("grid", "regions")  # the two kinds, and the views that are named after them
 
-_SHARD_NAME = re.compile(r"(\d{6})-\d{6}" + re.escape(SHARD_SUFFIX))
+_NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")  # it becomes a folder, and part of a setting's key
+_RESERVED = ("both", "damaged", "decode", "store", "precision", "batch_size")
+
+
+@dataclass(frozen=True)
+class ViewInfo:
+    """A view's shape, and the extractor that made it."""
+
+    width: int
+    dtype: str
+    identity: dict[str, Any]  # whatever decides the values: compared
+    provenance: dict[str, Any] = field(default_factory=dict)  # only recorded
+    kind: str = field(default="", compare=False)  # "grid" or "regions"
+    shape: tuple[int, int] | None = field(default=None, compare=False)  # a grid's rows and columns
+    pooled: int = 0  # the width of each image's pooled vector, if there is one
+
+    def __post_init__(self) -> None:
+        if self.shape is not None:  # An extractor or a file may give a list.
+            object.__setattr__(self, "shape", tuple(self.shape))
+
+    @property
+    def brightens(self) -> bool:
+        """False if it began with dim 16-bit pictures left dark, which it then keeps to."""
+        return bool(self.provenance.get("brightens"))
+
+    def named(self, name: str) -> "ViewInfo":
+        """As the view of this name. `grid` and `regions` are of those kinds."""
+        check_view_name(name)
+        kind = self.kind or name
+        if kind not in VIEWS or (name in VIEWS and kind != name):
+            kinds = name if name in VIEWS else " or ".join(VIEWS)
+            raise SettingsError(f"the view {name!r} must be of the kind {kinds}")
+        return replace(self, kind=kind)
+
+    def differences(self, other: "ViewInfo") -> list[str]:
+        """How the other's features differ in kind from these; empty if they are alike."""
+        ours, theirs = self._compared(), other._compared()
+        for name in ("kind", "shape"):
+            if getattr(self, name) and getattr(other, name):
+                ours[name], theirs[name] = getattr(self, name), getattr(other, name)
+        if any(view.provenance.get("holds_dim_pictures") for view in (self, other)):
+            name = "the brightening of dim 16-bit pictures"
+            ours[name], theirs[name] = ("on" if v.brightens else "off" for v in (self, other))
+        return [
+            f"{name} is {ours.get(name, 'unset')}, not {theirs.get(name, 'unset')}"
+            for name in {**ours, **theirs}
+            if ours.get(name) != theirs.get(name)
+        ]
+
+    def misfit(self, record: ViewRecord) -> str | None:
+        """How a record differs from what this view holds, if it does."""
+        shape = list(record.features.shape)
+        rows = self.shape[0] * self.shape[1] if self.shape else shape[0]
+        if shape != [rows, self.width]:
+            return f"features of shape {shape}, not {[rows, self.width]}"
+        pooled = [0] if record.pooled is None else list(record.pooled.shape)
+        if pooled != [self.pooled]:
+            return f"a pooled vector of shape {pooled}, not {[self.pooled]}"
+        return None
+
+    def as_read_back(self) -> "ViewInfo":
+        """With tuples as lists, and so on, to compare with a view that was read from a file."""
+        identity, provenance = json.loads(json.dumps([self.identity, self.provenance], default=str))
+        return replace(self, identity=identity, provenance=provenance)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "width": self.width,
+            "dtype": self.dtype,
+            "kind": self.kind,
+            "shape": self.shape,
+            "pooled": self.pooled,
+            "identity": self.identity,
+            "provenance": self.provenance,
+        }
+
+    @classmethod
+    def from_json(cls, name: str, data: Mapping[str, Any]) -> "ViewInfo":
+        """A ValueError, KeyError or TypeError means damage."""
+        rows, columns = data["shape"] or (0, 0)
+        info = cls(
+            width=int(data["width"]),
+            dtype=str(data["dtype"]),
+            identity=dict(data["identity"]),
+            provenance=dict(data["provenance"]),
+            kind=data["kind"],
+            shape=(int(rows), int(columns)) if rows else None,
+            pooled=int(data["pooled"]),
+        )
+        try:
+            return info.named(name)
+        except SettingsError as error:
+            raise ValueError(str(error)) from error
+
+    def _compared(self) -> dict[str, Any]:
+        return {**self.identity, "width": self.width, "the pooled width": self.pooled}
+
+
+def with_kind(name: str, view: dict[str, Any]) -> dict[str, Any]:
+    """A view of a version 1 store or run: its name was its kind, and an extracted grid was 7x7."""
+    shape = (7, 7) if name == "grid" and "preprocessing" in view["identity"] else None
+    return {"kind": name, "shape": shape, "pooled": 0, "provenance": {}} | view
+
+
+def check_view_name(name: str) -> None:
+    if name in _RESERVED or keyword.iskeyword(name):
+        raise SettingsError(f"a view cannot be called {name!r}, which has another meaning")
+    if not _NAME.fullmatch(name):
+        raise SettingsError(
+            f"a view cannot be called {name!r}; use up to 40 lower-case letters, digits and _"
+        )
 
 
 def _with_kinds(manifest: Json) -> Json:
@@ -25,7 +134,6 @@ def _with_kinds(manifest: Json) -> Json:
 
 
 _STORE = Format("captioner-store", [_with_kinds], error=StoreError)
-_STAMPS = Format("captioner-stamps", remedy="remove it", error=StoreError)
 
 
 @dataclass
@@ -46,53 +154,3 @@ class Manifest:
     def write(self, store: Path) -> None:
         views = {name: info.to_json() for name, info in self.views.items()}
         _STORE.write(store / MANIFEST_NAME, {"views": views, "sources": self.sources})
-
-
-def read_stamps(store: Path) -> dict[str, Version]:
-    """By key: files that were last seen with another stamp than their records', such as copies."""
-    if not (store / STAMPS_NAME).exists():
-        return {}
-    with _STAMPS.reading(store / STAMPS_NAME) as data:
-        return {key: Version(*version) for key, version in data["images"].items()}
-
-
-def write_stamps(store: Path, stamps: dict[str, Version]) -> None:
-    _STAMPS.write(store / STAMPS_NAME, {"images": stamps}, indent=None)
-
-
-def shard_name(view: str, generation: int, number: int) -> str:
-    return f"{view}/{generation:06d}-{number:06d}{SHARD_SUFFIX}"
-
-
-def generation_of(shard: str) -> int:
-    return int(Path(shard).name.partition("-")[0])
-
-
-def list_shards(store: Path, view: str) -> list[str]:
-    """The view's shards, oldest first: those on disk, and those that ought to be."""
-    on_disk = {path.name for path in (store / view).glob(f"*{SHARD_SUFFIX}")}
-    return sorted({*read_ledger(store, view), *_shard_names(view, on_disk)})
-
-
-def read_ledger(store: Path, view: str) -> list[str]:
-    """The rename commits a shard; the ledger exists only so that its loss is noticed."""
-    path = store / view / LEDGER_NAME
-    names = path.read_text("ascii", errors="replace").split() if path.exists() else []
-    return _shard_names(view, set(names))
-
-
-def append_to_ledger(shard: Path) -> None:
-    path = shard.with_name(LEDGER_NAME)
-    with naming_errors(path, path), path.open("a") as file:
-        file.write(f"{shard.name}\n")
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def write_ledger(store: Path, view: str, shards: list[str]) -> None:
-    with atomic_write(store / view / LEDGER_NAME) as file:
-        file.write("".join(f"{Path(shard).name}\n" for shard in shards).encode())
-
-
-def _shard_names(view: str, names: set[str]) -> list[str]:
-    return sorted(f"{view}/{name}" for name in names if _SHARD_NAME.fullmatch(name))

@@ -9,8 +9,13 @@ from typing import NamedTuple
 
 from extract.archives import ArchiveError, Member, MemberReader, list_images, on_disk
 from extract.archives.members import Archive, digest_of_bytes
+from extract.base.errors import StoreError
+from extract.base.formats import Format
 from extract.base.paths import sha256_of, stamp_of
 from extract.store.records import Origin
+
+_STAMPS_NAME = "stamps.json"
+_STAMPS = Format("captioner-stamps", remedy="remove it", error=StoreError)
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +42,18 @@ def version_of(image: Path | Member, known: Mapping[int, str] = {}) -> Version:
 
 def is_unchanged(image: Path | Member, origin: Origin | Version) -> bool:
     return version_of(image, {origin.stamp: origin.digest}).digest == origin.digest
+
+
+def read_stamps(store: Path) -> dict[str, Version]:
+    """By key: files that were last seen with another stamp than their records', such as copies."""
+    if not (store / _STAMPS_NAME).exists():
+        return {}
+    with _STAMPS.reading(store / _STAMPS_NAME) as data:
+        return {key: Version(*version) for key, version in data["images"].items()}
+
+
+def write_stamps(store: Path, stamps: dict[str, Version]) -> None:
+    _STAMPS.write(store / _STAMPS_NAME, {"images": stamps}, indent=None)
 
 
 def locate(path: Path) -> Path | Member | None:

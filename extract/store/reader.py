@@ -1,7 +1,6 @@
 """Reading a store."""
 
 import hashlib
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,16 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from extract.base.bulk import collector_paused
-from extract.store.manifest import Manifest, list_shards
+from extract.base.paths import PathLike
+from extract.store import shards
+from extract.store.manifest import Manifest, ViewInfo
 from extract.store.records import Entry, Record, ViewRecord
-from extract.store.shards import (
-    DamagedShardError,
-    RecordGoneError,
-    read_entries,
-    read_record,
-    sample_rows,
-)
-from extract.store.views import ViewInfo
+from extract.store.shards import DamagedShardError, RecordGoneError, list_shards
 
 
 class FeatureStore(Mapping[str, Record]):
@@ -28,7 +22,7 @@ class FeatureStore(Mapping[str, Record]):
     """
 
     @collector_paused()
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: PathLike) -> None:
         self.path = Path(path).absolute()
         manifest = Manifest.read(Path(path))
         self.views: dict[str, ViewInfo] = manifest.views
@@ -51,28 +45,24 @@ class FeatureStore(Mapping[str, Record]):
         return key in self._keys
 
     def __getitem__(self, key: str) -> Record:
-        return self.read(key, self.views)
+        if key not in self._keys:
+            raise KeyError(key)
+        found = {v: self.read_view(key, v) for v in self.views if key in self.entries(v)}
+        return Record(key, found, *self.image_size(key))
 
     def entries(self, view: str) -> Mapping[str, Entry]:
         """What the view holds, without reading any features."""
         return self._entries.get(view, {})
 
-    def read(self, key: str, views: Iterable[str]) -> Record:
-        """The image's record, with only these views read."""
-        if key not in self._keys:
-            raise KeyError(key)
-        found = {view: self.read_view(key, view) for view in views if key in self.entries(view)}
-        return Record.of(key, found, *self.image_size(key))
-
     def read_view(self, key: str, view: str) -> ViewRecord:
         """One view of an image. A KeyError if the store lacks it."""
         entry = self.entries(view)[key]
         try:
-            return read_record(self.path, entry)
+            return shards.read_record(self.path, entry)[0]
         except DamagedShardError:
             if entry.shard in list_shards(self.path, view):
                 raise
-            raise RecordGoneError.of(self.path, entry) from None
+            raise RecordGoneError(self.path, key) from None
 
     def image_size(self, key: str) -> tuple[int | None, int | None]:
         """Width and height. Regions' come first, since their boxes are in that frame."""
@@ -103,7 +93,7 @@ class FeatureStore(Mapping[str, Record]):
         """Of three rows each, since all would mean reading the whole store."""
         info = self.views[Path(entries[0].shard).parent.name]
         dtype = np.dtype(info.dtype).newbyteorder("<")
-        samples = sample_rows(self.path, entries, info.width * dtype.itemsize)
+        samples = shards.sample_rows(self.path, entries, info.width * dtype.itemsize)
         with np.errstate(over="ignore"):
             halves = (np.frombuffer(sample, dtype).astype("<f2") for sample in samples)
             return {
@@ -125,7 +115,7 @@ def _latest_entries(store: Path, view: str) -> dict[str, Entry]:
     while new := [shard for shard in list_shards(store, view) if shard not in found]:
         for shard in new:
             try:
-                found[shard] = read_entries(store, shard)
+                found[shard] = shards.read_entries(store, shard)
             except DamagedShardError:
                 if shard in list_shards(store, view):  # or else `compact` has just removed it
                     raise

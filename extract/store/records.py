@@ -34,22 +34,8 @@ class Origin(NamedTuple):
     is_dim: bool = False  # it uses few of its 16 bits, so not all views decode it alike
 
 
-class _ComparedByValue:
-    """A dataclass's own equality raises on arrays."""
-
-    def __eq__(self, other: object) -> bool:
-        if type(other) is not type(self):
-            return NotImplemented
-        return all(
-            np.array_equal(ours, theirs)
-            if isinstance(ours, np.ndarray) or isinstance(theirs, np.ndarray)
-            else ours == theirs
-            for ours, theirs in ((v, getattr(other, name)) for name, v in vars(self).items())
-        )
-
-
 @dataclass(frozen=True, eq=False)
-class ViewRecord(_ComparedByValue):
+class ViewRecord:
     """One view of one image, as it is written. Imported ones may hold features alone."""
 
     key: str
@@ -64,6 +50,12 @@ class ViewRecord(_ComparedByValue):
     origin: Origin | None = None
     pooled: np.ndarray | None = None  # [pooled width]: one vector for the whole image
 
+    def __eq__(self, other: object) -> bool:
+        """A dataclass's own raises on arrays."""
+        return type(other) is type(self) and all(
+            np.array_equal(ours, getattr(other, name)) for name, ours in vars(self).items()
+        )
+
 
 class Entry(NamedTuple):
     """What is known of a record without reading it."""
@@ -77,41 +69,33 @@ class Entry(NamedTuple):
     position: int
 
 
-class _WithViews(_ComparedByValue):
-    views: Mapping[str, ViewRecord] = {}  # not a field, so that `asdict` gives each array once
-
-
-@dataclass(frozen=True, eq=False)
-class Record(_WithViews):
-    """Everything stored for one image: `views` has it all, by name.
-
-    The other arrays are those of the views called `grid` and `regions`, or else None.
-    """
+@dataclass(frozen=True)
+class Record:
+    """Everything stored for one image. Properties are of the views `grid` and `regions`."""
 
     key: str
-    grid: np.ndarray | None = None  # [cells, width], row by row
-    regions: np.ndarray | None = None  # [N, width]
-    boxes: np.ndarray | None = None  # [N, 4]
-    scores: np.ndarray | None = None  # [N]
-    class_ids: np.ndarray | None = None  # [N]
-    attribute_ids: np.ndarray | None = None  # [N]
-    attribute_scores: np.ndarray | None = None  # [N]
-    width: int | None = None
-    height: int | None = None
+    views: Mapping[str, ViewRecord]
+    width: int | None
+    height: int | None
 
-    @classmethod
-    def of(
-        cls, key: str, views: Mapping[str, ViewRecord], width: int | None, height: int | None
-    ) -> "Record":
-        arrays = {name: views[name].features for name in ("grid", "regions") if name in views}
-        if "regions" in views:
-            arrays |= {name: getattr(views["regions"], name) for name in _SIDE_ARRAYS}
-        record = cls(key, **arrays, width=width, height=height)
-        object.__setattr__(record, "views", views)
-        return record
+    @property
+    def grid(self) -> np.ndarray | None:
+        """[cells, width], row by row."""
+        return self.views["grid"].features if "grid" in self.views else None
+
+    @property
+    def regions(self) -> np.ndarray | None:
+        """[N, width]."""
+        return self.views["regions"].features if "regions" in self.views else None
+
+    def __getattr__(self, name: str) -> np.ndarray | None:
+        """`boxes`, `scores` and the other arrays that go with the regions."""
+        if name not in _SIDE_ARRAYS:
+            raise AttributeError(f"a record has no {name}")
+        return getattr(self.views.get("regions"), name, None)
 
 
-def as_stored(key: str, features: np.ndarray, dtype: str) -> np.ndarray:
+def _as_stored(key: str, features: np.ndarray, dtype: str) -> np.ndarray:
     """Features in the store's precision, refusing what it cannot hold."""
     if features.ndim != 2 or 0 in features.shape:
         raise StoreError(f"{key}: features have shape {features.shape}, not [rows, width]")
@@ -128,8 +112,8 @@ def rounded(record: ViewRecord, dtype: str) -> ViewRecord:
     """The record with its features and pooled vector as a store would keep them."""
     pooled = record.pooled
     if pooled is not None:
-        pooled = as_stored(record.key, pooled[None], dtype)[0]
-    return replace(record, features=as_stored(record.key, record.features, dtype), pooled=pooled)
+        pooled = _as_stored(record.key, pooled[None], dtype)[0]
+    return replace(record, features=_as_stored(record.key, record.features, dtype), pooled=pooled)
 
 
 def encode(record: ViewRecord, dtype: str) -> bytes:
@@ -152,19 +136,21 @@ def encode(record: ViewRecord, dtype: str) -> bytes:
     return _UINT32.pack(crc32(body)) + body
 
 
-def decode(data: bytes, key: str) -> dict[str, np.ndarray]:
-    """A record's arrays, as read-only views of `data`. ValueError says what is wrong."""
+def decode(data: bytes, entry: Entry) -> ViewRecord:
+    """Its arrays are read-only views of `data`. ValueError says what is wrong."""
     if len(data) < 8 or crc32(memoryview(data)[4:]) != _UINT32.unpack_from(data)[0]:
         raise ValueError("fails its checksum")
     offset = features_offset(data)
     header = json.loads(data[8:offset])
-    if header["key"] != key:
+    if header["key"] != entry.key:
         raise ValueError(f"holds {header['key']} instead")
     arrays = {}
     for name, dtype, shape in header["arrays"]:
         arrays[name] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
         offset += arrays[name].nbytes + -arrays[name].nbytes % _ALIGNMENT
-    return arrays
+    return ViewRecord(
+        entry.key, **arrays, width=entry.width, height=entry.height, origin=entry.origin
+    )
 
 
 def features_offset(start: bytes) -> int:

@@ -1,4 +1,4 @@
-"""One shard: an LMDB file of records, followed by a trailer that LMDB ignores.
+"""A view's shards. Each is an LMDB file of records, followed by a trailer that LMDB ignores.
 
 LMDB writes it, and can read it. We read it with plain file reads, since LMDB maps a whole file:
 damage there is a bus error, and a large store passes a cluster's limit on address space. A read
@@ -8,6 +8,7 @@ holds neither a lock nor the GIL, and keeps no file open.
 import json
 import mmap
 import os
+import re
 import struct
 import sys
 import threading
@@ -18,18 +19,18 @@ from contextlib import contextmanager
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import lmdb
 
 from extract.base.errors import StoreError
-from extract.base.files import atomic_path
+from extract.base.files import atomic_path, atomic_write, naming_errors
 from extract.base.formats import Format, Json
 from extract.base.paths import stamp_of
-from extract.store.records import Entry, Origin, ViewRecord, decode, encode, features_offset
+from extract.store.records import Entry, Origin, ViewRecord, decode, features_offset
 
-SHARD_SUFFIX = ".lmdb"
-
+_SHARD_NAME = re.compile(r"\d{6}-\d{6}\.lmdb")  # its generation, and its number in that
+_LEDGER_NAME = "ledger.txt"
 _MAGIC = b"CAPSHARD"
 _HEADER_ROOM = 1024  # more than the usual header of a record
 _FOOTER = struct.Struct("<QI8s")  # the trailer's length, its CRC-32, the magic
@@ -40,6 +41,7 @@ _PAGE_HEADER = struct.Struct("<10xHI")  # flags; a run's length, or the end of a
 _NODE_HEADER = struct.Struct("<IHH")  # the value's length, flags, the key's length
 _LEAF_PAGE, _OVERFLOW_PAGE, _OVERFLOW_NODE = 0x02, 0x04, 0x01
 
+Encoded = tuple[ViewRecord, bytes]
 Spans = dict[str, tuple[int, int]]  # by key: the offset and the length of the record's bytes
 _SPANS_LOCK = threading.Lock()
 _SPANS: dict[Path, tuple[int, Spans]] = {}  # with the stamp of the file that has them
@@ -68,39 +70,52 @@ class DamagedShardError(StoreError):
 class RecordGoneError(StoreError):
     """A reader asks for a record that has been superseded and reclaimed, or set aside, since."""
 
-    @classmethod
-    def of(cls, store: Path, entry: Entry) -> Self:
-        return cls(f"{store}: {entry.key} has changed since the store was opened; start again")
+    def __str__(self) -> str:
+        store, key = self.args
+        return f"{store}: {key} has changed since the store was opened; start again"
 
 
-class EncodedRecord(NamedTuple):
-    """All that a shard keeps of a record: its line in the trailer, and its bytes."""
-
-    key: str
-    rows: int
-    width: int | None
-    height: int | None
-    origin: Origin | None
-    data: bytes
-
-    @classmethod
-    def of(cls, record: ViewRecord, dtype: str) -> Self:
-        data = encode(record, dtype)
-        rows = len(record.features)
-        return cls(record.key, rows, record.width, record.height, record.origin, data)
+def generation_of(shard: str) -> int:
+    return int(Path(shard).name.partition("-")[0])
 
 
-def write_shard(path: Path, records: Iterable[ViewRecord], dtype: str) -> int:
+def list_shards(store: Path, view: str) -> list[str]:
+    """The view's shards, oldest first: those on disk, and those that ought to be."""
+    on_disk = (path.name for path in (store / view).glob("*.lmdb"))
+    found = (f"{view}/{name}" for name in filter(_SHARD_NAME.fullmatch, on_disk))
+    return sorted({*found, *read_ledger(store, view)})
+
+
+def read_ledger(store: Path, view: str) -> list[str]:
+    """The rename commits a shard; the ledger exists only so that its loss is noticed."""
+    path = store / view / _LEDGER_NAME
+    names = path.read_text("ascii", errors="replace").split() if path.exists() else []
+    return sorted({f"{view}/{name}" for name in filter(_SHARD_NAME.fullmatch, names)})
+
+
+def write_ledger(store: Path, view: str, shards: list[str]) -> None:
+    with atomic_write(store / view / _LEDGER_NAME) as file:
+        file.write("".join(f"{Path(shard).name}\n" for shard in shards).encode())
+
+
+def append_to_ledger(shard: Path) -> None:
+    path = shard.with_name(_LEDGER_NAME)
+    with naming_errors(path, path), path.open("a") as file:
+        file.write(f"{shard.name}\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_shard(path: Path, records: Iterable[Encoded]) -> int:
     """Write and commit a shard; return how many records it holds. None means no file."""
-    return write_encoded(path, (EncodedRecord.of(record, dtype) for record in records))
-
-
-def write_encoded(path: Path, records: Iterable[EncodedRecord]) -> int:
     # Gathered first, to map no more than they need. A transaction would hold them all anyway.
-    if not (waiting := deque(records)):
+    index, waiting = [], deque[bytes]()
+    for record, data in records:
+        index.append([record.key, len(record.features), record.width, record.height, record.origin])
+        waiting.append(data)
+    if not index:
         return 0
-    index = [record[:-1] for record in waiting]
-    size = sum(len(record.data) + 2 * mmap.PAGESIZE for record in waiting) + 64 * mmap.PAGESIZE
+    size = sum(len(data) + 2 * mmap.PAGESIZE for data in waiting) + 64 * mmap.PAGESIZE
     with atomic_path(path) as partial:
         try:
             # lib_version=0 pins LMDB's 0.9 format, which every release of py-lmdb reads.
@@ -114,7 +129,7 @@ def write_encoded(path: Path, records: Iterable[EncodedRecord]) -> int:
             ) as database:
                 with database.begin(write=True) as transaction:
                     for position in range(len(index)):  # LMDB's keys are too short for some paths.
-                        transaction.put(position.to_bytes(4, "big"), waiting.popleft().data)
+                        transaction.put(position.to_bytes(4, "big"), waiting.popleft())
                 page_size = database.stat()["psize"]
         except lmdb.Error as error:
             cause = str(error).removeprefix(f"{partial}: ")
@@ -133,17 +148,15 @@ def read_entries(store: Path, shard: str) -> list[Entry]:
     ]
 
 
-def read_record(store: Path, entry: Entry) -> ViewRecord:
-    """The record as it was written."""
-    _, arrays = _read(store, entry)
-    return ViewRecord(
-        entry.key, **arrays, width=entry.width, height=entry.height, origin=entry.origin
-    )
-
-
-def read_encoded(store: Path, entry: Entry) -> EncodedRecord:
-    data, _ = _read(store, entry)
-    return EncodedRecord(entry.key, entry.rows, entry.width, entry.height, entry.origin, data)
+def read_record(store: Path, entry: Entry) -> Encoded:
+    """As it was written."""
+    with _located(store, [entry]) as (file, [(offset, length)]):
+        data = os.pread(file, length, offset)
+    try:
+        return decode(data, entry), data
+    except ValueError as error:
+        cause = f"the record of {entry.key} is damaged ({error})"
+        raise DamagedShardError(store / entry.shard, cause) from error
 
 
 def sample_rows(store: Path, entries: Sequence[Entry], row_bytes: int) -> Iterator[bytes]:
@@ -162,16 +175,6 @@ def sample_rows(store: Path, entries: Sequence[Entry], row_bytes: int) -> Iterat
             yield b"".join([os.pread(file, row_bytes, header + place) for place in rows])
 
 
-def _read(store: Path, entry: Entry) -> tuple[bytes, dict[str, Any]]:
-    with _located(store, [entry]) as (file, [(offset, length)]):
-        data = os.pread(file, length, offset)
-    try:
-        return data, decode(data, entry.key)
-    except ValueError as error:
-        cause = f"the record of {entry.key} is damaged ({error})"
-        raise DamagedShardError(store / entry.shard, cause) from error
-
-
 @contextmanager
 def _located(store: Path, entries: Sequence[Entry]) -> Iterator[tuple[int, list[tuple[int, int]]]]:
     """The records' open shard, and their spans. By key, since compaction changes positions."""
@@ -183,7 +186,7 @@ def _located(store: Path, entries: Sequence[Entry]) -> Iterator[tuple[int, list[
                 spans = _read_spans(file, path)
                 _SPANS[path] = stamp, spans
         if gone := [entry for entry in entries if entry.key not in spans]:
-            raise RecordGoneError.of(store, gone[0])
+            raise RecordGoneError(store, gone[0].key)
         yield file, [spans[entry.key] for entry in entries]
 
 

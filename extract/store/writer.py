@@ -9,11 +9,9 @@ from typing import Self
 from extract.base.errors import StoreError
 from extract.base.files import holds_other_files, remove_partial_files
 from extract.base.outputs import claim_output
-from extract.store import manifest
-from extract.store.manifest import MANIFEST_NAME, Manifest
-from extract.store.records import ViewRecord
-from extract.store.shards import write_shard
-from extract.store.views import ViewInfo
+from extract.store import shards
+from extract.store.manifest import MANIFEST_NAME, Manifest, ViewInfo
+from extract.store.records import ViewRecord, encode
 
 
 class StoreWriter:
@@ -36,7 +34,7 @@ class StoreWriter:
             if not (self.path / MANIFEST_NAME).exists():
                 Manifest().write(self.path)
             self._manifest = Manifest.read(self.path)
-            self._generation = 1 + max(map(manifest.generation_of, self._tidy()), default=0)
+            self._generation = 1 + max(map(shards.generation_of, self._tidy()), default=0)
             self._held = stack.pop_all()
         return self
 
@@ -59,7 +57,7 @@ class StoreWriter:
         """Begin those that hold nothing yet, unless another holds features of another kind."""
         new = {view: info.named(view) for view, info in views.items()}
         for view in views:
-            if view in self.views and manifest.list_shards(self.path, view):
+            if view in self.views and shards.list_shards(self.path, view):
                 self._check_alike(view, self.views[view], new.pop(view))
         for view in new:
             (self.path / view).mkdir(exist_ok=True)
@@ -74,14 +72,15 @@ class StoreWriter:
 
     def reserve_shard(self, view: str) -> Path:
         """An unused shard's path."""
-        return self.path / manifest.shard_name(view, self._generation, next(self._numbers))
+        return self.path / view / f"{self._generation:06d}-{next(self._numbers):06d}.lmdb"
 
     def note_shard(self, shard: Path) -> None:
         if shard.exists():  # None is written for no records.
-            manifest.append_to_ledger(shard)
+            shards.append_to_ledger(shard)
 
     def add_shard(self, view: str, records: Iterable[ViewRecord]) -> int:
-        count = write_shard(shard := self.reserve_shard(view), records, self.views[view].dtype)
+        dtype, shard = self.views[view].dtype, self.reserve_shard(view)
+        count = shards.write_shard(shard, ((record, encode(record, dtype)) for record in records))
         self.note_shard(shard)
         return count
 
@@ -110,8 +109,8 @@ class StoreWriter:
         for view in self.views:
             (self.path / view).mkdir(exist_ok=True)
             remove_partial_files(self.path / view)
-            shards = manifest.list_shards(self.path, view)
-            if shards != manifest.read_ledger(self.path, view):
-                manifest.write_ledger(self.path, view, shards)
-            everything += shards
+            listed = shards.list_shards(self.path, view)
+            if listed != shards.read_ledger(self.path, view):
+                shards.write_ledger(self.path, view, listed)
+            everything += listed
         return everything

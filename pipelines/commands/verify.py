@@ -11,7 +11,7 @@ from pipelines.commands import _shared
 @_shared.json_option
 def command(store: Path, repair: bool) -> None:
     """Check every record of a store."""
-    from extract.store.verification import DAMAGED_FOLDER, verify_store
+    from extract.store.upkeep import DAMAGED_FOLDER, verify_store
 
     result = verify_store(store, repair=repair)
     damage = [f"{store / shard}: {cause}" for shard, cause in result.damage.items()]

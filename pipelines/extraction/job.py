@@ -16,7 +16,8 @@ from extract.jobs.planning import plan_extraction
 from extract.settings import preset_views
 from extract.spec import ExtractorSpec
 from extract.store import VIEWS, FeatureStore, StoreWriter
-from extract.store.manifest import MANIFEST_NAME, Manifest, write_stamps
+from extract.store.manifest import MANIFEST_NAME, Manifest
+from extract.store.origins import write_stamps
 from pipelines.cluster.placement import Placement
 from pipelines.extraction import estimates
 from pipelines.extraction.shard_work import ShardWork

@@ -164,8 +164,7 @@ def _blank_size(store: FeatureStore, key: str) -> tuple[int, int]:
     width, height = store.image_size(key)
     if width and height:
         return width, height
-    regions = [view for view, info in store.views.items() if info.kind == "regions"]
-    for record in store.read(key, regions).views.values():
+    for record in store[key].views.values():
         if record.boxes is not None:
             right, bottom = record.boxes[:, 2:].max(0).clip(1)
             return math.ceil(right), math.ceil(bottom)

@@ -14,7 +14,7 @@ from captioner import Captioner
 from captioner.runs import Run
 from captioner.runs.tensors import read_tensors
 from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord
-from extract.store.verification import verify_store
+from extract.store.upkeep import verify_store
 from tests.support import tiny
 from tests.support.commands import run_command
 

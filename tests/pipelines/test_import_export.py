@@ -4,7 +4,8 @@ import pytest
 from click.testing import CliRunner
 
 from extract.base.errors import StoreError
-from extract.formats import export_features, import_features
+from extract.formats.exporting import export_features
+from extract.formats.importing import import_features
 from extract.store import FeatureStore
 from pipelines.commands import main
 from tests.support.processes import CLI, Process, small_disk

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from extract.base.errors import ExtractError, SettingsError
-from extract.formats import import_features
 from extract.formats.ids import without_decimals
+from extract.formats.importing import import_features
 from extract.store import FeatureStore
 from tests.support.commands import run_command
 from tests.support.published_features import encoded
@@ -82,6 +82,29 @@ def test_bare_arrays(tmp_path, load, shape, container):
         np.save(tmp_path / "ids.npy", IDS)
         store = load(tmp_path / "all.npy", ids=tmp_path / "ids.npy")
     assert_holds(store, view, expected)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("channels", ["first", "last"])
+def test_more_rows_than_columns_needs_to_be_told_which_way_round(tmp_path, load, stacked, channels):
+    turned = FEATURES.transpose(0, 2, 1)
+    if stacked:
+        path = write_hdf5(tmp_path / "a.h5", resnet=turned, ids=IDS)
+    else:
+        path = write_arrays(tmp_path / "arrays", turned)
+    with pytest.raises(SettingsError, match=r"\[16, 6\] could be either .* --set channels=first"):
+        load(path)
+    import_features(path, tmp_path / "store", {"channels": channels, "store.dtype": "float32"})
+    expected = FEATURES if channels == "first" else turned
+    assert_holds(FeatureStore(tmp_path / "store"), "regions", expected)
+
+
+def test_npy_files_beside_other_features_are_listed_but_for_their_ids(tmp_path):
+    write_hdf5(tmp_path / "train.h5", features=FEATURES)
+    np.save(tmp_path / "train_ids.npy", IDS)
+    np.save(tmp_path / "7.npy", FEATURES[0])
+    result = import_features(tmp_path, tmp_path / "store")
+    assert (result.imported, list(result.skipped)) == (3, [str(tmp_path / "7.npy")])
 
 
 def test_rows_are_a_grid_on_request(tmp_path, load):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from extract.base.errors import ExtractError
-from extract.formats import import_features
+from extract.formats.importing import import_features
 from extract.store import FeatureStore
 from tests.support.published_features import caffe_fields, lxmert_fields, made_up_image
 

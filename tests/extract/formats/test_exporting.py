@@ -1,15 +1,16 @@
 import base64
 import csv
-from dataclasses import asdict
+from dataclasses import replace
 
 import h5py
 import numpy as np
 import pytest
 
 from extract.base.errors import ExtractError, StoreError
-from extract.formats import export_features, import_features
+from extract.formats.exporting import export_features
 from extract.formats.ids import ids_for
-from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord
+from extract.formats.importing import import_features
+from extract.store import FeatureStore, Origin, StoreWriter, ViewInfo, ViewRecord
 from tests.support.published_features import made_up_image
 
 FORMATS = ["tsv", "npz", "hdf5"]
@@ -41,10 +42,24 @@ def test_round_trip_is_exact(tmp_path, format, dtype):
     store = make_store(tmp_path / "store", dtype=dtype)
     back = round_trip(store, tmp_path, format)
     labels = ["scores", "class_ids", "attribute_ids", "attribute_scores"]
-    lost = dict.fromkeys({"tsv": ["grid", *labels], "npz": ["grid"], "hdf5": []}[format])
+    lost = dict.fromkeys(labels if format == "tsv" else [])
     for key, image_id in zip(COCO_KEYS, ["9", "42"], strict=True):
-        expected = {**asdict(store[key]), **lost, "key": image_id}
-        np.testing.assert_equal(asdict(back[image_id]), expected)
+        was, now = store[key], back[image_id]
+        assert (now.width, now.height) == (was.width, was.height)
+        assert now.views["regions"] == replace(was.views["regions"], key=image_id, **lost)
+        np.testing.assert_equal(now.grid, was.grid if format == "hdf5" else None)
+
+
+def test_a_stale_view_is_listed(tmp_path):
+    for view, digests in {"regions": "aa", "grid": "ab"}.items():
+        with StoreWriter(tmp_path / "store") as writer:
+            writer.ensure_view(view, ViewInfo(4, "float32", {}))
+            origins = {key: Origin(0, key, 1, 1, d) for key, d in zip("xy", digests, strict=True)}
+            records = [ViewRecord(k, np.ones((2, 4)), origin=o) for k, o in origins.items()]
+            writer.add_shard(view, records)
+    result = export_features(tmp_path / "store", tmp_path / "out", "npz")
+    assert result.images == 1
+    assert result.skipped == {"y": "its image has changed; run `extract --views regions`"}
 
 
 @pytest.mark.parametrize("format", ["npz", "hdf5"])

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from extract.base.errors import ExtractError
-from extract.formats import import_features
-from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord, shards
+from extract.formats import importing
+from extract.formats.importing import import_features
+from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord
 from tests.support.published_features import (
     caffe_fields,
     encoded,
@@ -102,7 +103,7 @@ def test_tsv_as_it_gets_saved(tmp_path, load, form):
         (4, "AAAA", "boxes has 3 bytes"),
         (5, "not base64!", "features is not valid base64"),
         (5, encoded(np.full((4, 16), np.nan, np.float32)), "NaN"),
-        (5, encoded(np.ones((4, 8), np.float32)), "8 wide, not 16"),
+        (5, encoded(np.ones((4, 8), np.float32)), "[4, 8], not [4, 16]"),
         (5, "AAAA\tAAAA", "7 fields"),
     ],
     ids=lambda value: str(value)[:16],
@@ -173,8 +174,10 @@ def test_changed_values_replace_stored_ones_only_on_request(tmp_path, load):
 
 
 def test_each_record_is_encoded_once(tmp_path, load, monkeypatch):
-    encode, keys = shards.encode, []
-    monkeypatch.setattr(shards, "encode", lambda r, dtype: keys.append(r.key) or encode(r, dtype))
+    encode, keys = importing.encode, []
+    monkeypatch.setattr(
+        importing, "encode", lambda r, dtype: keys.append(r.key) or encode(r, dtype)
+    )
     for _ in range(2):
         load(write_tsv(tmp_path / "a.tsv", IMAGES))
     assert keys == 2 * list(IMAGES)
@@ -182,7 +185,9 @@ def test_each_record_is_encoded_once(tmp_path, load, monkeypatch):
 
 def test_a_first_row_that_is_too_wide_does_not_decide_the_width(tmp_path, load):
     result, store = load(write_tsv(tmp_path / "a.tsv", {"1": made_up_image(1, 32), **IMAGES}))
-    assert list(result.skipped.values()) == ["features are 32 wide, not 16 like the others"]
+    assert list(result.skipped.values()) == [
+        "has features of shape [4, 32], not [4, 16] like the others"
+    ]
     assert_holds(store)
 
 

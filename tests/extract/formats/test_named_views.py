@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from extract.base.errors import ExtractError, SettingsError
-from extract.formats import export_features, import_features
+from extract.formats.exporting import export_features
+from extract.formats.importing import import_features
 from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord
-from extract.store.shards import write_shard
-from extract.store.verification import verify_store
+from extract.store.upkeep import verify_store
 from tests.support.commands import run_command
 from tests.support.published_features import made_up_image
 
@@ -79,7 +79,9 @@ def test_a_choice_between_views_is_never_guessed(store):
 def test_verify_finds_a_record_that_does_not_fit_its_view(store, features, pooled, cause):
     fits = ViewRecord("8.jpg", np.ones((6, 8)), pooled=np.ones(5))
     misfit = ViewRecord("9.jpg", np.ones(features), pooled=np.ones(pooled))
-    write_shard(store / (shard := "siglip/000002-000000.lmdb"), [fits, misfit], "float16")
+    with StoreWriter(store) as writer:
+        writer.add_shard("siglip", [fits, misfit])
+    shard = "siglip/000002-000000.lmdb"
     damage = verify_store(store, repair=True).damage
     assert damage == {shard: f"the record of 9.jpg does not fit its view: {cause}"}
     assert list(FeatureStore(store)) == ["7.jpg", "8.jpg"]

@@ -5,17 +5,8 @@ import numpy as np
 import pytest
 
 from extract.base.errors import StoreError
-from extract.store import (
-    FeatureStore,
-    Origin,
-    StoreWriter,
-    ViewInfo,
-    ViewRecord,
-    reader,
-    verification,
-)
-from extract.store.compaction import compact_store
-from extract.store.verification import verify_store
+from extract.store import FeatureStore, Origin, StoreWriter, ViewInfo, ViewRecord, shards
+from extract.store.upkeep import compact_store, verify_store
 from tests.support.commands import error_of, run_command
 
 
@@ -85,9 +76,9 @@ def test_a_reader_older_than_a_replacement_is_told_and_never_given_another_recor
             opened[key]
 
 
-@pytest.mark.parametrize("module", [reader, verification])
-def test_a_store_that_is_added_to_and_compacted_while_it_is_listed(store, monkeypatch, module):
-    read_entries = module.read_entries
+@pytest.mark.parametrize("reading", [FeatureStore, verify_store])
+def test_a_store_that_is_added_to_and_compacted_while_it_is_listed(store, monkeypatch, reading):
+    read_entries = shards.read_entries
 
     def overtaken(*arguments):
         monkeypatch.undo()
@@ -95,8 +86,8 @@ def test_a_store_that_is_added_to_and_compacted_while_it_is_listed(store, monkey
         compact_store(store)
         return read_entries(*arguments)
 
-    monkeypatch.setattr(module, "read_entries", overtaken)
-    if module is reader:
+    monkeypatch.setattr(shards, "read_entries", overtaken)
+    if reading is FeatureStore:
         assert values(FeatureStore(store)) == LATEST | {"d": 3, "f": 3}
     else:
         assert verify_store(store).damage == {}

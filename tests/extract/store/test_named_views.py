@@ -30,7 +30,8 @@ def test_a_view_is_added_to_a_store_and_continued_as_recorded(tmp_path):
     extract_features(images[:2], store, views=["small"], settings=SMALL, **HERE)
     assert extract_features(images, store, views="small", **HERE).extracted == 1  # as recorded
     opened = FeatureStore(store)
-    assert opened.read("000.png", ["grid"]) == before != opened.read("001.png", ["grid"])
+    grid = before.views["grid"]
+    assert opened["000.png"].views["grid"] == grid != opened["001.png"].views["grid"]
     small = opened["002.png"].views["small"]
     assert (small.features.shape, small.pooled.shape) == ((4, 64), (64,))
     shapes = {name: (info.kind, info.shape) for name, info in opened.views.items()}

@@ -12,13 +12,12 @@ import numpy as np
 import pytest
 
 from extract.store import Origin, ViewRecord
-from extract.store.shards import (
-    DamagedShardError,
-    read_encoded,
-    read_entries,
-    read_record,
-    write_shard,
-)
+from extract.store.records import encode
+from extract.store.shards import DamagedShardError, read_entries, read_record, write_shard
+
+
+def write(path, records):
+    write_shard(path, [(record, encode(record, "float16")) for record in records])
 
 
 def make_records(count, width):
@@ -36,16 +35,16 @@ def make_records(count, width):
 
 
 def read_all(folder):
-    return [read_record(folder, entry) for entry in read_entries(folder, "shard")]
+    return [read_record(folder, entry)[0] for entry in read_entries(folder, "shard")]
 
 
 @pytest.mark.parametrize(("count", "width"), [(1, 1), (3000, 1), (700, 60), (20, 2048)])
 def test_we_read_what_lmdb_reads(tmp_path, count, width):
     """Values within a leaf, in overflow pages and on the border; trees of one level and more."""
     records = make_records(count, width)
-    write_shard(tmp_path / "shard", records, "float16")
+    write(tmp_path / "shard", records)
     assert read_all(tmp_path) == records
-    ours = [read_encoded(tmp_path, entry).data for entry in read_entries(tmp_path, "shard")]
+    ours = [read_record(tmp_path, entry)[1] for entry in read_entries(tmp_path, "shard")]
     database = lmdb.open(str(tmp_path / "shard"), subdir=False, readonly=True, lock=False)
     with database, database.begin() as transaction:
         assert ours == [value for _, value in transaction.cursor()]
@@ -53,7 +52,7 @@ def test_we_read_what_lmdb_reads(tmp_path, count, width):
 
 def test_a_slow_read_holds_up_no_other(tmp_path, monkeypatch):
     records = make_records(4, 8)
-    write_shard(tmp_path / "shard", records, "float16")
+    write(tmp_path / "shard", records)
     entries = read_entries(tmp_path, "shard")
     read_record(tmp_path, entries[0])
     together, pread = threading.Barrier(len(entries), timeout=60), os.pread
@@ -64,7 +63,7 @@ def test_a_slow_read_holds_up_no_other(tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "pread", only_with_all_the_others)
     with ThreadPoolExecutor(len(entries)) as pool:
-        assert list(pool.map(lambda entry: read_record(tmp_path, entry), entries)) == records
+        assert list(pool.map(lambda entry: read_record(tmp_path, entry)[0], entries)) == records
     assert together.n_waiting == 0
 
 
@@ -72,11 +71,12 @@ def test_a_slow_read_holds_up_no_other(tmp_path, monkeypatch):
 def test_a_shard_is_written_and_read_under_a_limit_on_address_space(tmp_path):
     program = f"""if True:
         import pathlib, resource, numpy
-        from extract.store import shards, ViewRecord
+        from extract.store import records, shards, ViewRecord
         resource.setrlimit({resource.RLIMIT_AS}, (32 << 30, 32 << 30))
         folder = pathlib.Path({str(tmp_path)!r})
-        shards.write_shard(folder / "shard", [ViewRecord("a", numpy.ones((2, 3)))], "float16")
-        print(shards.read_record(folder, *shards.read_entries(folder, "shard")).features.sum())
+        record = ViewRecord("a", numpy.ones((2, 3)))
+        shards.write_shard(folder / "shard", [(record, records.encode(record, "float16"))])
+        print(shards.read_record(folder, *shards.read_entries(folder, "shard"))[0].features.sum())
     """
     root = Path(__file__).parents[3]
     done = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, text=True)
@@ -85,7 +85,7 @@ def test_a_shard_is_written_and_read_under_a_limit_on_address_space(tmp_path):
 
 def test_a_damaged_trailer_gives_the_records_or_an_error(tmp_path):
     records = make_records(5, 8)
-    write_shard(path := tmp_path / "shard", records, "float16")
+    write(path := tmp_path / "shard", records)
     original, generator = path.read_bytes(), random.Random(0)
     trailer = original.rindex(b'{"version"')
     noticed = 0
@@ -106,7 +106,7 @@ def test_a_damaged_trailer_gives_the_records_or_an_error(tmp_path):
 
 
 def test_a_footer_of_zeros_is_damage(tmp_path):
-    write_shard(path := tmp_path / "shard", make_records(1, 8), "float16")
+    write(path := tmp_path / "shard", make_records(1, 8))
     path.write_bytes(path.read_bytes()[:-20] + bytes(12) + b"CAPSHARD")
     with pytest.raises(DamagedShardError, match="index fails its checksum"):
         read_all(tmp_path)

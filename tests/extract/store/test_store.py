@@ -11,7 +11,7 @@ import pytest
 
 from extract.base.errors import StoreError
 from extract.store import FeatureStore, KeyMatcher, StoreWriter, ViewInfo, ViewRecord
-from extract.store.verification import verify_store
+from extract.store.upkeep import verify_store
 
 INFO = ViewInfo(512, "float16", {"backbone": "one"})
 

@@ -18,7 +18,7 @@ from extract.base.errors import ExtractError
 from extract.jobs.planning import Plan
 from extract.spec import ExtractorSpec
 from extract.store import FeatureStore, StoreWriter
-from extract.store.verification import verify_store
+from extract.store.upkeep import verify_store
 from pipelines.cluster.worker import RayWorker
 from pipelines.extraction import extract_features
 from pipelines.extraction.shard_work import ShardWork
