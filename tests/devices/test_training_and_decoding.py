@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from torch.testing import assert_close
 
 from captioner.data.features import load_batches
 from captioner.decoding import DecodeSettings
-from captioner.decoding.generation import generate
+from captioner.decoding.ensemble import encode
+from captioner.decoding.generation import decode, generate
 from captioner.evaluation.evaluator import evaluate
 from captioner.metrics.cider import CiderD
 from captioner.models.layers.embedding import WordScores
@@ -108,7 +110,8 @@ def test_every_search_finds_the_captions_of_the_cpu(names, search, device):
     def captions(where):
         models, features = [steady(n).to(where) for n in names], random_features(device=where)
         settings = DecodeSettings(max_words=4, **SEARCHES[search])
-        return [h for image in generate(models, features, settings, CIDER) for h in image]
+        run = SimpleNamespace(cider=CIDER, lexicon=SimpleNamespace(as_words=list))
+        return [h for image in decode(encode(models, features), settings, run) for h in image]
 
     found, expected = captions(device), captions(CPU)
     assert found == [replace(h, logprob=pytest.approx(h.logprob, abs=1e-3)) for h in expected]

@@ -154,8 +154,7 @@ RULES = (
     ),
     # Compounds and file names.
     _rule(
-        rf"(?:(?:{_WORD_START}|{_D})++\.){{1,20}}{_any_of(classes.FILE_TYPES)}",
-        before=r"[\s.?!,]",
+        rf"(?:(?:{_WORD_START}|{_D})++\.){{1,20}}{_any_of(classes.FILE_TYPES)}", before=r"[\s.?!,]"
     ),
     _rule(_COMPOUND),
     _rule(_DOTTED_COMPOUND, spell=_unhyphenated),
