@@ -151,7 +151,7 @@ def extraction(setup: Setup, view: str, precision: str, images: int) -> Timing:
     def extract() -> None:
         shard = Path(setup.scratch) / "shard.lmdb"
         shard.unlink(missing_ok=True)
-        if skipped := worker.run(ShardJob(view, next(jobs)), shard):
+        if skipped := worker.run(ShardJob(view, next(jobs), shard)):
             raise ValueError(f"skipped {skipped}")
 
     return _timed(device, extract, count, count)

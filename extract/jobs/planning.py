@@ -29,7 +29,7 @@ class PlannedImage:
 class Plan:
     sources: list[Path]  # the store's image folders from now on
     images: int
-    todo: dict[str, list[PlannedImage]]  # by view
+    todo: dict[str, list[PlannedImage]]  # by each view that lacks any
     stamps: dict[str, Version]  # the store's from now on, if any is new
 
 
@@ -64,6 +64,7 @@ def plan_extraction(store: FeatureStore, found: Sequence[FoundImage], views: Seq
                 todo[view].append(PlannedImage(key, image.path, *place))
             elif now.stamp not in noted:
                 restamped[key] = now
+    todo = {view: images for view, images in todo.items() if images}
     return Plan(sources, len(keys), todo, restamped and stamps | restamped)
 
 

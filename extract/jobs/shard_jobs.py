@@ -28,6 +28,7 @@ Loaded = tuple[Prepared, Origin]
 class ShardJob:
     view: str
     images: list[PlannedImage]
+    shard: Path = Path()  # a new one for each attempt
 
 
 class ShardWorker:
@@ -45,11 +46,11 @@ class ShardWorker:
         for reader in self._readers.values():
             reader.close()
 
-    def run(self, job: ShardJob, shard: Path) -> dict[Path, str]:
+    def run(self, job: ShardJob) -> dict[Path, str]:
         """Commit the job's shard; return the images that were skipped, and why."""
         skipped: dict[Path, str] = {}
         dtype, records = self._extractor.spec.views[job.view].dtype, self._records(job, skipped)
-        write_shard(shard, ((record, encode(record, dtype)) for record in records))
+        write_shard(job.shard, ((record, encode(record, dtype)) for record in records))
         return skipped
 
     def _records(self, job: ShardJob, skipped: dict[Path, str]) -> Iterator[ViewRecord]:
@@ -57,8 +58,7 @@ class ShardWorker:
         batch: dict[str, Loaded] = {}
         # A whole batch ahead, so that it is decoded and resized while the network has this one.
         depth = self._batch_sizes[job.view] + self._loader_threads
-        load = partial(self._load, job.view)
-        reader = self._readers[job.view]
+        load, reader = partial(self._load, job.view), self._readers[job.view]
         images = ((i, reader.read(i.member) if i.member else b"") for i in job.images)
         for (image, _), loading in read_ahead(load, images, self._loader_threads, depth):
             try:
@@ -67,14 +67,11 @@ class ShardWorker:
                 skipped[image.path] = error.cause
             if len(batch) >= self._batch_sizes[job.view]:
                 yield from self._extract(job.view, batch)
-                batch = {}
         yield from self._extract(job.view, batch)
 
     def _extract(self, view: str, batch: dict[str, Loaded]) -> Iterator[ViewRecord]:
-        """Running out of memory halves the batch, for the rest of this worker's life."""
-        keys = list(batch)
-        while keys:
-            chunk = keys[: self._batch_sizes[view]]
+        """Empties the batch. Running out of memory halves those of this worker from then on."""
+        while chunk := list(batch)[: self._batch_sizes[view]]:
             try:
                 with explaining_memory(f"{chunk[0]} is too much for {view}; use fewer workers"):
                     records = self._extractor.run(view, {key: batch[key][0] for key in chunk})
@@ -82,9 +79,8 @@ class ShardWorker:
                 if len(chunk) == 1:
                     raise
                 self._batch_sizes[view] = len(chunk) // 2
-                continue
-            yield from (replace(record, origin=batch[record.key][1]) for record in records)
-            keys = keys[len(chunk) :]
+            else:
+                yield from (replace(record, origin=batch.pop(record.key)[1]) for record in records)
 
     def _load(self, view: str, read: tuple[PlannedImage, bytes]) -> Loaded:
         """An image in an archive comes with its contents."""

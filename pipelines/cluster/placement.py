@@ -2,14 +2,15 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from captioner.devices import check_device_name, pick_device
 from extract.base.errors import SettingsError
 from extract.base.plain import PLAIN_VARIABLE, plain_requested
 from pipelines.cluster.ray_session import ray_session
-from pipelines.cluster.resources import Allocation, allocate, smallest_card, usable_cpus
+from pipelines.cluster.resources import allocate, smallest_card, usable_cpus
 
 logger = logging.getLogger(__name__)
 
@@ -46,14 +47,16 @@ class Placement:
         return not is_barred
 
     @contextmanager
-    def allocated(self, *, share_cards: bool = False) -> Iterator[Allocation]:
-        """`share_cards` is for work that leaves a large card idle much of the time."""
+    def pool(self, *, share_cards: bool = False) -> Iterator[Any]:
+        """A `RayPool`. `share_cards` is for work that leaves a large card idle much of the time."""
         workers, device, gpus = self.workers, self.device, self.gpus_per_worker
         if self.address is None:  # Ray counts GPUs that this build of torch may be unable to use.
             device = pick_device("cuda" if gpus and device == "auto" else device).type
         # Left to itself, Ray also heeds a container's CPU quota.
         with ray_session(self.address, max(usable_cpus(), workers) if workers else None):
-            from pipelines.cluster.ray_pool import live_nodes  # after Ray is confined
+            from pipelines.cluster.ray_pool import RayPool, live_nodes  # after Ray is confined
 
             card = smallest_card() if share_cards and not self.address else 0
-            yield allocate(live_nodes(), device, workers, gpus, shared_card=card)
+            share = allocate(live_nodes(), device, workers, gpus, shared_card=card)
+            with closing(RayPool(share)) as pool:
+                yield pool

@@ -1,19 +1,23 @@
 """Feeding jobs to Ray workers, and surviving their deaths."""
 
 import logging
+import os
+import socket
+import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import ray
+import torch
 
-from extract.base.errors import CaptionerError, Error
-from extract.base.memory import OutOfMemoryError, exhausted_memory
+from extract.base.errors import CaptionerError, Error, ExtractError
+from extract.base.memory import OutOfMemoryError, exhausted_memory, keep_freed_memory
 from pipelines.cluster.resources import Allocation
-from pipelines.cluster.worker import RayWorker, Setup
 
 logger = logging.getLogger(__name__)
 
@@ -25,33 +29,46 @@ _DEATHS_WITHOUT_PROGRESS = 16  # for each worker; isolating an image takes up to
 _WORKER_LOST = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError)
 
 
-class Work(Protocol):
-    """A job is a dataclass with a list of `images`, each of which has a `path`."""
-
-    @property
-    def setup(self) -> Setup: ...
-
-    @property
-    def needed(self) -> list[Path]:
-        """What every node must see."""
-
-    @property
-    def written(self) -> Path | None:
-        """A folder that every node must be able to write in."""
-
-    def order(self, job: Any) -> Any:
-        """What a worker is sent, at each attempt."""
-
-    def done(self, job: Any, order: Any, result: Any, /) -> None: ...
-
-    def remaining(self, job: Any, order: Any) -> list[Any]:
-        """The images still to do, after the job's worker has died."""
-
-    def give_up(self, job: Any, cause: str) -> None: ...
+# From a device, a number of threads and whether to rehearse, to what does each job.
+Setup = Callable[[str, int, bool], Callable[[Any], Any]]
 
 
 def live_nodes() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+class RayWorker:
+    """A Ray actor. It keeps its networks, and so its GPU, from one job to the next."""
+
+    def start(
+        self, setup: Setup, share: Allocation, needed: list[Path], written: Path | None, again: bool
+    ) -> None:
+        """Check what this node can see, then load the networks.
+
+        When started `again`, a rehearsal on a blank picture tells a broken worker from a bad image.
+        """
+        if unseen := [path for path in needed if not path.exists()]:
+            raise ExtractError(
+                f"{unseen[0]}: not visible on {socket.gethostname()}; every node needs the images "
+                "and the store or run at the same paths"
+            )
+        if written and not os.access(written, os.W_OK):
+            raise ExtractError(f"{written}: not writable on {socket.gethostname()}")
+        keep_freed_memory()
+        torch.set_num_threads(share.threads)
+        if share.gpu_memory < 1:  # or one worker's cache could leave another no room for one image
+            torch.cuda.set_per_process_memory_fraction(share.gpu_memory)
+        self._do = setup("cuda" if share.gpus else "cpu", share.threads, again)
+
+    def run(self, job: Any) -> tuple[Any, list[str]]:
+        """The result, and what it warned of: nobody reads a worker's own log."""
+        warnings, root = BufferingHandler(sys.maxsize), logging.getLogger()
+        warnings.setLevel(logging.WARNING)
+        root.addHandler(warnings)
+        try:
+            return self._do(job), [record.getMessage() for record in warnings.buffer]
+        finally:
+            root.removeHandler(warnings)
 
 
 @dataclass
@@ -60,60 +77,72 @@ class _Call:
 
     actor: Any
     job: Any = None
-    order: Any = None
     crashes: int = 0
-    since: float = 0.0
+    since: float = field(default_factory=time.monotonic)
 
 
 class RayPool:
-    """One job a worker at a time, so that a death is charged to the job that may have caused it."""
+    """One job a worker at a time, so that a death is charged to the job that may have caused it.
 
-    def __init__(self, allocation: Allocation, work: Work) -> None:
-        self._allocation, self._work = allocation, work
-        self._queue: deque[tuple[Any, int]] = deque()  # the next job, behind any to do again
+    A job is a dataclass with a list of `images`, each of which has a `path`.
+    """
+
+    def __init__(self, share: Allocation) -> None:
+        self.share = share
         self._calls: dict[Any, _Call] = {}
         self._idle: list[Any] = []
+        self._queue: deque[tuple[Any, int]] = deque()  # the next job, behind any to do again
         self._deaths = self._failed_starts = 0
 
-    def run(self, jobs: Iterable[Any], count: int) -> None:
-        """The `count` jobs are drawn as they are needed."""
-        self._draw(waiting := iter(jobs))
-        try:
-            for _ in range(min(self._allocation.workers, count)):
-                self._start_worker()
-            while self._queue or any(call.job for call in self._calls.values()):
-                while self._queue and self._idle:
-                    self._submit(self._idle.pop(), *self._queue.popleft())
-                    self._draw(waiting)
-                for finished in ray.wait(list(self._calls), timeout=_POLL_SECONDS)[0]:
-                    self._collect(finished)
-                self._watch()
-        finally:
-            for actor in [*self._idle, *(call.actor for call in self._calls.values())]:
-                ray.kill(actor)
+    def start(self, setup: Setup, needed: list[Path], written: Path | None, jobs: int) -> None:
+        """Every node must see what is `needed`, and be able to write in `written`."""
+        self._start_with = setup, self.share, needed, written
+        for _ in range(min(self.share.workers, jobs)):
+            self._start_worker(again=False)
 
-    def _draw(self, waiting: Iterator[Any]) -> None:
-        if not self._queue and (job := next(waiting, None)):
-            self._queue.append((job, 0))
+    def run(
+        self,
+        jobs: Iterator[Any],
+        attempt: Callable[[Any], Any] = lambda job: job,
+        remaining: Callable[[Any], list[Any]] = lambda job: job.images,
+    ) -> Iterator[tuple[Any, Any, str | None]]:
+        """Each job as it ends, with its result, or else why it was given up.
 
-    def _start_worker(self, *, rehearse: bool = False) -> None:
-        share, work = self._allocation, self._work
-        actor = ray.remote(num_cpus=share.cpus, num_gpus=share.gpus)(RayWorker).remote()
-        call = actor.start.remote(work.setup, share, work.needed, work.written, rehearse)
-        self._calls[call] = _Call(actor, since=time.monotonic())
+        `attempt` makes a job ready to be sent. `remaining` are its images after its worker's death.
+        """
+        while True:
+            if not self._queue and (job := next(jobs, None)):
+                self._queue.append((job, 0))
+            if self._queue and self._idle:
+                actor, (job, crashes) = self._idle.pop(), self._queue.popleft()
+                job = attempt(job)
+                self._calls[actor.run.remote(job)] = _Call(actor, job, crashes)
+                continue
+            if not (self._queue or any(call.job for call in self._calls.values())):
+                return
+            self._watch()
+            for finished in ray.wait(list(self._calls), timeout=_POLL_SECONDS)[0]:
+                yield from self._collect(finished, remaining)
 
-    def _submit(self, actor: Any, job: Any, crashes: int) -> None:
-        order = self._work.order(job)
-        self._calls[actor.run.remote(order)] = _Call(actor, job, order, crashes, time.monotonic())
+    def close(self) -> None:
+        for actor in [*self._idle, *(call.actor for call in self._calls.values())]:
+            ray.kill(actor)
 
-    def _collect(self, finished: Any) -> None:
+    def _start_worker(self, *, again: bool) -> None:
+        actor = ray.remote(num_cpus=self.share.cpus, num_gpus=self.share.gpus)(RayWorker).remote()
+        self._calls[actor.start.remote(*self._start_with, again)] = _Call(actor)
+
+    def _collect(self, finished: Any, remaining: Callable[[Any], list[Any]]) -> Iterator[Any]:
         call = self._calls.pop(finished)
         try:
             answer = ray.get(finished)
         except _WORKER_LOST as error:
             ray.kill(call.actor)
-            self._recover(call, error)
-            self._start_worker(rehearse=True)
+            self._count_death(call, error)
+            self._start_worker(again=True)
+            if call.job:
+                logger.warning("a worker died; running its %d image(s) again", len(call.job.images))
+                yield from self._retry(replace(call.job, images=remaining(call.job)), call.crashes)
             return
         except ray.exceptions.RayTaskError as error:
             ray.kill(call.actor)
@@ -129,13 +158,12 @@ class RayPool:
             result, warnings = answer
             for warning in warnings:
                 logger.warning("%s", warning)
-            self._work.done(call.job, call.order, result)
+            yield call.job, result, None
 
-    def _recover(self, call: _Call, error: Exception) -> None:
-        """Run the lost job again in halves, until the image at fault, if any, stands alone."""
+    def _count_death(self, call: _Call, error: Exception) -> None:
         self._deaths += 1
         self._failed_starts += call.job is None
-        workers = self._allocation.workers
+        workers = self.share.workers
         if (
             self._failed_starts >= _FAILED_STARTS * workers
             or self._deaths >= _DEATHS_WITHOUT_PROGRESS + workers
@@ -144,22 +172,21 @@ class RayPool:
                 "workers keep dying; check that every node has captioner and enough memory, or "
                 f"try --workers 0. Ray says: {str(error).strip().splitlines()[-1]}"
             ) from error
-        if call.job is None:
-            return
-        logger.warning("a worker died; running its %d image(s) again", len(call.job.images))
-        images = self._work.remaining(call.job, call.order)
-        if len(images) > 1:
-            halves = images[len(images) // 2 :], images[: len(images) // 2]
-            self._queue.extendleft((replace(call.job, images=half), 0) for half in halves)
-        elif images and call.crashes + 1 < _CRASHES_TO_BLAME_AN_IMAGE:
-            self._queue.appendleft((replace(call.job, images=images), call.crashes + 1))
-        elif images:
+
+    def _retry(self, job: Any, crashes: int) -> Iterator[Any]:
+        """Run a lost job again in halves, until the image at fault, if any, stands alone."""
+        if middle := len(job.images) // 2:
+            halves = job.images[middle:], job.images[:middle]
+            self._queue.extendleft((replace(job, images=half), 0) for half in halves)
+        elif job.images and crashes + 1 < _CRASHES_TO_BLAME_AN_IMAGE:
+            self._queue.appendleft((job, crashes + 1))
+        elif job.images:
             self._deaths = 0
-            self._work.give_up(replace(call.job, images=images), "it crashes its worker")
+            yield job, None, "it crashes its worker"
 
     def _watch(self) -> None:
         working = [call for call in self._calls.values() if call.job]
-        if not (working or self._idle) and not self._allocation.slots(live_nodes()):
+        if not (working or self._idle) and not self.share.slots(live_nodes()):
             raise CaptionerError("no node that can run a worker is left; add one and run again")
         for call in working or ([] if self._idle else self._calls.values()):
             if time.monotonic() - call.since > STALL_SECONDS:

@@ -32,18 +32,19 @@ def ray_session(address: str | None, cpus: int | None = None) -> Iterator[None]:
         with activity(f"Joining Ray at {address}" if address else "Starting Ray"):
             # Ray's own handler would answer SIGTERM with a stack dump.
             stack.enter_context(mock.patch.dict(os.environ, RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1"))
-            if address is None or _is_loopback(address):
-                stack.enter_context(loopback_only(joining=address is not None))
+            if not address or _is_loopback(address):
+                stack.enter_context(loopback_only(joining=bool(address)))
             import ray
 
             if not ray.is_initialized():
-                options = _options(address, cpus)
+                if address and address != "auto":
+                    _check_reachable(address)
                 empty = stack.enter_context(reaped_folder())
                 stack.callback(_shut_down)
                 # Ray puts the driver's working directory first on its workers' import path,
                 # where a user's own extract.py would hide our package.
                 with contextlib.chdir(empty), _keeping_sigterm():
-                    _initialise(options)
+                    _initialise(address, cpus)
         yield
 
 
@@ -60,23 +61,17 @@ def loopback_only(*, joining: bool = False) -> Iterator[None]:
         yield
 
 
-def _options(address: str | None, cpus: int | None) -> dict[str, Any]:
-    if address is None:
-        small = {"include_dashboard": False, "object_store_memory": 100 << 20}  # no features pass
-        return {"address": "local", "num_cpus": cpus, **small}
-    if address != "auto":
-        _check_reachable(address)
-    return {"address": address}
-
-
-def _initialise(options: dict[str, Any]) -> None:
+def _initialise(address: str | None, cpus: int | None) -> None:
     import ray
 
+    small = {"include_dashboard": False, "object_store_memory": 100 << 20}  # no features pass
+    options: dict[str, Any] = {} if address else {"num_cpus": cpus, **small}
+    address = address or "local"
     try:
-        ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(address=address, **options, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:  # Ray raises the bare class when a busy machine starts it slowly.
         raise CaptionerError(
-            f"Ray ({options['address']}) cannot be used: {error} Try again, or with --workers 0"
+            f"Ray ({address}) cannot be used: {error} Try again, or with --workers 0"
         ) from error
 
 

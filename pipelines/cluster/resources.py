@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -29,7 +29,9 @@ class Allocation:
 
     def slots(self, nodes: Sequence[Mapping[str, float]]) -> int:
         """How many such workers these nodes can hold."""
-        return sum(_slots(node, self.cpus, self.gpus) for node in nodes)
+        if self.gpus:
+            return sum(int(node.get("GPU", 0)) for node in nodes) * int(1 / self.gpus)
+        return sum(int(node.get("CPU", 0) // self.cpus) for node in nodes)
 
 
 def usable_cpus() -> int:
@@ -58,7 +60,7 @@ def allocate(
     have = f"Ray has {cpus:g} CPUs and {gpus:g} GPUs on {len(nodes)} node(s)"
     if gpus_per_worker is not None and (device == "cpu" or not 0.01 <= gpus_per_worker <= 1):
         raise SettingsError("--gpus-per-worker must be from 0.01 to 1, and not with --device cpu")
-    share, sharing = 0.0, 1
+    sharing = 1
     if device.startswith("cuda") or gpus_per_worker or (device == "auto" and gpus):
         if not gpus:
             raise CaptionerError(f"a GPU was asked for, but {have}; use --device cpu")
@@ -78,7 +80,7 @@ def allocate(
     slots = allocation.slots(nodes)
     if (workers or 1) > slots:
         raise CaptionerError(f"{workers or 1} workers can never be scheduled: {have}")
-    return Allocation(workers or slots, allocation.cpus, share, 1 / sharing)
+    return replace(allocation, workers=workers or slots, gpu_memory=1 / sharing)
 
 
 def _workers_on_a_card(node: Mapping[str, float], card: int) -> int:
@@ -89,9 +91,3 @@ def _workers_on_a_card(node: Mapping[str, float], card: int) -> int:
 
 def _workers_in_memory(node: Mapping[str, float]) -> int:
     return int(min(node.get("CPU", 0), max(1, node.get("memory", math.inf) / _WORKER_MEMORY)))
-
-
-def _slots(node: Mapping[str, float], cpus: float, gpus: float) -> int:
-    if gpus:
-        return int(node.get("GPU", 0)) * int(1 / gpus)
-    return int(node.get("CPU", 0) // cpus)

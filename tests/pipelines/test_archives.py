@@ -82,10 +82,10 @@ def test_shards_are_extracted_resumed_and_moved_like_files(
     pack(data / f"1.{kind}", photos[4:7])
     run = ShardWorker.run
 
-    def interrupted(self, job, shard):
+    def interrupted(self, job):
         if job.images[0].key != f"0.{kind}/0.png":
             raise KeyboardInterrupt
-        return run(self, job, shard)
+        return run(self, job)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(ShardWorker, "run", interrupted)

@@ -19,7 +19,7 @@ from pipelines.captioning.batch.items import Outcome, Tally, list_items, store_a
 from pipelines.captioning.batch.journal import Journal, open_journal
 from pipelines.captioning.batch.results import Results
 from pipelines.captioning.batch.sidecars import Sidecars
-from pipelines.captioning.batch.worker import RayWork, Worker, place_on_ray
+from pipelines.captioning.batch.worker import Worker, place_on_ray, run_on_ray
 from pipelines.captioning.captioner import chosen_runs, open_engine
 from pipelines.captioning.engines.interface import EngineOptions
 from pipelines.captioning.output import Layout
@@ -108,7 +108,7 @@ def caption_images(
             with counting("Captioning", named, done=named - todo) as task:
                 save = partial(_save, journal, sidecars, tally, task)
                 if on_ray:
-                    RayWork(worker, save).run(journal, size, on_ray)
+                    run_on_ray(worker, journal, size, on_ray, save)
                 elif is_job:
                     for job in journal.jobs(size):
                         save(worker.outcomes(job))

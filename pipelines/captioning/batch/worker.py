@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -103,29 +103,14 @@ class Job:
     images: list[Item]
 
 
-class RayWork:
-    def __init__(self, worker: Worker, finish: Callable[[Iterable[Outcome]], None]) -> None:
-        self.setup, self._finish = worker.start, finish
-        self.needed = [path.absolute() for path in worker.inputs]
-        self.written = worker.figures and worker.figures.absolute()
-
-    def run(self, journal: Journal, size: int, placement: "Placement") -> None:
-        """`size` is that of a job on a CPU."""
-        with placement.allocated() as allocation:
-            from pipelines.cluster.ray_pool import RayPool  # after Ray is confined
-
-            size *= _GPU_JOB_FACTOR if allocation.gpus else 1
-            count = math.ceil(journal.counts()[1] / size)
-            RayPool(allocation, self).run(map(Job, journal.jobs(size)), count)
-
-    def order(self, job: Job) -> Job:
-        return job
-
-    def done(self, job: Job, order: Job, result: list[Outcome]) -> None:
-        self._finish(result)
-
-    def remaining(self, job: Job, order: Job) -> list[Item]:
-        return job.images
-
-    def give_up(self, job: Job, cause: str) -> None:
-        self._finish(Outcome(item, Version(), None, cause) for item in job.images)
+def run_on_ray(
+    worker: Worker, journal: Journal, size: int, placement: "Placement", finish: Callable[..., None]
+) -> None:
+    """`finish` gets each job's outcomes. `size` is that of a job on a CPU."""
+    needed = [path.absolute() for path in worker.inputs]
+    written = worker.figures and worker.figures.absolute()
+    with placement.pool() as pool:
+        size *= _GPU_JOB_FACTOR if pool.share.gpus else 1
+        pool.start(worker.start, needed, written, math.ceil(journal.counts()[1] / size))
+        for job, outcomes, crash in pool.run(map(Job, journal.jobs(size))):
+            finish([Outcome(job.images[0], Version(), None, crash)] if crash else outcomes)

@@ -11,9 +11,10 @@ from PIL import Image
 from extract.base.errors import CaptionerError
 from extract.base.paths import sha256_of
 from extract.extractor import Extractor
+from extract.jobs import estimates
 from extract.store import FeatureStore, origins
 from pipelines.cluster.resources import Allocation, allocate
-from pipelines.extraction import estimates, extract_features
+from pipelines.extraction import extract_features
 from tests.support.commands import error_of, run_command
 from tests.support.processes import small_disk
 from tests.support.tiny import GRID_SETTINGS, as_options, make_images

@@ -9,19 +9,20 @@ import signal
 import socket
 import sys
 import time
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 
 from extract.base.errors import ExtractError
-from extract.jobs.planning import Plan
-from extract.spec import ExtractorSpec
-from extract.store import FeatureStore, StoreWriter
+from extract.store import FeatureStore
 from extract.store.upkeep import verify_store
-from pipelines.cluster.worker import RayWorker
+from pipelines.cluster.placement import Placement
+from pipelines.cluster.ray_session import loopback_only
+from pipelines.cluster.resources import Allocation
 from pipelines.extraction import extract_features
-from pipelines.extraction.shard_work import ShardWork
 from tests.support.commands import error_of
 from tests.support.processes import CLI, CLUSTER, Process, loopback_namespace, wait_for
 from tests.support.tiny import GRID_SETTINGS, as_options, make_images
@@ -195,13 +196,21 @@ def test_a_two_node_cluster(undisturbed, tmp_path, env):
     assert_same_and_tidy(tmp_path, undisturbed)
 
 
-def test_a_worker_that_cannot_see_the_images_says_so(tmp_path):
-    with pytest.raises(ExtractError, match=r"a\.jpg: not visible on"):
-        RayWorker().start(None, None, [tmp_path, tmp_path / "a.jpg"], tmp_path, False)
-    spec = ExtractorSpec.resolve(["grid"], SETTINGS, preset="light")
-    work = ShardWork(spec, Plan([], 0, {}, {}), StoreWriter(tmp_path))
-    with pytest.raises(ExtractError, match="grid: not visible on"):
-        RayWorker().start(work.setup, None, work.needed, work.written, False)
+@pytest.mark.parametrize("unseen", ["images/000.png", "store/grid"])
+def test_a_worker_that_cannot_see_the_images_or_the_store_says_so(tmp_path, monkeypatch, unseen):
+    with loopback_only(joining=True):
+        from pipelines.cluster.ray_pool import RayWorker
+
+    def start_elsewhere(setup, needed, written, _):
+        (tmp_path / unseen).rename(tmp_path / "gone")
+        RayWorker().start(setup, pool.share, needed, written, False)
+
+    pool = SimpleNamespace(share=Allocation(1, 1, 0), start=start_elsewhere)
+    monkeypatch.setattr(Placement, "pool", lambda *_, **__: nullcontext(pool))
+    monkeypatch.setattr(Placement, "uses_ray", lambda _: True)
+    images = make_images(tmp_path / "images", 1)
+    with pytest.raises(ExtractError, match=f"{unseen}: not visible on"):
+        extract_features(images, tmp_path / "store", views="grid", settings=SETTINGS, device="cpu")
 
 
 def test_an_address_where_nothing_answers_is_an_error_at_once(undisturbed, tmp_path):

@@ -31,9 +31,12 @@ def check_disk(spec: ExtractorSpec, plan: Plan, store: Path) -> None:
     logger.log(logging.WARNING if likely > free else logging.INFO, "%s: %s", store.name, message)
 
 
+def gflop(spec: ExtractorSpec, plan: Plan) -> float:
+    return sum(spec.gflop(view) * len(images) for view, images in plan.todo.items())
+
+
 def warn_if_long(spec: ExtractorSpec, plan: Plan, cores: int) -> None:
-    gflop = sum(spec.gflop(view) * len(images) for view, images in plan.todo.items())
-    if (seconds := gflop / (_CORE_GFLOPS * cores)) > _LONG_RUN_SECONDS:
+    if (seconds := gflop(spec, plan) / (_CORE_GFLOPS * cores)) > _LONG_RUN_SECONDS:
         time = f"{seconds / 3600:.0f} hours" if seconds > 7200 else f"{seconds / 60:.0f} minutes"
         heavy = any(spec.views[v].identity.get("detector") == "visual-genome" for v in plan.todo)
         advice = "a GPU, or --preset light," if heavy else "a GPU"
