@@ -8,7 +8,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager, suppress
 from time import monotonic
 from types import FrameType
@@ -152,7 +152,7 @@ def reporting(name: str) -> Iterator[None]:
                 beat(sys._current_frames().get(watched))
 
     heartbeat = threading.Thread(target=keep_beating, name="heartbeat", daemon=True)
-    with _log_on_stderr(), _doing(Task(name), bar=False) as outermost:
+    with logging_to(_say_record), _doing(Task(name), bar=False) as outermost:
         heartbeat.start()
         try:
             yield
@@ -200,21 +200,23 @@ def _being_imported(frame: FrameType | None) -> str | None:
     return library
 
 
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        say(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+def _say_record(record: logging.LogRecord) -> None:
+    say(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
 @contextmanager
-def _log_on_stderr() -> Iterator[None]:
+def logging_to(emit: Callable[[logging.LogRecord], None], propagate: bool = True) -> Iterator[None]:
+    """Give our log records to `emit`; with `propagate`, to the root logger as well."""
+    handler = logging.Handler()
+    handler.emit = emit  # type: ignore[method-assign, assignment]
     loggers = [logging.getLogger(package) for package in _PACKAGES]
-    before = [(logger.level, logger.handlers) for logger in loggers]
+    before = [(logger.level, logger.handlers, logger.propagate) for logger in loggers]
     for logger in loggers:
         logger.setLevel(logging.INFO if leads() else logging.ERROR)
-        logger.handlers = [_Handler()]
+        logger.handlers, logger.propagate = [handler], propagate
     try:
         yield
     finally:
-        for logger, (level, handlers) in zip(loggers, before, strict=True):
+        for logger, (level, handlers, propagated) in zip(loggers, before, strict=True):
             logger.setLevel(level)
-            logger.handlers = handlers
+            logger.handlers, logger.propagate = handlers, propagated

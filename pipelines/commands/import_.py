@@ -23,7 +23,8 @@ def command(**options: Any) -> None:
     """Store published features: TSV, npy, npz or HDF5.
 
     A folder stands for the feature files in it. Run again, it writes only what is missing.
-    The settings are store.dtype (float16 or float32) and store.shard_size.
+    The settings are store.dtype (float16 or float32), store.shard_size, and channels (first or
+    last: which axis of a bare array is its width).
     """
     result = captioner.import_features(**options)
     counts = f"{result.imported} imported, {result.unchanged} unchanged"

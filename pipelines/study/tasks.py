@@ -2,8 +2,6 @@
 
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,11 +16,11 @@ from extract.base.errors import CaptionerError
 from extract.base.files import naming_errors
 from extract.base.formats import Format, Json
 from extract.base.paths import PathLike
+from extract.base.progress import logging_to
 
 # Version 1's recipe held only the plan's entry and its files of text.
 _TRAINING = Format("captioner-study-training", [lambda saved: saved | {"weights": {}}])
 _SCORES = Format("captioner-study-scores", remedy="remove it")
-_LOGGERS = ("captioner", "extract")
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,15 @@ class Task:
             if path.stat().st_mtime_ns != time:
                 raise CaptionerError(f"{path}: has changed since the study began; run it again")
         self.result.parent.mkdir(parents=True, exist_ok=True)
-        with _logged(self.result.with_suffix(".log")) as warnings:
+        log, warnings = self.result.with_suffix(".log"), []
+
+        def keep(record: logging.LogRecord) -> None:
+            if record.levelno >= logging.WARNING:
+                warnings.append(record.getMessage())
+            with naming_errors(log, log), log.open("ab") as file:
+                file.write(f"{record.getMessage()}\n".encode(errors="replace"))
+
+        with logging_to(keep, propagate=False):
             self._work(device)
         return warnings
 
@@ -111,27 +117,3 @@ def checksums(run: PathLike) -> Json:
     """Of each stage's weights."""
     paths = {stage: locate_run(run) / f"{stage}.safetensors" for stage in STAGES}
     return {stage: read_note(path)["crc"] for stage, path in paths.items() if path.exists()}
-
-
-@contextmanager
-def _logged(path: Path) -> Iterator[list[str]]:
-    warnings: list[str] = []
-
-    class Keeper(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            if record.levelno >= logging.WARNING:
-                warnings.append(record.getMessage())
-            with naming_errors(path, path), path.open("ab") as file:
-                file.write(f"{record.getMessage()}\n".encode(errors="replace"))
-
-    loggers = [*map(logging.getLogger, _LOGGERS)]
-    before = [(logger.level, logger.handlers, logger.propagate) for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.INFO)
-        logger.handlers, logger.propagate = [Keeper()], False
-    try:
-        yield warnings
-    finally:
-        for logger, (level, handlers, propagate) in zip(loggers, before, strict=True):
-            logger.setLevel(level)
-            logger.handlers, logger.propagate = handlers, propagate
