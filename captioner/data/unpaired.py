@@ -34,7 +34,7 @@ Group = tuple[str, ...]  # sentences about one scene
 
 _LARGEST_GROUP = 20  # lines between blank ones; a longer run is a list, not one scene's captions
 _NOT_A_WORD = re.compile(r"\W+")
-_HEADING = re.compile(r"#+ ")
+_MARKDOWN = re.compile(rf"#+ .*|{FENCE_OR_RULE.pattern}")
 _PARTS = re.compile(r"[.!?;|](?!$)|^\S*\d[ ,]")  # A caption may be one sentence, or follow an id.
 _QUANTITY = r"^\d{1,3}(?!\d)[^\s.:]* (?!an? |the )[a-z]"  # "2 dogs run" begins with no id.
 _CELLS = r"[\t|]|[,;][^\s\d]|^\d+[,;]|://"  # In prose, a space follows each comma.
@@ -129,7 +129,7 @@ def _read_lines(source: Source) -> list[Group]:
                 text = without_markup(text) if may_have_markup(text) else text
             except EntryError as error:
                 raise error.at(source.path, f"line {number}") from error
-            if text in NO_VALUE or _HEADING.match(text) or FENCE_OR_RULE.fullmatch(text):
+            if text in NO_VALUE or (not text[0].isalpha() and _MARKDOWN.fullmatch(text)):
                 others += bool(text)
             else:
                 blocks[-1].append(text)

@@ -21,7 +21,7 @@ _INLINE = r"(?:a|b|i|u|em|strong|span|font|su[bp])\b"
 _IS_HTML = re.compile(rf"(?i)</(?:{_INLINE}|td|h\d)>|</?(?:p|br|div|li)\b[^<>]*>|<\w+ [\w-]+=\"")
 _ENTITY = re.compile(r"&(?:#\w+|amp|[lg]t|quot|apos|nbsp|\w+(?:quo|dash|acute|uml));")
 _TAG = re.compile(rf"(?is)(</?{_INLINE}[^<>]*>)|<(style|script).*?</\2>|<!--.*?-->|<[/!a-z][^<>]*>")
-_ITEM = re.compile(r'\s*(?:(?:[-*•]|\d+[.)])\s+(.*)|"([^"]*)",?)\s*')
+_ITEM = re.compile(r'\s*+(?:(?:[-*•]|\d+[.)])\s+(.*)|"([^"]*)",?)\s*')
 _SEPARATOR = r"\s\|\s|\|\|+|(?<=\.)\||<sep>|\[SEP\]|(?<=[\w.]) ?###|\s//\s|;;|\t"
 _VAGUE_SEPARATORS = (r"\|", r"\n|\\n|</s>", ";", r"\s[/~]\s")
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese

@@ -33,8 +33,8 @@ def find_layout(lines: list[str], delimiters: str, into: Collector) -> Layout | 
         if "file" in kinds:
             places = _places(cells, delimiter, chosen)
             if places and kinds[places[0]] == "file" and not (likely and names):
-                layout = Layout(delimiter, index, None, places)
-                return likely or _from_first_row(lines, layout, chosen)
+                found = Layout(delimiter, index, None, places)
+                return likely or _from_first_row(lines, found, chosen)
         elif names and names <= {cell.casefold() for cell in cells}:
             return Layout(delimiter, index + 1, cells)
         elif certainty := _header_certainty(cells):
