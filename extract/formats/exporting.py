@@ -81,12 +81,11 @@ def _choose_views(store: FeatureStore, format: str, wanted: list[str]) -> list[s
         raise ExtractError(f"{format} holds {holds}, not {','.join(wanted)}: one view of a kind")
     if not by_kind:
         raise ExtractError(f"{store.path}: holds no {' or '.join(kinds)} to export")
-    for found in by_kind[:capacity]:
-        if len(found) > 1:
-            raise ExtractError(
-                f"{store.path}: {', '.join(found)} are all {held[found[0]]} views, and {format} "
-                "holds one; choose with --views"
-            )
+    if several := next((found for found in by_kind[:capacity] if len(found) > 1), None):
+        raise ExtractError(
+            f"{store.path}: {', '.join(several)} are all {held[several[0]]} views, and {format} "
+            "holds one; choose with --views"
+        )
     return [view for (view,) in by_kind[:capacity]]
 
 

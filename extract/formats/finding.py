@@ -10,7 +10,7 @@ import h5py
 
 from extract.base.errors import ExtractError, SettingsError, examples
 from extract.base.walking import walk
-from extract.formats.hdf5 import hdf5_source, open_hdf5
+from extract.formats.hdf5 import hdf5_sources, open_hdf5
 from extract.formats.ids import ids_beside
 from extract.formats.per_image import ATT, BOX, FC, npy_source, npz_source
 from extract.formats.source import NPY_MAGIC, Bare, Source
@@ -48,7 +48,7 @@ def find_sources(
         elif _begins(path, NPY_MAGIC):
             arrays.append(path)
         else:
-            sources.append(_file_source(path, bare))
+            sources += _file_sources(path, bare)
     return [*sources, npy_source(arrays, bare)] if arrays else sources
 
 
@@ -66,15 +66,15 @@ def _begins(path: Path, magic: bytes) -> bool:
         return file.read(len(magic)) == magic
 
 
-def _file_source(path: Path, bare: Bare) -> Source:
+def _file_sources(path: Path, bare: Bare) -> list[Source]:
     if _begins(path, _ZIP_MAGIC):
-        return npz_source([path])
+        return [npz_source([path])]
     if not h5py.is_hdf5(path):
-        return tsv_source(path)
+        return [tsv_source(path)]
     with open_hdf5(path) as file:
         if not is_stacked(file):
-            return hdf5_source(path, [name for name in file if isinstance(name, str)])
-    return stacked_source(path, None, bare)
+            return hdf5_sources(path, [name for name in file if isinstance(name, str)])
+    return [stacked_source(path, None, bare)]
 
 
 def _folder_sources(root: Path, bare: Bare, left_out: dict[str, str]) -> list[Source]:
@@ -86,7 +86,8 @@ def _folder_sources(root: Path, bare: Bare, left_out: dict[str, str]) -> list[So
         if archives := [file for file in files if file.suffix.lower() == ".npz"]:
             sources.append(npz_source(archives))
         sets = [file for file in files if _WHOLE_SET_NAME.fullmatch(file.name)]
-        sources += (_file_source(file, bare) for file in _without_oscars_others(sets))
+        for file in _without_oscars_others(sets):
+            sources += _file_sources(file, bare)
         # Boxes and means go with the features in a third folder. MMF keeps a pickle beside each.
         if _features_path(folder) == folder:
             id_lists = set(map(ids_beside, sets))

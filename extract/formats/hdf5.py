@@ -11,11 +11,11 @@ import numpy as np
 
 from extract.base.errors import ExtractError
 from extract.formats.ids import key_for
-from extract.formats.source import LABELS, Row, Source, as_rows, image_side, numbers
-from extract.store import ViewRecord
+from extract.formats.source import Row, Source, as_rows, image_side, numbers
+from extract.store.records import LABELS, ViewRecord
 
 DAMAGE = (OSError, RuntimeError, KeyError, TypeError)  # what h5py raises on a damaged file
-_FEATURES_PART = {"regions": "features", "grid": "grids"}
+_PARTS = {"regions": "features", "grid": "grids"}  # that hold each kind's features
 _CLASSES_WITH_BACKGROUND = 1601
 
 
@@ -28,14 +28,14 @@ def open_hdf5(path: Path) -> Iterator[h5py.File]:
         raise ExtractError(f"{path}: damaged or cut short ({error})") from error
 
 
-def hdf5_source(path: Path, names: list[str]) -> Source:
+def hdf5_sources(path: Path, names: list[str]) -> list[Source]:
     def rows(kind: str) -> Iterator[Row]:
         with open_hdf5(path) as file:
-            for name in filter(lambda name: name.endswith(f"_{_FEATURES_PART[kind]}"), names):
+            for name in held[kind]:
                 yield f"{path}, {name}", partial(_record, file, name.rpartition("_")[0], kind)
 
-    kinds = [k for k, part in _FEATURES_PART.items() if any(n.endswith(f"_{part}") for n in names)]
-    return Source("hdf5", tuple(kinds), rows)
+    held = {kind: [n for n in names if n.endswith(f"_{part}")] for kind, part in _PARTS.items()}
+    return [Source("hdf5", kind, partial(rows, kind)) for kind in held if held[kind]]
 
 
 def write_hdf5(path: Path, records_by_kind: Mapping[str, Iterable[ViewRecord]]) -> None:
@@ -46,7 +46,7 @@ def write_hdf5(path: Path, records_by_kind: Mapping[str, Iterable[ViewRecord]]) 
             with h5py.File(target, "w") as file:
                 for kind, records in records_by_kind.items():
                     for record in records:
-                        _write_record(file, record, _FEATURES_PART[kind])
+                        _write_record(file, record, _PARTS[kind])
                         target.check()
         finally:
             target.check()
@@ -96,9 +96,9 @@ def _record(file: h5py.File, image_id: str, kind: str) -> ViewRecord:
         except (TypeError, KeyError, RuntimeError, MemoryError) as error:
             raise ValueError(f"{name} is not a readable dataset ({error})") from error
 
-    if (features := read(_FEATURES_PART[kind])) is None:
+    if (features := read(_PARTS[kind])) is None:
         raise ValueError("the dataset is listed but absent")
-    fields: dict[str, Any] = {"pooled": read(f"{_FEATURES_PART[kind]}_pooled")}
+    fields: dict[str, Any] = {"pooled": read(f"{_PARTS[kind]}_pooled")}
     if (size := read("size")) is not None:
         if size.size != 2:
             raise ValueError(f"{image_id}_size has shape {list(size.shape)}, not [1, 2]")

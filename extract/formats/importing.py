@@ -90,7 +90,7 @@ def import_features(
 
 def _choose_views(wanted: list[str], sources: list[Source]) -> dict[str, str]:
     """Each view's kind."""
-    held = [kind for kind in VIEWS if any(kind in source.kinds for source in sources)]
+    held = [kind for kind in VIEWS if any(source.kind == kind for source in sources)]
     views = {}
     for item in wanted or held:
         name, _, kind = item.partition("=")
@@ -107,12 +107,12 @@ def _choose_views(wanted: list[str], sources: list[Source]) -> dict[str, str]:
 
 
 def _rows(sources: list[Source], kind: str) -> Iterator[Row]:
-    return (row for source in sources if kind in source.kinds for row in source.rows(kind))
+    return (row for source in sources if source.kind == kind for row in source.rows())
 
 
 def _describe(kind: str, sources: list[Source], dtype: str) -> ViewInfo:
     """Its widths are found by a vote, since a damaged row can pass for another width."""
-    if len(layouts := sorted({s.layout for s in sources if kind in s.kinds})) > 1:
+    if len(layouts := sorted({s.layout for s in sources if s.kind == kind})) > 1:
         raise ExtractError(
             f"these files hold {kind} in different layouts ({', '.join(layouts)}); "
             "import each into a view or a store of its own"

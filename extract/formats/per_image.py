@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,19 +11,9 @@ import numpy as np
 
 from extract.base.errors import ExtractError
 from extract.formats.ids import key_for
-from extract.formats.source import (
-    DAMAGE,
-    LABELS,
-    Bare,
-    Row,
-    Source,
-    as_rows,
-    image_side,
-    kind_of_array,
-    numbers,
-    open_array,
-)
+from extract.formats.source import DAMAGE, Bare, Source, as_rows, image_side, numbers, open_array
 from extract.store import ViewInfo, ViewRecord
+from extract.store.records import LABELS
 
 ATT, FC, BOX = "_att", "_fc", "_box"  # the endings of the three folders' names
 
@@ -34,19 +24,20 @@ _WANTED = {*_LAYOUT_BY_FEATURES, "bbox", "image_w", "image_h", "pooled", *LABELS
 
 
 def npy_source(paths: Sequence[Path], bare: Bare) -> Source:
-    def read(path: Path, kind: str) -> ViewRecord:
+    def read(path: Path) -> ViewRecord:
         features = numbers(np.array(as_rows(open_array(path), kind, bare.channels)), "it")
         boxes = _read_boxes(path) if kind == "regions" else None
         return ViewRecord(key_for(path.stem), features, boxes=boxes)
 
-    kind = _first_readable(paths, lambda path: kind_of_array(open_array(path).shape, bare, path))
-    return Source("npy", (kind,), partial(_rows, paths, read))
+    kind = _first_readable(paths, lambda path: bare.kind_of(open_array(path).shape, path))
+    return Source("npy", kind, lambda: ((str(path), partial(read, path)) for path in paths))
 
 
 def npz_source(paths: Sequence[Path]) -> Source:
     name, arrays = _first_readable(paths, _read_npz)
     layout, kind = _LAYOUT_BY_FEATURES[name], "grid" if arrays[name].ndim == 3 else "regions"
-    return Source(layout, (kind,), partial(_rows, paths, partial(_npz_record, layout)))
+    read = partial(_npz_record, layout, kind)
+    return Source(layout, kind, lambda: ((str(path), partial(read, path)) for path in paths))
 
 
 def _first_readable(paths: Sequence[Path], read: Callable[[Path], Any]) -> Any:
@@ -60,11 +51,7 @@ def _first_readable(paths: Sequence[Path], read: Callable[[Path], Any]) -> Any:
     raise ExtractError(faults[0])
 
 
-def _rows(paths: Sequence[Path], read: Callable[..., ViewRecord], kind: str) -> Iterator[Row]:
-    return ((str(path), partial(read, path, kind)) for path in paths)
-
-
-def _npz_record(layout: str, path: Path, kind: str) -> ViewRecord:
+def _npz_record(layout: str, kind: str, path: Path) -> ViewRecord:
     name, arrays = _read_npz(path)
     features = arrays[name]
     if _LAYOUT_BY_FEATURES[name] != layout or (features.ndim == 3) != (kind == "grid"):

@@ -14,8 +14,6 @@ import numpy as np
 from extract.base.errors import SettingsError
 from extract.store import ViewRecord
 
-# Arrays of a region record that only our own npz and HDF5 exports hold, under these names.
-LABELS = ("scores", "class_ids", "attribute_ids", "attribute_scores")
 # What NumPy raises on a damaged file.
 DAMAGE = (
     *(ValueError, EOFError, MemoryError, NotImplementedError, RuntimeError),
@@ -33,8 +31,8 @@ logger = logging.getLogger(__name__)
 
 class Source(NamedTuple):
     layout: str  # becomes the imported view's extractor identity
-    kinds: tuple[str, ...]
-    rows: Callable[[str], Iterator[Row]]  # of a kind, in a fixed order, one in memory at a time
+    kind: str
+    rows: Callable[[], Iterator[Row]]  # in a fixed order, one in memory at a time
 
 
 class Bare(NamedTuple):
@@ -42,6 +40,20 @@ class Bare(NamedTuple):
 
     kind: str  # of mere rows
     channels: str  # "first", "last" or "auto"
+
+    def kind_of(self, shape: tuple[int, ...], path: Path) -> str:
+        """Of one image's array. A map is a grid; mere rows could be either."""
+        rows, width = as_rows(np.broadcast_to(0, shape), "grid", self.channels).shape
+        is_map = len(_without_batch(shape)) == 3
+        if rows > width and not is_map and self.channels == "auto":
+            raise SettingsError(
+                f"{path}: {list(shape)} could be either way round; pass --set channels=first for "
+                f"{width} vectors of {rows} values, or channels=last for {rows} of {width}; "
+                "if it is many images, name them with --ids FILE"
+            )
+        kind = "grid" if is_map else self.kind
+        logger.info("%s: %s is read as %s, %d x %d an image", path, list(shape), kind, rows, width)
+        return kind
 
 
 def open_array(path: Path) -> np.ndarray:
@@ -69,21 +81,6 @@ def image_side(value: object, name: str) -> int:
     if side.size != 1 or not 0 < side.item() <= _LARGEST_SIDE:
         raise ValueError(f"{name} is {side.tolist()!s:.40}, which is no size in pixels")
     return round(side.item())
-
-
-def kind_of_array(shape: tuple[int, ...], bare: Bare, path: Path) -> str:
-    """Of one image's bare array. A map is a grid; mere rows could be either."""
-    rows, width = as_rows(np.broadcast_to(0, shape), "grid", bare.channels).shape
-    is_map = len(_without_batch(shape)) == 3
-    if rows > width and not is_map and bare.channels == "auto":
-        raise SettingsError(
-            f"{path}: {list(shape)} could be either way round; pass --set channels=first for "
-            f"{width} vectors of {rows} values an image, or channels=last for {rows} of {width}; "
-            "if it is many images, name them with --ids FILE"
-        )
-    kind = "grid" if is_map else bare.kind
-    logger.info("%s: %s is read as %s, %d x %d an image", path, list(shape), kind, rows, width)
-    return kind
 
 
 def as_rows(array: np.ndarray, kind: str, channels: str = "auto") -> np.ndarray:

@@ -13,16 +13,7 @@ import numpy as np
 from extract.base.errors import ExtractError, examples
 from extract.formats.hdf5 import DAMAGE, open_hdf5
 from extract.formats.ids import ids_beside, ids_by_row, key_for, read_ids
-from extract.formats.source import (
-    Bare,
-    Row,
-    Source,
-    as_rows,
-    image_side,
-    kind_of_array,
-    numbers,
-    open_array,
-)
+from extract.formats.source import Bare, Row, Source, as_rows, image_side, numbers, open_array
 from extract.store import ViewRecord
 
 logger = logging.getLogger(__name__)
@@ -63,18 +54,26 @@ def stacked_source(path: Path, ids_file: Path | None, bare: Bare) -> Source:
             else:
                 raise ValueError(f"holds {count:,} images but not their ids; pass --ids FILE")
             detected, shape = "boxes" in arrays or "spans" in arrays, arrays["features"].shape[1:]
-            kind = "regions" if detected else kind_of_array(shape, bare, path)
+            kind = "regions" if detected else bare.kind_of(shape, path)
             if kind == "regions" and "counts" not in arrays:
                 logger.info("%s: any last rows of zeros are taken for padding", path)
     except ValueError as error:
         raise ExtractError(f"{path}: {error}") from error
 
-    def rows(kind: str) -> Iterator[Row]:
-        with _opened(path) as arrays:
-            for row, image_id in ids.items():
-                yield f"{path}, row {row}", partial(_record, arrays, row, image_id, kind, bare)
+    def read(arrays: Arrays, row: int) -> ViewRecord:
+        try:
+            features, boxes = _features(arrays, row, kind, "last" if detected else bare.channels)
+            sides: Arrays = {p: image_side(arrays[p][row], p) for p in _SIDES if p in arrays}
+        except DAMAGE as error:
+            raise ValueError(f"cannot be read ({error})") from error
+        return ViewRecord(key_for(ids[row]), features, boxes, **sides if len(sides) == 2 else {})
 
-    return Source("stacked-hdf5" if h5py.is_hdf5(path) else "npy", (kind,), rows)
+    def rows() -> Iterator[Row]:
+        with _opened(path) as arrays:
+            for row in ids:
+                yield f"{path}, row {row}", partial(read, arrays, row)
+
+    return Source("stacked-hdf5" if h5py.is_hdf5(path) else "npy", kind, rows)
 
 
 @contextmanager
@@ -84,15 +83,6 @@ def _opened(path: Path) -> Iterator[Arrays]:
             yield _by_part(file)
     else:
         yield {"features": open_array(path)}
-
-
-def _record(arrays: Arrays, row: int, image_id: str, kind: str, bare: Bare) -> ViewRecord:
-    try:
-        features, boxes = _features(arrays, row, kind, bare)
-        sides: Arrays = {p: image_side(arrays[p][row], p) for p in _SIDES if p in arrays}
-    except DAMAGE as error:
-        raise ValueError(f"cannot be read ({error})") from error
-    return ViewRecord(key_for(image_id), features, boxes=boxes, **sides if len(sides) == 2 else {})
 
 
 def _by_part(file: Mapping[str, Any]) -> Arrays:
@@ -126,7 +116,7 @@ def _image_count(arrays: Arrays) -> int:
     return count
 
 
-def _features(arrays: Arrays, row: int, kind: str, bare: Bare) -> tuple[np.ndarray, Any]:
+def _features(arrays: Arrays, row: int, kind: str, channels: str) -> tuple[np.ndarray, Any]:
     """Features [N, width], and boxes [N, 4] or None."""
     at: int | slice = row
     if "spans" in arrays:
@@ -138,8 +128,7 @@ def _features(arrays: Arrays, row: int, kind: str, bare: Bare) -> tuple[np.ndarr
     boxes = arrays["boxes"][at] if "boxes" in arrays else None
     if boxes is not None and boxes.shape[1:] != (4,) and boxes.shape[:1] == (4,):
         features, boxes = features.T, boxes.T  # stored with a column for each region
-    is_bare = boxes is None and "spans" not in arrays
-    features = as_rows(features, kind, bare.channels if is_bare else "last")
+    features = as_rows(features, kind, channels)
     count = len(features)
     if "counts" in arrays and "spans" not in arrays:
         count = int(numbers(arrays["counts"][row], "num_boxes").item())

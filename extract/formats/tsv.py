@@ -50,7 +50,7 @@ def tsv_source(path: Path) -> Source:
             )
         for layout, columns in _LAYOUTS.items():
             if len(fields) == len(columns):
-                return Source(layout, ("regions",), partial(_rows, path, columns))
+                return Source(layout, "regions", partial(_rows, path, columns))
     raise ExtractError(
         f"{path}, line 1: not a row of a bottom-up TSV, which has 6 or 10 fields "
         "separated by tabs, or of Oscar's; the file is of another kind, empty or cut short"
@@ -80,7 +80,7 @@ def _lines_of(path: Path) -> Iterator[tuple[int, list[str]]]:
                 yield number, [field.strip(' "') for field in line.split("\t")]
 
 
-def _rows(path: Path, columns: tuple[str, ...], _kind: str) -> Iterator[Row]:
+def _rows(path: Path, columns: tuple[str, ...]) -> Iterator[Row]:
     for number, fields in _lines_of(path):
         # The published files have no header, but one that a tool has added sets the order.
         names = tuple(field[:20].lower().replace("img_", "image_") for field in fields)
@@ -159,12 +159,12 @@ def _oscar_source(path: Path) -> Source:
             image_id, _, size = line.partition("\t")
             sizes[image_id.strip(' "').removesuffix(".0")] = dict(_MEMBER.findall(size))
 
-    def rows(_kind: str) -> Iterator[Row]:
+    def rows() -> Iterator[Row]:
         for number, fields in _lines_of(path):
             if not (_HEADINGS.fullmatch(fields[0]) and len(fields[-1]) < 16):
                 yield f"{path}, line {number}", partial(_oscar_record, fields, sizes)
 
-    return Source("oscar-tsv", ("regions",), rows)
+    return Source("oscar-tsv", "regions", rows)
 
 
 def _oscar_record(fields: list[str], sizes: dict[str, dict[str, str]]) -> ViewRecord:

@@ -35,12 +35,8 @@ class Plan:
 
 @collector_paused()
 def plan_extraction(store: FeatureStore, found: Sequence[FoundImage], views: Sequence[str]) -> Plan:
-    origins = {
-        key: entry.origin
-        for view in store.views
-        for key, entry in store.entries(view).items()
-        if entry.origin
-    }
+    entries = (entry for view in store.views for entry in store.entries(view).values())
+    origins = {entry.key: entry.origin for entry in entries if entry.origin}
     stamps = read_stamps(store.path)
     seen = {was.stamp: was.digest for each in (stamps, origins) for was in each.values()}
     noted = set(seen)

@@ -51,7 +51,9 @@ class ViewInfo:
 
     def differences(self, other: "ViewInfo") -> list[str]:
         """How the other's features differ in kind from these; empty if they are alike."""
-        ours, theirs = self._compared(), other._compared()
+        ours, theirs = (
+            {**v.identity, "width": v.width, "the pooled width": v.pooled} for v in (self, other)
+        )
         for name in ("kind", "shape"):
             if getattr(self, name) and getattr(other, name):
                 ours[name], theirs[name] = getattr(self, name), getattr(other, name)
@@ -108,9 +110,6 @@ class ViewInfo:
             return info.named(name)
         except SettingsError as error:
             raise ValueError(str(error)) from error
-
-    def _compared(self) -> dict[str, Any]:
-        return {**self.identity, "width": self.width, "the pooled width": self.pooled}
 
 
 def with_kind(name: str, view: dict[str, Any]) -> dict[str, Any]:

@@ -109,11 +109,8 @@ class KeyMatcher:
         return {self._path_of(key): [key] for key in self._paths}
 
     @cached_property
-    def _by_member(self) -> dict[str | None, list[str]]:
-        index = defaultdict(list)
-        for key in self._paths:
-            index[_from_archive(self._path_of(key))].append(key)
-        return index
+    def _by_member(self) -> dict[Hashable, list[str]]:
+        return self._index(lambda key: _from_archive(self._path_of(key)))
 
     @cached_property
     def _folder_names(self) -> set[str]:
@@ -121,20 +118,20 @@ class KeyMatcher:
 
     @cached_property
     def _by_name(self) -> dict[Hashable, list[str]]:
-        return self._index(lambda file: file)
+        return self._index(lambda key: key.rpartition("/")[2])
 
     @cached_property
     def _by_stem(self) -> dict[Hashable, list[str]]:
-        return self._index(_stem)
+        return self._index(lambda key: _stem(key.rpartition("/")[2]))
 
     @cached_property
     def _by_number(self) -> dict[Hashable, list[str]]:
-        return self._index(lambda file: coco_id(_stem(file)))
+        return self._index(lambda key: coco_id(_stem(key.rpartition("/")[2])))
 
     def _index(self, form_of: Callable[[str], Hashable]) -> dict[Hashable, list[str]]:
         index = defaultdict(list)
         for key in self._paths:
-            index[form_of(key.rpartition("/")[2])].append(key)
+            index[form_of(key)].append(key)
         return index
 
 

@@ -14,13 +14,9 @@ from extract.base.errors import StoreError
 
 _UINT32 = struct.Struct("<I")
 _ALIGNMENT = 8
-_SIDE_ARRAYS = {
-    "boxes": "<f4",
-    "scores": "<f4",
-    "class_ids": "<i4",
-    "attribute_ids": "<i4",
-    "attribute_scores": "<f4",
-}
+# What a region may have besides its features, each with its stored type.
+LABELS = {"scores": "<f4", "class_ids": "<i4", "attribute_ids": "<i4", "attribute_scores": "<f4"}
+_SIDE_ARRAYS = {"boxes": "<f4", **LABELS}
 
 
 class Origin(NamedTuple):

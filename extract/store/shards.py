@@ -25,7 +25,7 @@ import lmdb
 
 from extract.base.errors import StoreError
 from extract.base.files import atomic_path, atomic_write, naming_errors
-from extract.base.formats import Format, Json
+from extract.base.formats import Format
 from extract.base.paths import stamp_of
 from extract.store.records import Entry, Origin, ViewRecord, decode, features_offset
 
@@ -46,16 +46,8 @@ Spans = dict[str, tuple[int, int]]  # by key: the offset and the length of the r
 _SPANS_LOCK = threading.Lock()
 _SPANS: dict[Path, tuple[int, Spans]] = {}  # with the stamp of the file that has them
 
-
-def _with_stamps(trailer: Json) -> Json:
-    """Version 1 has a file's time in the place of its stamp."""
-    for *_, origin in trailer["records"]:
-        if origin:
-            origin[3] = 0
-    return trailer
-
-
-_SHARD = Format("shard", [_with_stamps], error=StoreError)
+# Version 1 has a file's time in the place of its stamp. No file has that stamp, so each is read.
+_SHARD = Format("shard", [lambda trailer: trailer], error=StoreError)
 
 
 class DamagedShardError(StoreError):
@@ -213,16 +205,15 @@ def _opened(path: Path) -> Iterator[int]:
 def _append_trailer(path: Path, index: list[Any], page_size: int) -> None:
     with path.open("ab+") as file:
         length = file.tell()
-        pages, page = [], 0
-        while page * page_size < length:
-            header = os.pread(file.fileno(), _PAGE_HEADER.size, page * page_size)
-            flags, run = _PAGE_HEADER.unpack(header)
+        pages, page, crc = [], 0, 0
+        while content := os.pread(file.fileno(), page_size, page * page_size):
+            flags, run = _PAGE_HEADER.unpack_from(content)
             if flags & _OVERFLOW_PAGE:  # a record's bytes, which carry their own checksum
                 page += run
             else:
+                crc = zlib.crc32(content, crc)
                 pages.append(page)
                 page += 1
-        crc = zlib.crc32(b"".join(_read_pages(file.fileno(), pages, page_size)))
         tree = {"page_size": page_size, "pages": pages, "crc": crc}
         trailer = json.dumps(
             {"version": _SHARD.version, "length": length, "tree": tree, "records": index}
@@ -246,15 +237,11 @@ def _read_trailer(file: int, path: Path) -> dict[str, Any]:
     return trailer
 
 
-def _read_pages(file: int, numbers: list[int], page_size: int) -> list[bytes]:
-    return [os.pread(file, page_size, number * page_size) for number in numbers]
-
-
 def _read_spans(file: int, path: Path) -> Spans:
     """One transaction wrote the shard, so every leaf in it is current."""
     trailer = _read_trailer(file, path)
     numbers, page_size = trailer["tree"]["pages"], trailer["tree"]["page_size"]
-    pages = _read_pages(file, numbers, page_size)
+    pages = [os.pread(file, page_size, number * page_size) for number in numbers]
     if zlib.crc32(b"".join(pages)) != trailer["tree"]["crc"]:
         raise DamagedShardError(path, "the shard's structure fails its checksum")
     spans = {}

@@ -26,14 +26,15 @@ class StoreWriter:
         self._numbers = itertools.count()
 
     def __enter__(self) -> Self:
-        is_new = not (self.path / MANIFEST_NAME).exists()
-        if self.path.is_file() or (is_new and holds_other_files(self.path)):
+        manifest = self.path / MANIFEST_NAME
+        if self.path.is_file() or (not manifest.exists() and holds_other_files(self.path)):
             raise StoreError(f"{self.path}: exists and is not a feature store; name a new folder")
         with ExitStack() as stack:
             stack.enter_context(claim_output(self.path, kind="folder"))
-            if not (self.path / MANIFEST_NAME).exists():
+            if not manifest.exists():
                 Manifest().write(self.path)
             self._manifest = Manifest.read(self.path)
+            self.views = self._manifest.views
             self._generation = 1 + max(map(shards.generation_of, self._tidy()), default=0)
             self._held = stack.pop_all()
         return self
@@ -45,10 +46,6 @@ class StoreWriter:
             except OSError:
                 if error_type is None:  # otherwise the first error is the one to show
                     raise
-
-    @property
-    def views(self) -> dict[str, ViewInfo]:
-        return self._manifest.views
 
     def ensure_view(self, view: str, info: ViewInfo) -> None:
         self.ensure_views({view: info})
@@ -87,19 +84,14 @@ class StoreWriter:
     def _check_alike(self, view: str, stored: ViewInfo, info: ViewInfo) -> None:
         # A model may read features that differ in these, but one view does not mix them.
         was, now = (
-            {"dtype": i.dtype, "precision": i.provenance.get("precision")}
-            | i.provenance.get("code", {})
-            for i in (stored, info)
+            {"dtype": i.dtype, "precision": i.provenance.get("precision")} for i in (stored, info)
         )
-        differences = stored.differences(info) + [
-            f"{name} is {was[name]}, not {now[name]}"
-            for name in ("dtype", "precision", "sha256", "version")
-            if name in was and name in now and was[name] != now[name]
-        ]
+        differences = stored.differences(info)
+        differences += [f"{k} is {was[k]}, not {now[k]}" for k in was if was[k] != now[k]]
         if differences:
             raise StoreError(
                 f"{self.path}: its {view} view is from another extractor "
-                f"({'; '.join(differences)}); use the same settings and code, or a new store"
+                f"({'; '.join(differences)}); use the same settings, or a new store"
             )
 
     def _tidy(self) -> list[str]:

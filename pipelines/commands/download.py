@@ -23,7 +23,7 @@ def command(name: str, out: Path | None, parts: str, mirror: str | None, no_veri
     COCO comes with the Karpathy split. Run again, it resumes. A zip file that you put in the
     folder is used instead of a download.
     """
-    from pipelines.download.job import download_data_set
+    from pipelines.download import download_data_set
 
     folder = out or Path("data", name)
     result = download_data_set(name, folder, comma_separated(parts), mirror, not no_verify)

@@ -30,11 +30,12 @@ def doctor(device: str = "auto", folder: PathLike = ".") -> Diagnosis:
     """
     check_device_name(device)
     with activity("Looking at the machine"):
-        findings = [*machine.versions(), *machine.devices(device), *machine.java()]
-        findings += [*machine.weights(), *machine.disks(Path(folder))]
+        host = list(machine.host())
+        files = [*machine.java(), *machine.weights(), *machine.disks(Path(folder))]
     try:
         chosen = pick_device(device)
-    except CaptionerError:  # which `devices` has reported
-        return Diagnosis(findings)
+    except CaptionerError as error:
+        unusable = Finding("device", "error", f"{device} cannot be used", str(error))
+        return Diagnosis([*host, unusable, *files])
     with activity(f"Training on {chosen}"):
-        return Diagnosis([*findings, *try_device(chosen)])
+        return Diagnosis([*host, *machine.devices(device, chosen), *files, *try_device(chosen)])

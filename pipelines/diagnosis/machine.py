@@ -12,7 +12,7 @@ import psutil
 import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from captioner.devices import nvidia_card, pick_device
+from captioner.devices import nvidia_card
 from captioner.metrics.java import find_java, official_file
 from captioner.metrics.spice import spice_command
 from extract.base.errors import CaptionerError
@@ -36,21 +36,17 @@ class Finding:
     advice: str = ""
 
 
-def versions() -> Iterator[Finding]:
+def host() -> Iterator[Finding]:
     listed = ", ".join(f"{name} {_version(name)}" for name in ("captioner", *_LIBRARIES))
     yield Finding("versions", "ok", f"Python {platform.python_version()}, {listed}")
-
-
-def devices(name: str) -> Iterator[Finding]:
     memory = psutil.virtual_memory().total / _GB
     yield Finding("cpu", "ok", f"{platform.platform()}, {usable_cpus()} cores, {memory:.0f} GB")
     if card := nvidia_card():
         yield Finding("driver", "ok", f"{card}; torch is for CUDA {torch.version.cuda or 'none'}")
-    try:
-        device = pick_device(name)
-    except CaptionerError as error:
-        yield Finding("device", "error", f"{name} cannot be used", str(error))
-        return
+
+
+def devices(name: str, device: torch.device) -> Iterator[Finding]:
+    """`device` is what `name` has come to mean."""
     if device.type == "cuda":
         for index in range(torch.cuda.device_count()):
             found = torch.cuda.get_device_properties(index)

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 from click.testing import CliRunner
 
+from pipelines import download
 from pipelines.commands import main
-from pipelines.download import job as download
 from tests.support.file_server import file_server
 
 PHOTO = random.Random(0).randbytes(200_000)

@@ -1,10 +1,10 @@
-"""Fetching and unpacking the public data sets."""
+"""Fetching and unpacking public data sets and word vectors."""
 
 import logging
 import shutil
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
@@ -14,8 +14,6 @@ from extract.base.folders import staging_folder
 from extract.base.outputs import claim_output
 from extract.base.progress import counted
 
-__all__ = ["DownloadResult", "download_data_set"]
-
 logger = logging.getLogger(__name__)
 
 
@@ -24,18 +22,14 @@ class Archive:
     name: str
     part: str
     folders: tuple[str, ...]  # the addresses that hold it, the publisher's first
-    outputs: dict[str, str]  # a file or folder in the zip, and its place in the data set's folder
+    members: tuple[str, ...]  # the files or folders that are taken from it
     digests: dict[str, str]  # as recorded by other toolkits, not by the publishers
-
-
-def _same_places(*names: str) -> dict[str, str]:
-    return {name: name for name in names}
+    place: str = ""  # of its one member in the data set's folder, if not under its own name
 
 
 def _coco_images(split: str, part: str, md5: str) -> Archive:
-    return Archive(
-        f"{split}.zip", part, (f"{_COCO}/zips",), {split: f"{part}/{split}"}, {"md5": md5}
-    )
+    folders, place = (f"{_COCO}/zips",), f"{part}/{split}"
+    return Archive(f"{split}.zip", part, folders, (split,), {"md5": md5}, place)
 
 
 _COCO = "http://images.cocodataset.org"
@@ -51,16 +45,14 @@ DATA_SETS = {
             "caption_datasets.zip",
             "captions",
             ("https://cs.stanford.edu/people/karpathy/deepimagesent",),
-            _same_places("dataset_coco.json"),
+            ("dataset_coco.json",),
             {"sha256": "4cfd70132527b80933105e5829dc9034eaab9573482e2e680abbab6130244817"},
         ),
         Archive(
             "annotations_trainval2014.zip",
             "captions",
             (f"{_COCO}/annotations",),
-            _same_places(
-                "annotations/captions_train2014.json", "annotations/captions_val2014.json"
-            ),
+            ("annotations/captions_train2014.json", "annotations/captions_val2014.json"),
             {"md5": "0a379cfc70b0e71301e0f377548639bd"},
         ),
         _coco_images("val2014", "images", md5="a3d79f5ed8d289b7a7554ce06a5782b3"),
@@ -69,7 +61,7 @@ DATA_SETS = {
             "image_info_test2014.zip",
             _ON_REQUEST,
             (f"{_COCO}/annotations",),
-            _same_places("annotations/image_info_test2014.json"),
+            ("annotations/image_info_test2014.json",),
             {"md5": "25304cbbafb2117fb801c0f7218fdbba"},
         ),
         _coco_images("test2014", _ON_REQUEST, md5="04127eef689ceac55e3a572c2c92f264"),
@@ -79,18 +71,16 @@ DATA_SETS = {
             "Flickr8k_text.zip",
             "captions",
             _FLICKR8K,
-            _same_places(
-                "Flickr8k.token.txt",
-                *(f"Flickr_8k.{split}Images.txt" for split in ("train", "dev", "test")),
-            ),
+            ("Flickr8k.token.txt", *(f"Flickr_8k.{s}Images.txt" for s in ("train", "dev", "test"))),
             {"md5": "bf6c1abcb8e4a833b7f922104de18627"},
         ),
         Archive(
             "Flickr8k_Dataset.zip",
             "images",
             _FLICKR8K,
-            {"Flicker8k_Dataset": "images"},  # The zip spells it so.
+            ("Flicker8k_Dataset",),  # The zip spells it so.
             {"md5": "f18a1e2920de5bd84dae7cf08ec78978"},
+            place="images",
         ),
     ),
     "glove": (
@@ -98,7 +88,7 @@ DATA_SETS = {
             "glove.6B.zip",
             "vectors",
             ("https://nlp.stanford.edu/data", "https://downloads.cs.stanford.edu/nlp/data"),
-            _same_places("glove.6B.300d.txt"),
+            ("glove.6B.300d.txt",),
             {"md5": "056ea991adb4740ac6bf1b6d9b50408b"},
         ),
     ),
@@ -124,7 +114,7 @@ def download_data_set(
     result = DownloadResult(out, [], [])
     with claim_output(out, kind="folder"):
         for archive in archives:
-            places = {member: out / place for member, place in archive.outputs.items()}
+            places = {member: out / (archive.place or member) for member in archive.members}
             lacking = {member: place for member, place in places.items() if not _is_filled(place)}
             own_copy, download = out / archive.name, out / f".{archive.name}"
             if lacking:
@@ -156,15 +146,14 @@ def _is_filled(place: Path) -> bool:
 
 
 def _fetch(archive: Archive, path: Path, folders: Sequence[str], verify: bool) -> None:
-    urls = [f"{folder.rstrip('/')}/{archive.name}" for folder in folders]
-    for url in urls:
+    for folder in folders:
         try:
-            fetch(url, path, **archive.digests if verify else {})
+            fetch(f"{folder.rstrip('/')}/{archive.name}", path, **archive.digests if verify else {})
             return
         except ExtractError as error:
             if path.exists():
                 raise
-            if url == urls[-1]:
+            if folder == folders[-1]:
                 raise ExtractError(
                     f"{error}. If you can get {archive.name} elsewhere, put it in {path.parent} "
                     "or pass --mirror"
@@ -176,7 +165,7 @@ def _unpack(path: Path, label: str, places: dict[str, Path]) -> None:
     """Move each named file or folder of the zip to its place, once all are whole."""
     try:
         with zipfile.ZipFile(path) as archive, staging_folder(path) as staging:
-            members = _wanted_members(archive, label, list(places))
+            members = _wanted(archive, label, places)
             needed, free = sum(m.file_size for m in members), shutil.disk_usage(staging).free
             if needed > free:
                 raise ExtractError(
@@ -192,9 +181,7 @@ def _unpack(path: Path, label: str, places: dict[str, Path]) -> None:
         raise CaptionerError(f"{label}: not a readable zip file ({error})") from error
 
 
-def _wanted_members(
-    archive: zipfile.ZipFile, label: str, names: list[str]
-) -> list[zipfile.ZipInfo]:
+def _wanted(archive: zipfile.ZipFile, label: str, names: Iterable[str]) -> list[zipfile.ZipInfo]:
     for member in archive.namelist():
         path = PureWindowsPath(member)  # which takes both kinds of slash as separators
         if path.anchor or ".." in path.parts:
