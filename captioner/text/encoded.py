@@ -87,10 +87,6 @@ class EncodedCaptions:
                 ends = ends[going] + 1
                 keys = grams[going] * distinct + tokens[ends]
 
-    def unknown(self, spelt: Sequence[str], vocabulary: Vocabulary) -> np.ndarray:
-        """[tokens]: whether the vocabulary lacks each."""
-        return (np.array(vocabulary.encode(spelt)) == vocabulary.unknown)[self.tokens]
-
     def positions(self) -> np.ndarray:
         """[tokens], from 0 in each sentence."""
         firsts = self.lengths.cumsum() - self.lengths

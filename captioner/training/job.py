@@ -68,16 +68,8 @@ def train(
     inputs = {"features": features, "captions": captions, "val": val_captions}
     inputs |= {"test": test_captions, "glove": glove, "init": init, "text": text}
     inputs |= {"relations": relations, "graphs": graphs}
-    request = resolve_request(
-        Path(out),
-        inputs,
-        Columns(image_column, caption_column),
-        model=model,
-        size=size,
-        config=config,
-        changes=settings,
-        base_stage=init_stage,
-    )
+    columns = Columns(image_column, caption_column)
+    request = resolve_request(Path(out), inputs, columns, model, size, config, settings, init_stage)
     advice = "resume with a higher xe.accumulation or scst.accumulation, or lower model.width"
     with (
         join_process_group(device) as group,

@@ -16,6 +16,7 @@ from captioner.recipes import TrainSettings, load_recipe
 from captioner.text.codec import Lexicon, WordCodec
 from captioner.text.vocabulary import TokenIds
 from captioner.training.objectives.cross_entropy import CrossEntropy
+from captioner.training.objectives.loss import Objective
 from captioner.training.objectives.self_critical import SelfCritical
 from captioner.training.process_group import ProcessGroup
 from captioner.training.rewards import CiderReward
@@ -51,26 +52,37 @@ def _trial(name: str, device: torch.device) -> str:
     random = np.random.default_rng(0)
     rows = {"regions": (3, 5, 4), "grid": (4, 4, 4)}
     arrays = {v: [random.normal(size=(n, _WIDTH)).astype("f4") for n in rows[v]] for v in rows}
-    features = stack_features(arrays)
-    expected = _train(copy.deepcopy(model), settings, features, _CPU, "float32", _COMPARED_STEPS)
-    losses = _train(model.to(device), settings, features, device, "auto", _STEPS)
+    on_cpu = stack_features(arrays)
+    on_device = to_device(on_cpu, device)
+
+    def train(updater: Updater, objective: Objective, features: Features, rate: float) -> float:
+        return updater.step(objective, [([*_CAPTIONS], features)], 0, rate).loss.item()
+
+    def decode(features: Features) -> list[TokenIds]:
+        return [best.ids for best, *_ in generate([model.eval()], features, settings.decode)]
+
+    objective = CrossEntropy(settings.xe, _CAPTIONS)
+    updater = Updater(copy.deepcopy(model), settings.xe, "float32", ProcessGroup(_CPU))
+    expected = [train(updater, objective, on_cpu, _RATE) for _ in range(_COMPARED_STEPS)]
+    updater = Updater(model.to(device), settings.xe, "auto", ProcessGroup(device))
+    losses = [train(updater, objective, on_device, _RATE) for _ in range(_STEPS)]
     dtype = autocast_dtype(device, "auto")
     # float16's loss scaler may pass over the first updates, so only its first loss compares.
     pairs = list(zip(losses, expected, strict=False))[: 1 if dtype == torch.float16 else None]
     error = np.max([abs(found / wanted - 1) for found, wanted in pairs])
     if not error <= _TOLERANCE[dtype is not None]:
         raise ArithmeticError(f"its losses differ from the CPU's by {error:.1%}")
-    captions = _decode(model, settings, features, device)
+    captions = decode(on_device)
     if captions != [ids for (ids,) in _CAPTIONS.values()]:
         raise ArithmeticError("it did not learn three captions by heart")
     references = {key: [(*ids, model.special.end)] for key, (ids,) in _CAPTIONS.items()}
     reward = CiderReward(_LEXICON, references, CiderD.from_corpus(references.values()))
-    objective = SelfCritical(settings.scst, settings.decode, reward, _LEXICON, {})
+    rewarded = SelfCritical(settings.scst, settings.decode, reward, _LEXICON, {})
     updater = Updater(model, settings.scst, "auto", ProcessGroup(device))
-    pieces = [([*_CAPTIONS], to_device(features, device))]
-    if not updater.step(objective, pieces, 0, 0.0).loss.isfinite():
+    if not np.isfinite(train(updater, rewarded, on_device, 0.0)):
         raise ArithmeticError("its self-critical loss is not finite")
-    if captions != _decode(model.to(_CPU), settings, features, _CPU):
+    model.to(_CPU)
+    if captions != decode(on_cpu):
         raise ArithmeticError("its captions differ from the CPU's")
     precision = str(dtype or torch.float32).removeprefix("torch.")
     agreement = f"losses within {error:.2%} of the CPU's, and the same captions"
@@ -87,24 +99,3 @@ def _model(name: str) -> tuple[CaptionModel, TrainSettings]:
     views = dict.fromkeys(("grid", "regions"), ViewInfo(_WIDTH, "float32", {}))
     sizes = Sizes(len(_LEXICON.vocabulary), views)
     return replace(recipe, settings=settings).new_model(sizes), settings
-
-
-def _train(
-    model: CaptionModel,
-    settings: TrainSettings,
-    features: Features,
-    device: torch.device,
-    precision: str,
-    steps: int,
-) -> list[float]:
-    updater = Updater(model, settings.xe, precision, ProcessGroup(device))
-    objective = CrossEntropy(settings.xe, _CAPTIONS)
-    pieces = [([*_CAPTIONS], to_device(features, device))]
-    return [updater.step(objective, pieces, 0, _RATE).loss.item() for _ in range(steps)]
-
-
-def _decode(
-    model: CaptionModel, settings: TrainSettings, features: Features, device: torch.device
-) -> list[TokenIds]:
-    found = generate([model.eval()], to_device(features, device), settings.decode)
-    return [candidates[0].ids for candidates in found]

@@ -62,7 +62,6 @@ def resolve_request(
     out: Path,
     inputs: Mapping[str, PathLike | None],
     columns: Columns,
-    *,
     model: PathLike | None = None,
     size: str | None = None,
     config: PathLike | None = None,

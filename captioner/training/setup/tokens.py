@@ -68,7 +68,8 @@ def report_coverage(
     """A run that has begun is never stopped for what it loses."""
     source, unit, length = dataset.source, codec.unit, dataset.corpus.length(codec)
     captions, tokens = dataset.corpus.tokens(codec)
-    is_unknown, is_cut = captions.unknown(tokens, codec.vocabulary), captions.positions() >= length
+    is_unknown = np.array([token not in codec.vocabulary for token in tokens])[captions.tokens]
+    is_cut = captions.positions() >= length
     unknown, cut_off, lost = is_unknown.mean(), is_cut.mean(), (is_unknown | is_cut).mean()
     trimmed, dropped = (captions.lengths > length).mean(), 1 - len(dataset.keys) / dataset.listed
     facts = [

@@ -18,7 +18,14 @@ from extract.base.errors import CaptionerError, SettingsError
 from extract.base.paths import sha256_of
 from extract.store import ViewInfo
 from tests.support.commands import error_of, run_command
-from tests.support.tiny import as_options, make_data, make_run, tiny_settings, train_tiny
+from tests.support.tiny import (
+    as_options,
+    make_data,
+    make_images,
+    make_run,
+    tiny_settings,
+    train_tiny,
+)
 
 ROOT = Path(__file__).parents[3]
 MANUAL = (ROOT / "docs" / "models.md").read_text()
@@ -119,8 +126,12 @@ def test_a_run_takes_its_own_of_several_files(trained, tmp_path, caplog):
 
 def test_edited_code_is_refused_unless_the_edit_is_meant(trained, tmp_path):
     (run, file), edited = trained, write_model(tmp_path, SOURCE + "# edited\n")
-    with pytest.raises(CaptionerError, match=r"mine\.py has changed since .* --allow-edited"):
-        evaluate(run, model_file=edited)
+    options = "--run", run, "--model", edited
+    for command in (["evaluate"], ["caption", *make_images(tmp_path / "images", 1)]):
+        assert re.search(
+            "mine.py has changed since .* --allow-edited", error_of(*command, *options)
+        )
+    run_command("evaluate", *options, "--allow-edited")
     expected = evaluate(run, model_file=file).captions
     assert evaluate(run, model_file=edited, allow_edited=True).captions == expected
     data = run.parent / "features", run.parent / "captions.jsonl"
