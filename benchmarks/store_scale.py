@@ -95,8 +95,8 @@ def _private_megabytes() -> float:
 @click.command(help=__doc__)
 @click.option("--images", type=click.IntRange(1000), default=120_000, show_default=True)
 def main(images: int) -> None:
-    from extract.jobs.estimates import shard_size
     from extract.spec import ExtractorSpec
+    from pipelines.extraction import shard_size
 
     spec = ExtractorSpec.resolve(["regions"], {"regions.weights": "random"})
     small = images // 10

@@ -1,6 +1,8 @@
 """Images to a feature store, in this process or on Ray."""
 
 import logging
+import math
+import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -13,13 +15,12 @@ from PIL import Image
 
 from captioner.devices import pick_device
 from extract.archives import on_disk
-from extract.base.errors import SettingsError, examples
+from extract.base.errors import ExtractError, SettingsError, examples
 from extract.base.paths import PathLike
 from extract.base.progress import activity, counting
 from extract.base.settings import comma_separated
 from extract.extractor import Extractor
 from extract.images import find_images
-from extract.jobs import estimates
 from extract.jobs.planning import Plan, PlannedImage, plan_extraction
 from extract.jobs.shard_jobs import ShardJob, ShardWorker
 from extract.settings import preset_views
@@ -30,6 +31,15 @@ from extract.store.origins import write_stamps
 from extract.store.shards import read_entries
 from pipelines.cluster.placement import Placement
 from pipelines.cluster.resources import usable_cpus
+
+_CORE_GFLOPS = 50  # about what one recent core sustains on these networks
+_GPU_GFLOPS = 5000  # only sizes shards
+_TYPICAL_REGIONS = 36
+_SHARD_SECONDS = 60  # the work that a kill can lose
+_SHARD_IMAGES = 256
+_MOST_SHARDS = 256  # of a view: opening a store reads the index of each
+_HUGE_JOB_SHARD_IMAGES = 1024  # a shard waits in memory until its commit
+_LONG_RUN_SECONDS = 1200
 
 Skipped = dict[Path, str]  # each with its cause
 
@@ -85,7 +95,7 @@ def extract_features(
         spec = replace(spec, views={view: spec.views[view] for view in plan.todo})
         shards = _Shards(spec, plan, writer)
         if plan.todo:
-            estimates.check_disk(spec, plan, writer.path)
+            _check_disk(spec, plan, writer.path)
             if placement.uses_ray():
                 shards.make_on_ray(placement)
             else:
@@ -108,11 +118,12 @@ class _Shards:
     def __init__(self, spec: ExtractorSpec, plan: Plan, writer: StoreWriter) -> None:
         self._spec, self._plan, self._writer = spec, plan, writer
         self.images = len({image.key for todo in plan.todo.values() for image in todo})
+        self._gflop = sum(spec.gflop(view) * len(todo) for view, todo in plan.todo.items())
         self.skipped: Skipped = {}
 
     def make_here(self, device: torch.device) -> None:
         if device.type == "cpu":
-            estimates.warn_if_long(self._spec, self._plan, torch.get_num_threads())
+            _warn_if_long(self._spec, self._gflop, torch.get_num_threads())
         worker = ShardWorker(Extractor(self._spec, device), min(8, usable_cpus()))
         with counting("Extracting", self.images) as self._task, closing(worker):
             for job in map(self._with_shard, self._jobs(1, gpu=device.type == "cuda")):
@@ -126,7 +137,7 @@ class _Shards:
         detects = any(info.kind == "regions" for info in spec.views.values())
         with placement.pool(share_cards=detects) as pool:
             if not pool.share.gpus:
-                estimates.warn_if_long(spec, self._plan, pool.share.workers * pool.share.threads)
+                _warn_if_long(spec, self._gflop, pool.share.workers * pool.share.threads)
             jobs = self._jobs(pool.share.workers, gpu=bool(pool.share.gpus))
             needed = [*(store / view for view in todo), *images]
             pool.start(partial(_set_up, spec), needed, store, len(jobs))
@@ -138,7 +149,7 @@ class _Shards:
         """The views advance together, so that a store stopped early is already of use."""
         placed = []
         for view, images in self._plan.todo.items():
-            size = estimates.shard_size(self._spec, view, len(images), workers, gpu=gpu)
+            size = shard_size(self._spec, view, len(images), workers, gpu=gpu)
             for start in range(0, len(images), size):
                 placed.append((start / len(images), ShardJob(view, images[start : start + size])))
         return [job for _, job in sorted(placed, key=lambda pair: pair[0])]
@@ -158,7 +169,7 @@ class _Shards:
         """A job counts for its share of all the work."""
         self._writer.note_shard(job.shard)
         self.skipped |= skipped
-        share = self._spec.gflop(job.view) / estimates.gflop(self._spec, self._plan) * self.images
+        share = self._spec.gflop(job.view) / self._gflop * self.images
         self._task.advance(min(share * len(job.images), self.images - self._task.done))
 
 
@@ -171,3 +182,52 @@ def _set_up(
         if rehearse:
             extractor(view, {"blank": Image.new("RGB", (640, 480))})
     return ShardWorker(extractor, threads).run
+
+
+def _check_disk(spec: ExtractorSpec, plan: Plan, store: Path) -> None:
+    """Say what the job needs, and refuse it if even the fewest regions would not fit."""
+    least, likely = (_bytes(spec, plan, regions) for regions in (0, _TYPICAL_REGIONS))
+    free = shutil.disk_usage(store).free
+    message = f"about {_size(likely)} of disk is needed, and {_size(free)} is free"
+    if least > free:
+        raise ExtractError(f"{store}: {message}")
+    logger.log(logging.WARNING if likely > free else logging.INFO, "%s: %s", store.name, message)
+
+
+def _warn_if_long(spec: ExtractorSpec, gflop: float, cores: int) -> None:
+    if (seconds := gflop / (_CORE_GFLOPS * cores)) > _LONG_RUN_SECONDS:
+        time = f"{seconds / 3600:.0f} hours" if seconds > 7200 else f"{seconds / 60:.0f} minutes"
+        heavy = any(v.identity.get("detector") == "visual-genome" for v in spec.views.values())
+        advice = "a GPU, or --preset light," if heavy else "a GPU"
+        logger.warning(
+            "this will take roughly %s on %d CPU core(s); %s is much faster. "
+            "Stop it at any time: it resumes.",
+            *(time, cores, advice),
+        )
+
+
+def shard_size(spec: ExtractorSpec, view: str, images: int, workers: int, *, gpu: bool) -> int:
+    """About a minute's work, or less to keep every worker busy.
+
+    A large job gets larger shards, so that its store has few files.
+    """
+    by_time = _SHARD_SECONDS * (_GPU_GFLOPS if gpu else _CORE_GFLOPS) / spec.gflop(view)
+    by_workers = max(8, math.ceil(images / (4 * workers)))
+    few_files = min(math.ceil(images / _MOST_SHARDS), _HUGE_JOB_SHARD_IMAGES)
+    automatic = max(few_files, min(int(by_time), by_workers, _SHARD_IMAGES), 1)
+    return spec.settings.store.shard_size or automatic
+
+
+def _bytes(spec: ExtractorSpec, plan: Plan, regions: int) -> int:
+    """With that many regions an image, or the nearest number that a view allows."""
+    total, value_bytes = 0, 2 if spec.settings.store.dtype == "float16" else 4
+    for view, images in plan.todo.items():
+        described = spec.extractors[view].description
+        fewest, most = described.regions
+        rows = math.prod(described.shape or [min(max(regions, fewest), most)])
+        total += len(images) * ((rows * described.width + described.pooled) * value_bytes + 4096)
+    return total
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

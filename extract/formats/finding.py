@@ -35,11 +35,13 @@ def find_sources(
         if not (path.is_file() or path.is_dir()):
             cause = "not a regular file" if path.exists() else "no such file or folder"
             raise ExtractError(f"{path}: {cause}")
-    if ids:
-        path = paths[0]
-        if paths[1:] or path.is_dir() or not (h5py.is_hdf5(path) or _begins(path, NPY_MAGIC)):
-            raise SettingsError("--ids names the images of one stacked HDF5 or .npy file")
-        return [stacked_source(path, ids, bare)]
+    lone = paths[0] if len(paths) == 1 and paths[0].is_file() else None
+    if lone and _begins(lone, NPY_MAGIC):
+        ids = ids or ids_beside(lone)
+    elif ids and not (lone and h5py.is_hdf5(lone)):
+        raise SettingsError("--ids names the images of one stacked HDF5 or .npy file")
+    if lone and ids:
+        return [stacked_source(lone, ids, bare)]
     sources: list[Source] = []
     arrays = []
     for path in paths:

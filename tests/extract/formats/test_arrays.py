@@ -139,6 +139,12 @@ def test_a_stack_is_not_taken_for_one_image(tmp_path, load):
         load(tmp_path / "all.npy")
 
 
+def test_a_stack_with_its_ids_beside_it_is_not_taken_for_one_images_map(tmp_path, load):
+    np.save(tmp_path / "all.npy", FEATURES)
+    (tmp_path / "all_ids.txt").write_text("30\n9\n25\n")
+    assert_holds(load(tmp_path / "all.npy"), "regions", FEATURES)
+
+
 ROWS = {image_id: row for row, image_id in enumerate(IDS)}
 ID_LISTS = {
     "lines": b"30\n9\n25\n",

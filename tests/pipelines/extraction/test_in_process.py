@@ -11,8 +11,8 @@ from PIL import Image
 from extract.base.errors import CaptionerError
 from extract.base.paths import sha256_of
 from extract.extractor import Extractor
-from extract.jobs import estimates
 from extract.store import FeatureStore, origins
+from pipelines import extraction
 from pipelines.cluster.resources import Allocation, allocate
 from pipelines.extraction import extract_features
 from tests.support.commands import error_of, run_command
@@ -248,7 +248,7 @@ def test_a_full_and_then_read_only_disk(tmp_path, monkeypatch):
     ]
     with small_disk(tmp_path / "disk", "200k") as remount:
         assert "of disk is needed" in error_of(*command)
-        monkeypatch.setattr(estimates, "check_disk", lambda *_: None)  # as if it filled meanwhile
+        monkeypatch.setattr(extraction, "_check_disk", lambda *_: None)  # as if it filled meanwhile
         message = error_of(*command)
         assert str(store) in message
         assert "No space left" in message or "full or read-only disk" in message
