@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from pathlib import Path
 
 from captioner.data.caption_files import CaptionedImage, Columns
@@ -35,7 +36,9 @@ Group = tuple[str, ...]  # sentences about one scene
 _LARGEST_GROUP = 20  # lines between blank ones; a longer run is a list, not one scene's captions
 _NOT_A_WORD = re.compile(r"\W+")
 _MARKDOWN = re.compile(rf"#+ .*|{FENCE_OR_RULE.pattern}")
-_PARTS = re.compile(r"[.!?;|](?!$)|^\S*\d[ ,]")  # A caption may be one sentence, or follow an id.
+_PARTS = re.compile(r'[.!?;|:,"“”](?!$)|^\S*\d ')  # punctuation inside a line, or an id
+_MOST_PARTS = 8  # of one caption
+_ROW = re.compile(rf"\S\t+\S|\w{IMAGE_SUFFIX}\b")  # of a table that was joined to the sentences
 _QUANTITY = r"^\d{1,3}(?!\d)[^\s.:]* (?!an? |the )[a-z]"  # "2 dogs run" begins with no id.
 _CELLS = r"[\t|]|[,;][^\s\d]|^\d+[,;]|://"  # In prose, a space follows each comma.
 
@@ -60,8 +63,8 @@ def read_unpaired(
         if name and kind_of(name) != "number" and not held_out.isdisjoint(matcher.match(name)):
             return False
         whole = [*map(_letters, group)]
-        parts = (part for text in group if _PARTS.search(text) for part in _PARTS.split(text))
-        if not unseen.isdisjoint([*whole, *map(_letters, parts)]):
+        parts = (part for text in group if _PARTS.search(text) for part in _passages(text))
+        if not unseen.isdisjoint([*whole, *parts]):
             return False
         return 2 * sum(map(known.__contains__, whole)) < len(group)
 
@@ -129,16 +132,24 @@ def _read_lines(source: Source) -> list[Group]:
                 text = without_markup(text) if may_have_markup(text) else text
             except EntryError as error:
                 raise error.at(source.path, f"line {number}") from error
-            if text in NO_VALUE or (not text[0].isalpha() and _MARKDOWN.fullmatch(text)):
+            is_row = ("\t" in part or "." in text[:-1]) and _ROW.search(part)
+            if text in NO_VALUE or is_row or (not text[0].isalpha() and _MARKDOWN.fullmatch(text)):
                 others += bool(text)
             else:
                 blocks[-1].append(text)
     if others:
-        logger.info("%s: left out %d heading(s), rule(s) or placeholder(s)", source.path, others)
+        logger.info("%s: left out %d heading(s), row(s) or placeholder(s)", source.path, others)
     blocks = [block for block in blocks if block]
     if len(blocks) > 1 and max(map(len, blocks)) <= _LARGEST_GROUP:
         return [tuple(block) for block in blocks]
     return [(sentence,) for block in blocks for sentence in block]
+
+
+def _passages(line: str) -> Iterator[str]:
+    """The letters between any two marks: a caption may stand among labels, cells or sentences."""
+    parts = [*map(_letters, _PARTS.split(line))]
+    for start in range(len(parts)):
+        yield from accumulate(parts[start : start + _MOST_PARTS])
 
 
 def _letters(sentence: str) -> str:

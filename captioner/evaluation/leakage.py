@@ -54,7 +54,7 @@ def check_leakage(
             f"images of this {split} split: {' and '.join(leaks)}"
         )
         if split == "test" and not allow_seen:
-            raise CaptionerError(f"{message}; leave them out, or pass --allow-seen to score them")
+            raise CaptionerError(f"{message}; leave them out, or use `evaluate --allow-seen`")
         logger.warning("%s; the scores are too high", message)
         count = sum(map(len, wrongly_seen.values()))
         doubts.insert(0, f"the scores are too high, since {count:,} of the images were seen")

@@ -39,7 +39,7 @@ def test_metadata_above_split_folders(tmp_path):
     "splits",
     [
         {"train": "train", "eval": "test", "dev": "val"},
-        {"training": "train", "evaluation": "test", "test1": "test"},
+        {"training": "train", "evaluation": "test", "test1": "test", "holdout": "test"},
         {"partial-train": "train", "partial-test": "test", "extra": None},
         {"train_test_split/images_train": "train", "train_test_split/test 2": "test"},
         {"test_tube": None, "bullet_train": None, "dog": None, "contest": None},

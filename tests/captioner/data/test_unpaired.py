@@ -89,8 +89,12 @@ def test_a_group_with_anything_held_out_is_left_out_whole(read, group):
     assert read("text.txt", f"{group}b.jpg\t{DOG}\n") == [(DOG,)]
 
 
-def test_a_held_out_caption_after_a_stray_id(read):
-    assert read("text.txt", f"{DOG}\n{CAT}\n1042 {SECRET}\n") == [(DOG,), (CAT,)]
+@pytest.mark.parametrize(
+    "line", ["1042 {}", "Caption: {}", "z9.jpg,{},test", 'He wrote "{}" on it', "x\t{}\ty"]
+)
+def test_a_held_out_caption_inside_a_line(read, line):
+    for secret in (SECRET, SECRET.replace(" ", ", ", 1)):
+        assert read("text.txt", f"{DOG}\n{CAT}\n{line.format(secret)}\n") == [(DOG,), (CAT,)]
 
 
 def test_the_caption_files_column_is_taken_where_there_is_one(read):

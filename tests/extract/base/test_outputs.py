@@ -110,7 +110,9 @@ def test_without_flock_a_killed_job_bars_nobody_and_the_user_is_told(tmp_path, m
     ]
 
 
-@pytest.mark.parametrize("module", ["pipelines.commands", "extract.store", "captioner.metrics"])
+@pytest.mark.parametrize(
+    "module", ["pipelines.commands", "extract.store", "captioner.metrics.scoring"]
+)
 def test_windows_is_refused_in_one_line(module):
     # These are loaded first, since the standard library too asks which platform it is on.
     program = (
