@@ -96,7 +96,7 @@ def _private_megabytes() -> float:
 @click.option("--images", type=click.IntRange(1000), default=120_000, show_default=True)
 def main(images: int) -> None:
     from extract.spec import ExtractorSpec
-    from pipelines.extraction import shard_size
+    from pipelines.extraction.estimates import shard_size
 
     spec = ExtractorSpec.resolve(["regions"], {"regions.weights": "random"})
     small = images // 10

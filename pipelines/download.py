@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from extract.base.errors import CaptionerError, ExtractError, SettingsError
 from extract.base.fetch import fetch
-from extract.base.folders import staging_folder
+from extract.base.files import staging_folder
 from extract.base.outputs import claim_output
 from extract.base.progress import counted
 

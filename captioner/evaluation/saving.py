@@ -9,8 +9,8 @@ from captioner.evaluation.evaluator import Evaluation
 from captioner.metrics.results import write_results
 from captioner.runs import RunFolder
 from extract.base.formats import Format
+from extract.base.outputs import claim_results, free_stem, replacing
 from extract.base.paths import PathLike
-from extract.base.results import claim_results, free_stem, replacing
 
 # Version 1 had no `leakage`. Nothing of ours reads these back.
 _SCORES = Format("captioner-scores", [dict])

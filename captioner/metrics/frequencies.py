@@ -9,9 +9,9 @@ from captioner.metrics.ngram_index import split_joined
 from captioner.text.languages import ENGLISH, check_segmented, language_record, tokenizer_for
 from extract.base.errors import CaptionerError
 from extract.base.formats import Format
+from extract.base.outputs import claim_results, replacing
 from extract.base.paths import PathLike
 from extract.base.progress import counted
-from extract.base.results import claim_results, replacing
 
 _FORMAT = Format(
     "captioner-frequencies",

@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old content or the new, never a mixture."""
+"""Writing files and folders so that a crash leaves the old content or the new, never a mixture."""
 
 import glob
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from extract.base.own_files import owner_of
+from extract.base.progress import counted
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -81,3 +82,30 @@ def sync_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def staging_folder(destination: Path) -> Iterator[Path]:
+    """An empty, hidden folder beside `destination`, from which finished work is renamed.
+
+    It is removed afterwards, as is one that a killed process left.
+    """
+    place = destination.resolve()
+    staging = place.with_name(f".{place.name}.staging")
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        with naming_errors(destination, staging):
+            staging.mkdir(parents=True)
+            yield staging
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def atomic_folder(destination: Path) -> Iterator[Path]:
+    """`atomic_path` for a folder, which is new or empty."""
+    with staging_folder(destination) as staging:
+        yield staging
+        for path in counted([*staging.rglob("*"), staging], "Syncing", unit="files"):
+            sync_to_disk(path)
+        take_the_place_of(destination.resolve(), staging)

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from extract.base.errors import ExtractError
-from extract.base.files import atomic_path
-from extract.base.folders import atomic_folder
+from extract.base.files import atomic_folder, atomic_path
 from extract.base.outputs import OutputError, claim_output
 from extract.base.paths import PathLike
 from extract.base.progress import counted

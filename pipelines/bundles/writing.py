@@ -11,7 +11,7 @@ from typing import Any, Unpack
 from captioner.runs.run import copy_record
 from extract import grid, regions
 from extract.base.errors import CaptionerError, SettingsError
-from extract.base.folders import atomic_folder
+from extract.base.files import atomic_folder
 from extract.base.outputs import claim_output
 from extract.base.paths import PathLike
 from extract.base.progress import activity

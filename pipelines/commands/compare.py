@@ -5,7 +5,7 @@ import click
 
 import captioner
 from pipelines.commands import _scoring
-from pipelines.commands._metrics import metric_options
+from pipelines.commands._scoring import metric_options
 from pipelines.commands._shared import PATH, echo_json, printable, wants_json
 
 if TYPE_CHECKING:

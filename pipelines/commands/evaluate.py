@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from pipelines.commands import _scoring, _shared
-from pipelines.commands._metrics import inputs_of, metric_options
+from pipelines.commands._scoring import inputs_of, metric_options
 
 
 @click.command("evaluate")

@@ -5,8 +5,15 @@ import click
 
 import captioner
 from pipelines.commands import _shared
-from pipelines.commands._metrics import inputs_of, metric_options
-from pipelines.commands._scoring import SPLIT, echo_scores, fail_for, images_of, language_option
+from pipelines.commands._scoring import (
+    SPLIT,
+    echo_scores,
+    fail_for,
+    images_of,
+    inputs_of,
+    language_option,
+    metric_options,
+)
 from pipelines.commands._shared import PATH
 
 
@@ -36,7 +43,7 @@ def command(per_image: Path | None, **options: Any) -> None:
     Scores are printed times 100; in JSON they are not.
     """
     from captioner.metrics.results import write_results
-    from extract.base.results import claim_results, replacing
+    from extract.base.outputs import claim_results, replacing
 
     del options["device"]  # which the metric that needs it has taken
     metrics = options["metrics"]

@@ -8,9 +8,8 @@ from pathlib import Path
 from captioner.training import train
 from extract.base.errors import CaptionerError
 from extract.base.files import atomic_write, holds_other_files
-from extract.base.outputs import claim_output
+from extract.base.outputs import claim_output, free_stem
 from extract.base.progress import counted
-from extract.base.results import free_stem
 from pipelines.captioning.captioner import Captioner
 from pipelines.demo.scenes import Scene, draw_scene
 from pipelines.extraction import extract_features

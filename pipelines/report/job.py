@@ -13,9 +13,9 @@ from captioner.evaluation.predictor import Predictor
 from captioner.metrics.scoring import FEW_IMAGES_FOR_CIDER, METRICS
 from captioner.runs.folder import RunFolder, RunPaths, run_paths
 from extract.base.errors import SettingsError
+from extract.base.outputs import claim_results, replacing
 from extract.base.paths import PathLike
 from extract.base.progress import activity
-from extract.base.results import claim_results, replacing
 from pipelines.pages import render
 from pipelines.report.curves import chart_runs
 from pipelines.report.gallery import LABELS, Gallery, Pictures

@@ -11,10 +11,9 @@ from typing import Any
 from captioner.metrics.scoring import check_metrics
 from extract.base.errors import Error, SettingsError
 from extract.base.files import remove_partial_files
-from extract.base.outputs import claim_output
+from extract.base.outputs import claim_output, free_stem, replacing
 from extract.base.paths import PathLike
 from extract.base.progress import counting
-from extract.base.results import free_stem, replacing
 from extract.base.settings import with_changes
 from pipelines.study import tables
 from pipelines.study.folder import StudyFolder

@@ -4,8 +4,7 @@ import stat
 import pytest
 
 from extract.base.errors import CaptionerError
-from extract.base.files import atomic_write
-from extract.base.folders import atomic_folder
+from extract.base.files import atomic_folder, atomic_write
 from extract.base.formats import Format
 from extract.base.safe_text import from_spreadsheet, spreadsheet_text
 

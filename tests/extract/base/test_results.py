@@ -2,8 +2,7 @@
 
 import pytest
 
-from extract.base.outputs import OutputError
-from extract.base.results import replacing
+from extract.base.outputs import OutputError, replacing
 
 
 def write(path, text):

@@ -248,7 +248,7 @@ def test_a_full_and_then_read_only_disk(tmp_path, monkeypatch):
     ]
     with small_disk(tmp_path / "disk", "200k") as remount:
         assert "of disk is needed" in error_of(*command)
-        monkeypatch.setattr(extraction, "_check_disk", lambda *_: None)  # as if it filled meanwhile
+        monkeypatch.setattr(extraction, "check_disk", lambda *_: None)  # as if it filled meanwhile
         message = error_of(*command)
         assert str(store) in message
         assert "No space left" in message or "full or read-only disk" in message

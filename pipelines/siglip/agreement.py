@@ -1,6 +1,5 @@
 """How well captions fit their images in SigLIP's eyes (Zhai et al. 2023), without references."""
 
-import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -10,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from tokenizers import Tokenizer
 
 from captioner.data.caption_files import CaptionedImage
 from captioner.data.matching import ImagePaths
@@ -20,27 +17,23 @@ from captioner.metrics.contract import ImageSet, Metric, NBest, Scorer, Scores
 from captioner.text.languages import is_english
 from extract.archives import Member, MemberReader
 from extract.base.ahead import read_ahead
-from extract.base.errors import CaptionerError, ExtractError, SettingsError, examples
+from extract.base.errors import CaptionerError, SettingsError, examples
 from extract.base.paths import PathLike
-from extract.base.progress import activity, counted
+from extract.base.progress import counted
 from extract.extractor import Extractor, Prepared
 from extract.images import find_images, load_image
 from extract.networks.hub import Repository
-from extract.networks.inference import exact_inference
-from extract.networks.weights import load_pretrained, quiet_transformers
 from extract.settings import DEFAULT_BATCH_SIZES
 from extract.spec import ExtractorSpec
 from extract.store import FeatureStore, KeyMatcher, ViewInfo
 from extract.store.matching import as_key
 from extract.store.origins import is_unchanged, locate
-
-logger = logging.getLogger(__name__)
+from pipelines.siglip.text_tower import TextTower
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 KEY = "SigLIP"
 _VIEW = "siglip"
 _READERS = 2
-_SENTENCES = 32  # in a batch
 
 Picture = Path | Member
 
@@ -86,7 +79,7 @@ class Siglip(Metric):
         return partial(_score, tower, vectors, about)
 
     @cached_property
-    def _text_tower(self) -> "TextTower":
+    def _text_tower(self) -> TextTower:
         return TextTower(Repository.at(self._model, ""), self._device)
 
     @cached_property
@@ -135,51 +128,6 @@ class Siglip(Metric):
                 vectors += [record.pooled for record in extractor.run(_VIEW, batch)]
             self._encoded.update(zip(new, vectors, strict=True))
         return {image: self._encoded[picture] for image, picture in pictures.items()}
-
-
-class TextTower:
-    """Sentences to vectors, in the space of the pooled image vectors."""
-
-    def __init__(self, repository: Repository, device: torch.device) -> None:
-        saved = repository.read_json("config.json")
-        if saved.get("model_type") != "siglip":
-            raise ExtractError(f"{repository.place}: not a SigLIP model with both of its towers")
-        kind = quiet_transformers().SiglipTextModel
-        config = kind.config_class.from_dict(saved.get("text_config", {}))
-        self._tokenizer = _read_tokenizer(repository, config.max_position_embeddings)
-        self._device = device
-        weights = repository.weights()
-        with activity("Loading SigLIP's text tower"):
-            self._network = load_pretrained(kind, config, weights, "siglip", part=True).to(device)
-
-    def __call__(self, sentences: Sequence[str]) -> np.ndarray:
-        """[sentences, width] float32."""
-        # It learned from lower-case text. A lone surrogate, which JSON allows, is no text.
-        texts = [text.lower().encode(errors="replace").decode() for text in sentences]
-        encoded = self._tokenizer.encode_batch(texts)
-        if cut := sum(bool(sentence.overflowing) for sentence in encoded):
-            logger.warning(
-                "SigLIP reads only the first %d tokens of %d caption(s)", len(encoded[0]), cut
-            )
-        ids = torch.tensor([sentence.ids for sentence in encoded])  # [sentences, length]
-        distinct, places = ids.unique(dim=0, return_inverse=True)
-        batches = counted(distinct.split(_SENTENCES), "Encoding the captions", unit="batches")
-        with exact_inference():
-            vectors = [self._network(ids.to(self._device)).pooler_output for ids in batches]
-        return torch.cat(vectors).cpu()[places].numpy()
-
-
-def _read_tokenizer(repository: Repository, length: int) -> Tokenizer:
-    """SigLIP pools its last position and masks nothing, so every sentence is padded in full."""
-    path = repository.file("tokenizer.json")
-    padding = repository.read_json("tokenizer_config.json").get("pad_token", "")
-    try:
-        tokenizer = Tokenizer.from_file(str(path))
-        tokenizer.enable_padding(pad_id=tokenizer.token_to_id(padding), length=length)
-    except Exception as error:  # The library raises plain Exceptions.
-        raise ExtractError(f"{path}: not a tokenizer with a padding token ({error})") from error
-    tokenizer.enable_truncation(length)
-    return tokenizer
 
 
 def _read(pictures: Sequence[Picture], extractor: Extractor, ahead: int) -> Iterator[Prepared]:

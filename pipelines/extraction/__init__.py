@@ -1,8 +1,6 @@
 """Images to a feature store, in this process or on Ray."""
 
 import logging
-import math
-import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -15,7 +13,7 @@ from PIL import Image
 
 from captioner.devices import pick_device
 from extract.archives import on_disk
-from extract.base.errors import ExtractError, SettingsError, examples
+from extract.base.errors import SettingsError, examples
 from extract.base.paths import PathLike
 from extract.base.progress import activity, counting
 from extract.base.settings import comma_separated
@@ -31,15 +29,7 @@ from extract.store.origins import write_stamps
 from extract.store.shards import read_entries
 from pipelines.cluster.placement import Placement
 from pipelines.cluster.resources import usable_cpus
-
-_CORE_GFLOPS = 50  # about what one recent core sustains on these networks
-_GPU_GFLOPS = 5000  # only sizes shards
-_TYPICAL_REGIONS = 36
-_SHARD_SECONDS = 60  # the work that a kill can lose
-_SHARD_IMAGES = 256
-_MOST_SHARDS = 256  # of a view: opening a store reads the index of each
-_HUGE_JOB_SHARD_IMAGES = 1024  # a shard waits in memory until its commit
-_LONG_RUN_SECONDS = 1200
+from pipelines.extraction.estimates import check_disk, shard_size, warn_if_long
 
 Skipped = dict[Path, str]  # each with its cause
 
@@ -95,7 +85,7 @@ def extract_features(
         spec = replace(spec, views={view: spec.views[view] for view in plan.todo})
         shards = _Shards(spec, plan, writer)
         if plan.todo:
-            _check_disk(spec, plan, writer.path)
+            check_disk(spec, plan, writer.path)
             if placement.uses_ray():
                 shards.make_on_ray(placement)
             else:
@@ -123,7 +113,7 @@ class _Shards:
 
     def make_here(self, device: torch.device) -> None:
         if device.type == "cpu":
-            _warn_if_long(self._spec, self._gflop, torch.get_num_threads())
+            warn_if_long(self._spec, self._gflop, torch.get_num_threads())
         worker = ShardWorker(Extractor(self._spec, device), min(8, usable_cpus()))
         with counting("Extracting", self.images) as self._task, closing(worker):
             for job in map(self._with_shard, self._jobs(1, gpu=device.type == "cuda")):
@@ -137,7 +127,7 @@ class _Shards:
         detects = any(info.kind == "regions" for info in spec.views.values())
         with placement.pool(share_cards=detects) as pool:
             if not pool.share.gpus:
-                _warn_if_long(spec, self._gflop, pool.share.workers * pool.share.threads)
+                warn_if_long(spec, self._gflop, pool.share.workers * pool.share.threads)
             jobs = self._jobs(pool.share.workers, gpu=bool(pool.share.gpus))
             needed = [*(store / view for view in todo), *images]
             pool.start(partial(_set_up, spec), needed, store, len(jobs))
@@ -182,52 +172,3 @@ def _set_up(
         if rehearse:
             extractor(view, {"blank": Image.new("RGB", (640, 480))})
     return ShardWorker(extractor, threads).run
-
-
-def _check_disk(spec: ExtractorSpec, plan: Plan, store: Path) -> None:
-    """Say what the job needs, and refuse it if even the fewest regions would not fit."""
-    least, likely = (_bytes(spec, plan, regions) for regions in (0, _TYPICAL_REGIONS))
-    free = shutil.disk_usage(store).free
-    message = f"about {_size(likely)} of disk is needed, and {_size(free)} is free"
-    if least > free:
-        raise ExtractError(f"{store}: {message}")
-    logger.log(logging.WARNING if likely > free else logging.INFO, "%s: %s", store.name, message)
-
-
-def _warn_if_long(spec: ExtractorSpec, gflop: float, cores: int) -> None:
-    if (seconds := gflop / (_CORE_GFLOPS * cores)) > _LONG_RUN_SECONDS:
-        time = f"{seconds / 3600:.0f} hours" if seconds > 7200 else f"{seconds / 60:.0f} minutes"
-        heavy = any(v.identity.get("detector") == "visual-genome" for v in spec.views.values())
-        advice = "a GPU, or --preset light," if heavy else "a GPU"
-        logger.warning(
-            "this will take roughly %s on %d CPU core(s); %s is much faster. "
-            "Stop it at any time: it resumes.",
-            *(time, cores, advice),
-        )
-
-
-def shard_size(spec: ExtractorSpec, view: str, images: int, workers: int, *, gpu: bool) -> int:
-    """About a minute's work, or less to keep every worker busy.
-
-    A large job gets larger shards, so that its store has few files.
-    """
-    by_time = _SHARD_SECONDS * (_GPU_GFLOPS if gpu else _CORE_GFLOPS) / spec.gflop(view)
-    by_workers = max(8, math.ceil(images / (4 * workers)))
-    few_files = min(math.ceil(images / _MOST_SHARDS), _HUGE_JOB_SHARD_IMAGES)
-    automatic = max(few_files, min(int(by_time), by_workers, _SHARD_IMAGES), 1)
-    return spec.settings.store.shard_size or automatic
-
-
-def _bytes(spec: ExtractorSpec, plan: Plan, regions: int) -> int:
-    """With that many regions an image, or the nearest number that a view allows."""
-    total, value_bytes = 0, 2 if spec.settings.store.dtype == "float16" else 4
-    for view, images in plan.todo.items():
-        described = spec.extractors[view].description
-        fewest, most = described.regions
-        rows = math.prod(described.shape or [min(max(regions, fewest), most)])
-        total += len(images) * ((rows * described.width + described.pooled) * value_bytes + 4096)
-    return total
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

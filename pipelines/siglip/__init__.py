@@ -1,0 +1,1 @@
+"""What needs both of SigLIP's towers."""
