@@ -18,6 +18,17 @@ from pipelines.commands import main
 
 _NOTICE = "<!-- `make docs` writes this from the code. -->"
 _WIDTH = 110
+_COMMANDS_PREFACE = """\
+Results go to stdout, as JSON with `--json`. Progress and warnings go to stderr. A terminal gets a
+bar. A log file gets a line after three quiet seconds, which slows to one a minute.
+
+| Exit status | Meaning |
+|---|---|
+| 0 | Done |
+| 1 | Failed; one line on stderr says why |
+| 2 | A wrong call, such as an unknown setting |
+| 3 | Done, with some inputs skipped and listed |
+| 130 | Interrupted by Ctrl-C or SIGTERM; run it again to resume |"""
 _SETTINGS_PREFACE = """\
 Change one with `--set KEY=VALUE`, or several with `train --config FILE.toml`. An unknown key is an
 error that suggests the nearest. A list is `a,b` after `--set`, and `["a", "b"]` in TOML.
@@ -38,6 +49,7 @@ def _commands() -> Iterator[str]:
     names = main.list_commands(group)
     yield "# Commands"
     yield " · ".join(f"[`{name}`](#{name})" for name in names)
+    yield _COMMANDS_PREFACE
     for name in names:
         command = main.get_command(group, name)
         assert command
