@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import math
 import os
 import textwrap
@@ -26,6 +27,9 @@ _MOST_COLUMNS = 6
 _DARKEST = 0.75  # how much light is taken from what the model ignores; as in pages/viewer.js
 _INK, _FAINT_INK, _OUTLINE = "#1b1f24", "#5a6470", "#ff8a00"
 _WIDER_FONTS = ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf")
+_PNG_END = b"IEND\xaeB`\x82"
+
+logger = logging.getLogger(__name__)
 
 
 def draw_attention(
@@ -63,9 +67,25 @@ def figure_path(folder: Path, image: Path) -> Path:
 
 
 def save_figure(figure: Image.Image, folder: Path, image: Path) -> None:
-    (mark := PngImagePlugin.PngInfo()).add_text(FIGURE_MARK, "")  # so that it is never captioned
-    with atomic_write(figure_path(folder, image)) as file:
+    """Its mark keeps it from being captioned, and shows whether a person has changed it."""
+    (mark := PngImagePlugin.PngInfo()).add_text(FIGURE_MARK, _digest(figure))
+    path = figure_path(folder, image)
+    while path.exists() and not _is_replaceable(path, figure):
+        logger.warning("%s is not known to be our own unchanged figure, so it is kept", path)
+        path = path.with_stem(f"{path.stem}-new")
+    with atomic_write(path) as file:
         figure.save(file, "PNG", pnginfo=mark)
+
+
+def _is_replaceable(path: Path, figure: Image.Image) -> bool:
+    with contextlib.suppress(OSError), Image.open(path) as old:
+        is_ours = _digest(old) in (old.info.get(FIGURE_MARK), _digest(figure))
+        return is_ours and path.read_bytes().endswith(_PNG_END)
+    return False
+
+
+def _digest(figure: Image.Image) -> str:
+    return hashlib.sha256(figure.tobytes()).hexdigest()
 
 
 def load_font(file: PathLike | None, text: str = "") -> Font:

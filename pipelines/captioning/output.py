@@ -21,10 +21,9 @@ from extract.store.matching import coco_id
 Row = dict[str, Any]  # a record, or a line's cells, as the file has them
 
 FORMATS = ("text", "jsonl", "json", "csv", "coco")
-OUR_KEYS = {"image", "image_id", "caption", "logprob", "direction", "score", "confidence"}
-OUR_KEYS |= {"words", "probabilities", "candidates", "needs_review"}
 _BY_SUFFIX = {".txt": "text", ".tsv": "text", ".jsonl": "jsonl", ".json": "json", ".csv": "csv"}
 _SCORES = ("logprob", "confidence")
+_DETAILS = (*_SCORES, "direction", "score", "words", "probabilities", "candidates")  # in JSON
 _NUMBER = re.compile(r"[-\d.e]*")
 
 
@@ -51,6 +50,9 @@ class Layout:
             raise SettingsError("--n-best is above the 1 on offer; COCO results hold one")
         self.flagged: set[str] = set()  # images, of the rows written
         self.image_key = "image_id" if self.format == "coco" else "image"
+        self.lists_candidates = self.format in ("json", "jsonl")
+        details = _DETAILS if self.lists_candidates else _SCORES * (self.format == "csv")
+        self.own_keys = {self.image_key, "caption", "needs_review", *details}
         scores = _SCORES if self.has_scores else ()
         self._columns = ["image", "caption", *scores, *["needs_review"] * flagging]
 
@@ -71,16 +73,21 @@ class Layout:
             return _quoted(text) if self.out and text.startswith('"') else text
         return spreadsheet_text(text) if self.format == "csv" else text
 
-    def rows(self, name: str, entry: Json) -> list[Row]:
+    def rows(self, name: str, entry: Json | None, n_before: int = 1) -> list[Row]:
         """`entry` is from `Caption.to_json`. A table has a row for each of the n best."""
-        best = distinct_candidates(entry)[: self.n_best]
+        if not entry:
+            return []
+        distinct: dict[str, Json] = {}  # Both directions may have written the same sentence.
+        for found in entry["candidates"]:
+            distinct.setdefault(found["caption"], found)
+        best = [*distinct.values()][: (n_best := max(self.n_best, n_before))]
         row, least = {self.image_key: self.image(name)}, self.min_confidence
         flag = {} if least is None else {"needs_review": entry["confidence"] < least}
         if self.format == "coco":
             return [row | {"caption": entry["caption"]} | flag]
-        if self.format in ("json", "jsonl"):
-            row |= {key: value for key, value in entry.items() if key != "candidates"}
-            return [row | ({"candidates": best} if self.n_best > 1 else {}) | flag]
+        if self.lists_candidates:
+            row |= {key: entry[key] for key in entry if key not in ("candidates", "figures")}
+            return [row | ({"candidates": best} if n_best > 1 else {}) | flag]
         return [
             row
             | {"caption": self.cell(found["caption"])}
@@ -100,8 +107,8 @@ class Layout:
             yield from (json.dumps(row) + "\n" for row in rows)
         elif self.format == "text":
             for row in rows:
-                flag = "\tneeds review" * row.get("needs_review", 0)
-                yield f"{row['image']}\t{row['caption']}{flag}\n"
+                more = row.get("added") or "needs review" * row.get("needs_review", 0)
+                yield "\t".join([row["image"], row["caption"], *[more] * bool(more)]) + "\n"
         else:
             first = [*islice(rows, 1)]  # By then, an earlier file's columns have been added.
             yield ",".join(c if c.isidentifier() else _quoted(c) for c in self._columns) + "\n"
@@ -123,8 +130,8 @@ class Layout:
         if self.format == "csv":
             rows = self._csv_rows(text, path)
         elif self.format == "text":
-            cells = ((n, line.split("\t", 1)) for n, line in lines)
-            rows = ((n, dict(zip(self._columns, both, strict=False))) for n, both in cells)
+            keys = "image", "caption", "added"
+            rows = ((n, dict(zip(keys, line.split("\t", 2), strict=False))) for n, line in lines)
         elif self.format == "jsonl":
             rows = ((n, parse_json(line, path, n)) for n, line in lines)
         else:
@@ -142,7 +149,8 @@ class Layout:
         filled = (cells for cells in reader if any(map(str.strip, cells)))
         try:
             headings = [heading.strip() for heading in next(filled, [])]
-            headings = [h.lower() if h.lower() in OUR_KEYS else h for h in headings]
+            respelt = self.own_keys.difference(headings)
+            headings = [h.lower() if h.lower() in respelt else h for h in headings]
             self._columns = [*dict.fromkeys([*self._columns, *filter(None, headings)])]
             for cells in filled:
                 named = [pair for pair in zip_longest(headings, cells, fillvalue="") if any(pair)]
@@ -151,14 +159,6 @@ class Layout:
                 yield reader.line_num, row
         except csv.Error as error:
             raise _unreadable(path, reader.line_num, str(error)) from error
-
-
-def distinct_candidates(entry: Json) -> list[Json]:
-    """Both directions may have written the same sentence."""
-    distinct: dict[str, Json] = {}
-    for found in entry["candidates"]:
-        distinct.setdefault(found["caption"], found)
-    return [*distinct.values()]
 
 
 def _unreadable(path: Path, number: int, cause: str) -> CaptionerError:

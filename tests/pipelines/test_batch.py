@@ -283,3 +283,51 @@ def test_killed_at_ten_random_moments_it_writes_the_same_file(run, tmp_path, wor
     assert start("killed.jsonl", workers).wait() == 3
     assert len(rows(tmp_path / "killed.jsonl")) == count
     assert (tmp_path / "killed.jsonl").read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize("out", ["out.csv", "out.jsonl"])
+def test_a_call_without_the_first_ones_options_takes_nothing_away(run, photos, out):
+    job(run, "photos", "--out", out, "--n-best=2", "--min-confidence=1")
+    before = Path(out).read_text()
+    for _ in range(2):
+        assert not job(run, "photos", "--out", out)["kept"]
+        assert Path(out).read_text() == before
+
+
+def test_sorted_rows_of_the_n_best_keep_their_places_and_are_still_ours(run, photos):
+    job(run, *(line := ("photos", "--out=out.csv", "--n-best=2")))
+    heading, *lines = Path("out.csv").read_text().splitlines(keepends=True)
+    Path("out.csv").write_text(parted := "".join([heading, *lines[1::2], *lines[::2]]))
+    assert not job(run, *line)["kept"]
+    assert Path("out.csv").read_text() == parted
+    assert not job(run, *line, "--overwrite", "--set=decode.max_words=1")["kept"]
+    assert all(" " not in text for i in read_captions("out.csv").images for text in i.captions)
+
+
+def test_a_mark_and_a_gap_in_a_released_jobs_file_stay(tmp_path, monkeypatch):
+    fixtures = Path(__file__).parents[1] / "released/43e17a9/fixtures"
+    for folder in ("albums/finished", "jobs"):
+        shutil.copytree(fixtures / folder, tmp_path / folder)
+    monkeypatch.chdir(tmp_path)
+    heading, first, _, *rest = (out := Path("jobs/finished.csv")).read_text().splitlines()
+    lines = [f"{heading},needs_review", f"{first},0", *(f"{line},1" for line in rest)]
+    out.write_text("\n".join(lines))
+    line = fixtures / "bundles/torch", "albums/finished", "--out", out
+    assert job(*line)["kept"] == {"corrections": 1}
+    found = job(*line, "--min-confidence=1")
+    assert (found["kept"], found["flagged"]) == ({"corrections": 2}, len(rest))
+
+
+@pytest.mark.parametrize("kind", ["--out=out.csv", "--sidecar"])
+def test_a_figure_follows_its_picture_unless_a_person_has_changed_it(run, photos, kind):
+    job(run, *(line := (photos[0], kind, "--attention=figures")))
+    [figure] = Path("figures").glob("*.png")
+    before = figure.read_bytes()
+    shutil.copy(photos[1], photos[0])
+    job(run, *line[:2])
+    assert [job(run, *line)["captioned"] for _ in range(2)] == [1, 0]
+    assert figure.read_bytes() != before
+    figure.write_bytes(mine := figure.read_bytes() + b"mine")
+    for _ in range(2):
+        job(run, photos[0], "--attention=figures")
+    assert figure.read_bytes() == mine and len([*Path("figures").glob("*.png")]) == 2

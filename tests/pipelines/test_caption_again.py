@@ -182,3 +182,70 @@ def test_text_stays_text_in_tables_and_on_the_terminal():
         assert r"\x1b[2J" in printed
     assert run_command("caption", "photos/5.bmp").stdout.count("\t") == 1
     assert json.loads(run_command("caption", "photos", "--json").stdout)[5]["caption"] == SAYINGS[5]
+
+
+def add_notes(path, heading="", cells=",note"):
+    first, *lines = Path(path).read_text().splitlines()
+    text = "".join(f"{line}\n" for line in [first + heading, *(line + cells for line in lines)])
+    Path(path).write_text(text)
+
+
+def test_added_columns_stay_whatever_their_names_and_while_a_picture_is_unreadable():
+    caption_images("photos", "out.csv")
+    add_notes("out.csv", ",Score,Direction,words", ',1,"north","two"')
+    before = Path("out.csv").read_text()
+    Path("photos/1.bmp").write_text("")
+    assert len(caption_images("photos", "out.csv").skipped) == 1
+    assert Path("out.csv").read_text() == before.replace(BLUE, "")
+    paint("photos/1.bmp", 1)
+    assert not caption_images("photos", "out.csv").kept
+    assert Path("out.csv").read_text() == before
+
+
+def test_a_column_added_to_a_tsv_is_no_part_of_the_caption():
+    caption_images("photos", "out.tsv")
+    edit("out.tsv", RED, f"{RED}\tsure\t2")
+    paint("photos/0.bmp", 1)
+    assert not caption_images("photos", "out.tsv").kept
+    assert Path("out.tsv").read_text().startswith(f"photos/0.bmp\t{BLUE}\tsure\t2\n")
+
+
+def test_a_namesake_in_another_folder_does_not_take_an_images_row(tmp_path, monkeypatch):
+    paint("others/0.bmp", 1)
+    monkeypatch.chdir("photos")
+    caption_images(".", out := tmp_path / "out.csv")
+    before = out.read_text()
+    monkeypatch.chdir("../others")
+    with pytest.raises(SettingsError, match=r"photos/0\.bmp under this name; .* whole path"):
+        caption_images(".", out)
+    assert out.read_text() == before
+    assert caption_images(Path.cwd(), out).kept == {"other-rows": 3}
+
+
+def test_rows_follow_their_images_to_another_folder_and_with_the_whole_project():
+    Path("project").mkdir()
+    caption_images("photos", "project/out.csv")
+    edit("project/out.csv", "red", "pink")
+    for old, new, photos, out in (
+        ("photos", "project/p", "project/p", "project/out.csv"),
+        ("project", "moved", "moved/p", "moved/out.csv"),
+    ):
+        Path(old).rename(new)
+        job = caption_images(photos, out, discard="other-rows")
+        assert (job.unchanged, job.kept, job.discarded) == (3, {"corrections": 1}, {})
+        assert f'"{photos}/0.bmp","a pink dog"' in Path(out).read_text()
+
+
+def test_a_correction_of_an_image_that_is_not_named_takes_both_flags_to_discard():
+    caption_images("photos", "out.csv")
+    edit("out.csv", "red", "pink")
+    job = caption_images("photos/1.bmp", "out.csv", discard="other-rows")
+    assert (job.kept, job.discarded) == ({"corrections": 1}, {"other-rows": 1})
+    caption_images("photos/1.bmp", "out.csv", discard=["other-rows", "corrections"])
+    assert captions("out.csv") == {"1": BLUE}
+
+
+def test_a_link_to_the_results_leads_to_their_journal():
+    caption_images("photos", "out.csv")
+    Path("link.csv").symlink_to("out.csv")
+    assert caption_images("photos", "link.csv").unchanged == 3

@@ -18,6 +18,9 @@ from extract.store.manifest import MANIFEST_NAME
 from extract.store.origins import Version, version_of
 from pipelines.captioning.captioner import Named
 
+Marks = dict[str, str]  # what a person corrects: an image's captions, each with its `needs_review`
+
+NOT_NAMED = -1  # the position of an image that only an earlier call named
 KINDS = {
     "other-rows": "row(s) of images that were not named",
     "corrections": "corrected or deleted row(s)",
@@ -54,8 +57,8 @@ class Outcome(NamedTuple):
     cause: str | None = None  # of there being no entry
     # Only a journal knows the rest.
     is_current: bool = True
-    row_text: str | None = None  # what we last wrote in its row
-    row_digest: str | None = None  # of the picture, at that time
+    row_digest: str | None = None  # of the picture, when we last wrote its row
+    row_marks: Marks = {}  # noqa: RUF012 (only read)
 
 
 class Tally:

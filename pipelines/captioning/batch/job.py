@@ -143,7 +143,7 @@ def _save(
 
 
 def _print(outcomes: Iterable[Outcome], layout: Layout, echo: Callable[[str], None]) -> None:
-    rows = (row for o in outcomes if o.entry for row in layout.rows(o.item.name, o.entry))
+    rows = (row for o in outcomes for row in layout.rows(o.item.name, o.entry))
     lines = layout.lines(rows)
     for line in ["".join(lines)] if layout.format in ("json", "coco") else lines:
         echo(line)

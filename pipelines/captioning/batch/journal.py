@@ -4,6 +4,7 @@ import json
 import pickle
 import re
 import sqlite3
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
@@ -12,10 +13,13 @@ from pathlib import Path
 
 from extract.base.errors import CaptionerError
 from extract.base.formats import Format, Json
-from extract.store.origins import Version
-from pipelines.captioning.batch.items import Item, Outcome
+from extract.base.outputs import OutputError
+from extract.base.paths import sha256_of
+from extract.store.origins import Version, locate
+from pipelines.captioning.batch.items import NOT_NAMED, Item, Marks, Outcome
 from pipelines.captioning.engines.interface import OTHER_FILES
 
+UNEDITED = "unedited"  # in place of a row's digest: nothing is noted, but the whole file was ours
 _NEW, _TO_RETRY, _DONE = range(3)
 
 _SCHEMA = """
@@ -34,9 +38,21 @@ CREATE TEMP TABLE named (
 """
 _FINGERPRINT = "SELECT value FROM facts WHERE name = 'fingerprint'"
 _NOTE_FINGERPRINT = "REPLACE INTO facts VALUES ('fingerprint', ?)"
+_NOTE_ROWS = "UPDATE outcomes SET row_digest = ifnull(?, digest) WHERE cause IS NULL"
+_NAME = "INSERT OR IGNORE INTO named VALUES (?, ?, ?, ?, ?)"
+_RENAME = "UPDATE OR IGNORE outcomes SET name = ?, path = ? WHERE path IN (?, ?)"
+_UNKNOWN = "SELECT item FROM named WHERE name NOT IN (SELECT name FROM outcomes) ORDER BY position"
+_NOT_NAMED = """
+SELECT iif(digest > '', digest, row_digest) AS known, path FROM outcomes
+WHERE known > '' AND name NOT IN (SELECT name FROM named)
+"""
+_STATE = """
+SELECT size, stamp, digest, path, cause, json_extract(entry, '$.figures')
+FROM outcomes WHERE name = ?
+"""
 _FIND = """
-SELECT item, state, size, stamp, digest, entry, cause, row_text, row_digest
-FROM named JOIN outcomes USING (name) WHERE name = ?
+SELECT item, state, size, stamp, digest, entry, cause, row_digest, ifnull(row_text, '[]')
+FROM outcomes LEFT JOIN named USING (name) WHERE name = ?
 """
 
 
@@ -46,6 +62,11 @@ def _to_version_2(database: sqlite3.Connection) -> sqlite3.Connection:
     for column in ("row_name BLOB", "row_digest TEXT", "row_text TEXT"):
         database.execute(f"ALTER TABLE outcomes ADD {column}")
     database.execute("UPDATE outcomes SET row_name = name")
+    journal = Path(database.execute("PRAGMA database_list").fetchone()[2])
+    out = journal.with_name(journal.stem[1:])
+    for (written,) in database.execute("SELECT value FROM facts WHERE name = 'written'"):
+        mark = UNEDITED if out.exists() and sha256_of(out) in written else None
+        database.execute(_NOTE_ROWS, [mark])
     if row := database.execute(_FINGERPRINT).fetchone():
         text = re.sub(r"Graphs\(.*?decode=(\{.*?\}), views=.*\)", r"\1", row[0])
         known = json.loads(text.replace('"--preset": "None"', '"--preset": ""'))
@@ -57,7 +78,9 @@ JOURNAL = Format("captioner-journal", [_to_version_2], "remove it, to caption al
 
 
 def journal_path(out: Path) -> Path:
-    return out.with_name(f".{out.name}.journal")
+    """Beside the file that a link leads to, unless the only one is beside the link."""
+    paths = [path.with_name(f".{path.name}.journal") for path in (out.resolve(), out)]
+    return max(paths, key=Path.exists)
 
 
 @contextmanager
@@ -81,13 +104,14 @@ def open_database(path: Path | None, format: Format, schema: str) -> Iterator[sq
 @contextmanager
 def open_journal(out: Path | None, fingerprint: Json) -> Iterator["Journal"]:
     with open_database(out and journal_path(out), JOURNAL, _SCHEMA) as database:
-        yield Journal(database, fingerprint if out else {})
+        yield Journal(database, fingerprint if out else {}, (out or Path()).resolve().parent)
 
 
 class Journal:
-    def __init__(self, database: sqlite3.Connection, fingerprint: Json) -> None:
+    def __init__(self, database: sqlite3.Connection, fingerprint: Json, folder: Path) -> None:
         """Work that has another `fingerprint` goes only when some new is saved."""
         database.execute(_NAMED)
+        self._folder = fsencode(folder / "_")[:-1]  # Paths within it are relative, so it can move.
         row = database.execute(_FINGERPRINT).fetchone()
         earlier = json.loads(row[0]) if row else {}  # None is what was not recorded
         self.database, self._fingerprint, self.is_new = database, fingerprint, not earlier
@@ -100,32 +124,53 @@ class Journal:
             with database:
                 database.execute(_NOTE_FINGERPRINT, [json.dumps(fingerprint)])
 
-    def take(self, items: Iterable[Item], is_unfinished: Callable[[Item], bool]) -> None:
-        """Note which images this call is about, each once, and which of them are yet to do."""
+    def take(self, items: Iterable[Item], is_unfinished: Callable[[Item, str], bool]) -> None:
+        """Note which images this call is about, each once, and which of them are yet to do.
+
+        An image is known by its file, or else by its name, or else, if it has moved, by its digest.
+        """
         with self.database as database:
             for item in items:
-                name, path = fsencode(item.name), fsencode(item.path)
+                name, path = fsencode(item.name), self._path(item)
                 if database.execute("SELECT 1 FROM named WHERE path = ?", [path]).fetchone():
                     continue
-                # The same file may have been named in another way.
-                database.execute("UPDATE OR IGNORE outcomes SET name=? WHERE path=?", [name, path])
-                state = _NEW if self.differing or is_unfinished(item) else self._state(item)
-                values = item.position, name, path, state, pickle.dumps(item)
-                database.execute("INSERT OR IGNORE INTO named VALUES (?, ?, ?, ?, ?)", values)
+                database.execute(_RENAME, [name, path, path, fsencode(item.path)])
+                values = item.position, name, path, self._state(item, is_unfinished)
+                database.execute(_NAME, [*values, pickle.dumps(item)])
+            lost = defaultdict(list)
+            for digest, path in database.execute(_NOT_NAMED):
+                if not self._file(path):
+                    lost[digest].append(path)
+            for (pickled,) in database.execute(_UNKNOWN).fetchall() if lost else ():
+                if paths := lost.get((item := pickle.loads(pickled)).version().digest):
+                    name = fsencode(item.name)
+                    database.execute(_RENAME, [name, self._path(item), paths.pop(0), None])
+                    state = self._state(item, is_unfinished)
+                    database.execute("UPDATE named SET state = ? WHERE name = ?", [state, name])
 
-    def _state(self, item: Item) -> int:
-        query = "SELECT size, stamp, digest, cause FROM outcomes WHERE name = ?"
-        if not (row := self.database.execute(query, [name := fsencode(item.name)]).fetchone()):
+    def _path(self, item: Item) -> bytes:
+        return fsencode(item.path).removeprefix(self._folder)
+
+    def _file(self, path: bytes) -> Path | None:
+        return file if locate(file := Path(fsdecode(self._folder), fsdecode(path))) else None
+
+    def _state(self, item: Item, is_unfinished: Callable[[Item, str], bool]) -> int:
+        if not (row := self.database.execute(_STATE, [name := fsencode(item.name)]).fetchone()):
             return _NEW
-        if row[3]:
-            return _TO_RETRY
-        now = item.version(known := Version(*row[:3]))
-        if not now.digest or now.digest != known.digest:
-            return _NEW
-        if now != known:  # a copy, which need not be read next time
+        *version, path, cause, figures = row
+        now, is_elsewhere = item.version(known := Version(*version)), path != self._path(item)
+        is_same = now.digest and now.digest == known.digest
+        if is_elsewhere and not is_same and (other := self._file(path)):
+            raise OutputError(
+                f"{item.name}: the results have {other} under this name; "
+                "name these images by their whole path, or name another --out"
+            )
+        if is_same and (is_elsewhere or now != known):  # a copy, which need not be read next time
             update = "UPDATE OR REPLACE outcomes SET path = ?, stamp = ? WHERE name = ?"
-            self.database.execute(update, [fsencode(item.path), now.stamp, name])
-        return _DONE
+            self.database.execute(update, [self._path(item), now.stamp, name])
+        if self.differing or is_unfinished(item, figures):
+            return _NEW
+        return _TO_RETRY if cause else _DONE if is_same else _NEW
 
     def counts(self) -> tuple[int, int]:
         """Images that are named, and those of them to do."""
@@ -158,19 +203,19 @@ class Journal:
         self.database.execute(
             "UPDATE OR REPLACE outcomes "
             "SET (path, size, stamp, digest, entry, cause) = (?, ?, ?, ?, ?, ?) WHERE name = ?",
-            [fsencode(item.path), *version, entry and json.dumps(entry), cause, name],
+            [self._path(item), *version, entry and json.dumps(entry), cause, name],
         )
 
     def find(self, name: str) -> Outcome | None:
-        """If it is named, and has one."""
         if not (row := self.database.execute(_FIND, [fsencode(name)]).fetchone()):
             return None
-        item, state, *version, entry, cause, text, digest = row
-        item, entry = pickle.loads(item), entry and json.loads(entry)
-        return Outcome(item, Version(*version), entry, cause, state == _DONE, text, digest)
+        item, state, *version, entry, cause, digest, marks = row
+        item = pickle.loads(item) if item else Item(NOT_NAMED, name, None)
+        entry, marks = entry and json.loads(entry), dict(json.loads(marks))
+        return Outcome(item, Version(*version), entry, cause, state == _DONE, digest, marks)
 
-    def saved(self, but: Container[str | None] = ()) -> Iterator[Outcome]:
-        """All such, in their order."""
+    def saved(self, but: Container[str] = ()) -> Iterator[Outcome]:
+        """Of the images that are named, in their order."""
         rows = self.database.execute("SELECT name FROM named ORDER BY position")
         names = (fsdecode(name) for (name,) in rows)
         return filter(None, (self.find(name) for name in names if name not in but))
@@ -183,8 +228,8 @@ class Journal:
         )
         return ((fsdecode(shown), fsdecode(name)) for shown, name in rows)
 
-    def note_row(self, name: str, digest: str | None, text: str | None) -> None:
+    def note_row(self, name: str, digest: str | None, marks: Marks) -> None:
         """No `digest` means no row. The caller commits."""
         query = "UPDATE outcomes SET (row_name, row_digest, row_text) = (?, ?, ?) WHERE name = ?"
         shown = None if digest is None else fsencode(name)
-        self.database.execute(query, [shown, digest, text, fsencode(name)])
+        self.database.execute(query, [shown, digest, json.dumps([*marks.items()]), fsencode(name)])

@@ -1,8 +1,7 @@
-"""The file of `--out`. Its rows keep their order, and only our unchanged ones are written anew."""
+"""The file of `--out`. Its rows keep their order, and only our unchanged cells are written anew."""
 
-import json
-from collections.abc import Iterator
-from itertools import chain, groupby, repeat
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from extract.base.files import atomic_write
@@ -10,9 +9,9 @@ from extract.base.outputs import OutputError
 from extract.base.paths import stamp_of
 from extract.base.progress import counted
 from extract.base.safe_text import from_spreadsheet
-from pipelines.captioning.batch.items import Outcome, Tally
-from pipelines.captioning.batch.journal import Journal
-from pipelines.captioning.output import OUR_KEYS, Layout, Row, distinct_candidates
+from pipelines.captioning.batch.items import NOT_NAMED, Marks, Outcome, Tally
+from pipelines.captioning.batch.journal import UNEDITED, Journal
+from pipelines.captioning.output import Layout, Row
 
 
 class Results:
@@ -22,11 +21,12 @@ class Results:
     def recognise(self) -> None:
         """Before new captions are saved: which rows are ours, and can the others be kept?"""
         with self._journal.database:
-            for _, saved, rows in self._earlier():
-                if self._journal.is_new and "logprob" not in rows[0]:
+            for name, rows in self._earlier().items():
+                if self._journal.is_new and any("logprob" not in row for row in rows.values()):
                     raise OutputError(f"{self._path}: was not written by `caption`; name another")
-                if saved and self._is_ours(saved, rows):
-                    self._note(saved, _text(rows))
+                saved = self._journal.find(name)
+                if saved and saved.item.position != NOT_NAMED and (ours := self._ours(saved, rows)):
+                    self._journal.note_row(name, saved.version.digest, ours)
 
     def write(self) -> None:
         before = self._stamp()
@@ -38,71 +38,91 @@ class Results:
                 raise OutputError(f"{self._path}: was edited as it was being written; run again")
 
     def _merged(self) -> Iterator[Row]:
-        tally, seen = self._tally, set()
-        for name, saved, rows in self._earlier():
-            is_first = name not in seen  # Sorting may have parted an image's rows.
-            seen.add(name)
-            if not saved:
-                kept = [row for row in rows if tally.keeps("other-rows")]
-                if name and not kept:
-                    self._journal.note_row(name, None, None)
-                yield from kept
-            elif (is_first and self._is_ours(saved, rows)) or not tally.keeps("corrections"):
-                fresh = self._fresh(saved) if is_first else []
-                for row, old in zip(fresh, chain(rows, repeat({})), strict=False):
-                    yield row | {key: value for key, value in old.items() if key not in OUR_KEYS}
-            else:
-                if saved.row_digest not in (None, saved.version.digest):
-                    tally.outdated.add(saved.item.name)
-                self._note(saved, saved.row_text)
-                image = {self._layout.image_key: self._layout.image(saved.item.name)}
-                yield from (row | image for row in rows)
-        for saved in self._journal.saved(but=seen):
-            deleted = seen and saved.row_digest == saved.version.digest
-            if not (deleted and tally.keeps("corrections")):
-                yield from self._fresh(saved)
+        earlier, placed = self._earlier(), dict[int, list[Row]]()
+        for name, rows in earlier.items():
+            placed |= self._updated(name, rows)
+        for number in sorted(placed):
+            yield from placed[number]
+        for saved in self._journal.saved(but=earlier):
+            deleted = earlier and saved.row_digest == saved.version.digest
+            if saved.entry and not (deleted and self._tally.keeps("corrections")):
+                yield from self._renewed(saved, {}, {})[0]
 
-    def _earlier(self) -> Iterator[tuple[str | None, Outcome | None, list[Row]]]:
-        """Each image's rows, with its name if the journal knows it, and more if it is named."""
-        if not self._path.exists():
-            return
-        layout = self._layout
-        known = [*self._journal.names()]
+    def _earlier(self) -> dict[str, dict[int, Row]]:
+        """Each image's rows by their numbers. Those that the journal does not know are under ""."""
+        layout, known, images = self._layout, [*self._journal.names()], defaultdict(dict[int, Row])
         # By its name now as well, since a kill may have come between the rename and the note.
         renamed = [(name, name) for shown, name in known if shown != name]
         names = {_plain(layout.image(shown)): name for shown, name in renamed + known}
-        for image, rows in groupby(layout.read(self._path), lambda r: _plain(r[layout.image_key])):
-            name = names.get(image)
-            yield name, self._journal.find(name) if name else None, [*rows]
+        for number, row in enumerate(layout.read(self._path) if self._path.exists() else ()):
+            images[names.get(_plain(row[layout.image_key]), "")][number] = row
+        return images
 
-    def _is_ours(self, saved: Outcome, rows: list[Row]) -> bool:
-        if _text(rows) == saved.row_text:
-            return True
-        if not (entry := saved.entry):
-            return False
-        if saved.row_text:
-            return _text(rows) == _text(self._layout.rows(saved.item.name, entry))
-        best = (self._layout.cell(found["caption"]) for found in distinct_candidates(entry))
-        return [_plain(row["caption"]) for row in rows] == [*map(_plain, best)][: len(rows)]
+    def _updated(self, name: str, rows: dict[int, Row]) -> dict[int, list[Row]]:
+        """What takes the place of each of an image's rows."""
+        tally, journal, layout = self._tally, self._journal, self._layout
+        saved = journal.find(name)
+        ours = self._ours(saved, rows) if saved else {}
+        if not saved or saved.item.position == NOT_NAMED:
+            is_held = ours is None and "other-rows" in tally.discard and tally.keeps("corrections")
+            kept = {n: [row] for n, row in rows.items() if is_held or tally.keeps("other-rows")}
+            if not kept:
+                journal.note_row(name, None, {})
+            return kept
+        if ours is not None or not tally.keeps("corrections"):
+            return self._renewed(saved, rows, ours or saved.row_marks)
+        if saved.row_digest not in (None, "", UNEDITED, saved.version.digest):
+            tally.outdated.add(name)
+        journal.note_row(name, saved.version.digest, saved.row_marks)
+        return {n: [row | {layout.image_key: layout.image(name)}] for n, row in rows.items()}
 
-    def _fresh(self, saved: Outcome) -> list[Row]:
-        if not (entry := saved.entry):
-            self._journal.note_row(saved.item.name, None, None)
-            return []
-        rows = self._layout.rows(saved.item.name, entry)
-        self._note(saved, _text(rows))
-        return rows
+    def _ours(self, saved: Outcome, rows: dict[int, Row]) -> Marks | None:
+        """What we wrote in these rows, unless a person has changed it."""
+        found, noted = _marks(rows.values()), saved.row_marks
+        if found == noted:
+            return noted
+        # Rows that are not noted yet are known by being what we would write.
+        fresh = self._layout.rows(saved.item.name, saved.entry, len(noted or found))
+        due = _marks(fresh if noted else fresh[: len(found)], noted)
+        for ours in (noted, due):
+            if found.keys() == ours.keys() and saved.row_digest == UNEDITED:
+                return found
+            # A mark that we neither wrote nor would write now is like any cell that was added.
+            if found.keys() == ours.keys() and all(
+                mark == ours[text] or not (ours[text] or (mark and any(due.values())))
+                for text, mark in found.items()
+            ):
+                return ours
+        return None
 
-    def _note(self, saved: Outcome, text: str | None) -> None:
-        self._journal.note_row(saved.item.name, saved.version.digest, text)
+    def _renewed(self, saved: Outcome, rows: dict[int, Row], ours: Marks) -> dict[int, list[Row]]:
+        """A caption stays in its row, and a new one takes that of one that has gone."""
+        layout, name = self._layout, saved.item.name
+        listed = [row.get("candidates", ()) for row in rows.values() if layout.lists_candidates]
+        fresh = layout.rows(name, saved.entry, max(map(len, [ours, *listed])))
+        self._journal.note_row(name, saved.version.digest if fresh else "", _marks(fresh, ours))
+        spare = {_plain(row["caption"]): row for row in fresh}
+        same = {number: spare.pop(_plain(row["caption"]), None) for number, row in rows.items()}
+        placed: dict[int, list[Row]] = defaultdict(list)
+        for number, row in rows.items():
+            theirs = {key: cell for key, cell in row.items() if key not in layout.own_keys}
+            if new := same[number]:
+                placed[number] = [row | new]
+            elif spare:
+                placed[number] = [spare.pop(next(iter(spare))) | theirs]
+            elif any(cell != "" for cell in theirs.values()):
+                placed[number] = [{layout.image_key: layout.image(name), "caption": ""} | theirs]
+        placed[max(rows, default=0)] += spare.values()
+        return placed
 
     def _stamp(self) -> int | None:
         return stamp_of(self._path.stat()) if self._path.exists() else None
 
 
-def _text(rows: list[Row]) -> str:
-    """What a person corrects: the captions, and the marks that they need it."""
-    return json.dumps([[_plain(row["caption"]), str(row.get("needs_review", ""))] for row in rows])
+def _marks(rows: Iterable[Row], noted: Marks = {}) -> Marks:  # noqa: B006 (only read)
+    """A row that has no `needs_review` takes the `noted` one."""
+    cells = ((_plain(row["caption"]), row) for row in rows)
+    return {text: str(row.get("needs_review", noted.get(text, ""))) for text, row in cells if text}
 
 
 def _plain(cell: object) -> str:

@@ -35,6 +35,7 @@ class _Record(NamedTuple):
     version: Version = Version()  # of the image
     model: str = ""  # a digest of the job's fingerprint
     stamp: int = 0  # of the sidecar
+    figures: str = ""  # the folder in which one was drawn with the caption
 
 
 class Sidecars:
@@ -60,7 +61,8 @@ class Sidecars:
             record = folder.records.get(image, _Record())
             if record.model == self._model:
                 if journal:
-                    journal.put(Outcome(item, record.version, {"caption": record.captions[0]}))
+                    known = {"caption": record.captions[0], "figures": record.figures}
+                    journal.put(Outcome(item, record.version, known))
             elif (text := folder.text(image, record)) in record.captions:
                 if record.model and not self._overwrite:
                     raise OutputError(
@@ -82,7 +84,8 @@ class Sidecars:
             image, captions = item.path.name, (entry["caption"],) if entry else ()
             # Without a record, a sidecar that has the caption in the job's journal is ours.
             record = folder.records.get(image, _Record(captions))
-            new, text = _Record(captions, version, self._model), folder.text(image, record)
+            new = _Record(captions, version, self._model, figures=(entry or {}).get("figures", ""))
+            text = folder.text(image, record)
             if not is_current:
                 settled[image] = record
             elif not entry:

@@ -50,8 +50,10 @@ class Worker:
             )
         return _BATCHES_A_JOB * self.engine.batch_size
 
-    def lacks_figure(self, item: Item) -> bool:
-        return bool(self.figures and not figure_path(self.figures, item.path).exists())
+    def lacks_figure(self, item: Item, drawn_in: str) -> bool:
+        """A figure that was not drawn with the saved caption may be of another picture or model."""
+        path = self.figures and figure_path(self.figures, item.path)
+        return bool(path and not (drawn_in == printable(path.parent.absolute()) and path.exists()))
 
     def outcomes(self, items: Sequence[Item], *, to_save: bool = True) -> Iterator[Outcome]:
         """Sampling follows the first one's position."""
@@ -66,10 +68,12 @@ class Worker:
                     yield Outcome(item, version, None, outcome.cause)
                     continue
                 caption, image = outcome
+                entry = caption.to_json(attention=False)
                 if self.figures:
                     figure = draw_on_tile(image.kept, caption, printable(item.name), self.font)
                     save_figure(figure, self.figures, item.path)
-                yield Outcome(item, version, caption.to_json(attention=False))
+                    entry["figures"] = printable(self.figures.absolute())
+                yield Outcome(item, version, entry)
 
     def start(self, device: str, threads: int, rehearse: bool) -> Callable[["Job"], list[Outcome]]:
         """On a Ray worker."""
