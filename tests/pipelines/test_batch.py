@@ -125,6 +125,8 @@ def test_a_persons_mark_outlives_a_call_without_a_least_confidence(run, photos, 
     for arguments in (line[:2], line):
         assert job(run, *arguments)["kept"] == {"corrections": 1}
     assert out.read_text() == reviewed
+    assert job(run, *line[:2], "--discard=corrections")["discarded"] == {"corrections": 1}
+    assert job(run, *line)["flagged"] == 5
 
 
 def test_capitalised_headings_are_neither_corrections_nor_new_columns(run, photos, tmp_path):
@@ -301,7 +303,9 @@ def test_sorted_rows_of_the_n_best_keep_their_places_and_are_still_ours(run, pho
     assert not job(run, *line)["kept"]
     assert Path("out.csv").read_text() == parted
     assert not job(run, *line, "--overwrite", "--set=decode.max_words=1")["kept"]
-    assert all(" " not in text for i in read_captions("out.csv").images for text in i.captions)
+    job(run, "photos", "--out=new.csv", "--n-best=2", "--set=decode.max_words=1")
+    _, *lines = Path("new.csv").read_text().splitlines(keepends=True)
+    assert Path("out.csv").read_text() == "".join([heading, *lines[1::2], *lines[::2]]) != parted
 
 
 def test_a_mark_and_a_gap_in_a_released_jobs_file_stay(tmp_path, monkeypatch):

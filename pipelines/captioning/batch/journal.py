@@ -41,7 +41,7 @@ _NOTE_FINGERPRINT = "REPLACE INTO facts VALUES ('fingerprint', ?)"
 _NOTE_ROWS = "UPDATE outcomes SET row_digest = ifnull(?, digest) WHERE cause IS NULL"
 _NAME = "INSERT OR IGNORE INTO named VALUES (?, ?, ?, ?, ?)"
 _RENAME = "UPDATE OR IGNORE outcomes SET name = ?, path = ? WHERE path IN (?, ?)"
-_UNKNOWN = "SELECT item FROM named WHERE name NOT IN (SELECT name FROM outcomes) ORDER BY position"
+_UNKNOWN = "SELECT name, path, item FROM named WHERE name NOT IN (SELECT name FROM outcomes)"
 _NOT_NAMED = """
 SELECT iif(digest > '', digest, row_digest) AS known, path FROM outcomes
 WHERE known > '' AND name NOT IN (SELECT name FROM named)
@@ -131,43 +131,40 @@ class Journal:
         """
         with self.database as database:
             for item in items:
-                name, path = fsencode(item.name), self._path(item)
+                name, whole = fsencode(item.name), fsencode(item.path)
+                path = whole.removeprefix(self._folder)
                 if database.execute("SELECT 1 FROM named WHERE path = ?", [path]).fetchone():
                     continue
-                database.execute(_RENAME, [name, path, path, fsencode(item.path)])
-                values = item.position, name, path, self._state(item, is_unfinished)
+                database.execute(_RENAME, [name, path, path, whole])
+                values = item.position, name, path, self._state(item, path, is_unfinished)
                 database.execute(_NAME, [*values, pickle.dumps(item)])
             lost = defaultdict(list)
             for digest, path in database.execute(_NOT_NAMED):
                 if not self._file(path):
                     lost[digest].append(path)
-            for (pickled,) in database.execute(_UNKNOWN).fetchall() if lost else ():
+            for name, path, pickled in database.execute(_UNKNOWN).fetchall() if lost else ():
                 if paths := lost.get((item := pickle.loads(pickled)).version().digest):
-                    name = fsencode(item.name)
-                    database.execute(_RENAME, [name, self._path(item), paths.pop(0), None])
-                    state = self._state(item, is_unfinished)
+                    database.execute(_RENAME, [name, path, paths.pop(0), None])
+                    state = self._state(item, path, is_unfinished)
                     database.execute("UPDATE named SET state = ? WHERE name = ?", [state, name])
-
-    def _path(self, item: Item) -> bytes:
-        return fsencode(item.path).removeprefix(self._folder)
 
     def _file(self, path: bytes) -> Path | None:
         return file if locate(file := Path(fsdecode(self._folder), fsdecode(path))) else None
 
-    def _state(self, item: Item, is_unfinished: Callable[[Item, str], bool]) -> int:
+    def _state(self, item: Item, path: bytes, is_unfinished: Callable[[Item, str], bool]) -> int:
         if not (row := self.database.execute(_STATE, [name := fsencode(item.name)]).fetchone()):
             return _NEW
-        *version, path, cause, figures = row
-        now, is_elsewhere = item.version(known := Version(*version)), path != self._path(item)
+        *version, before, cause, figures = row
+        now, is_elsewhere = item.version(known := Version(*version)), path != before
         is_same = now.digest and now.digest == known.digest
-        if is_elsewhere and not is_same and (other := self._file(path)):
+        if is_elsewhere and not is_same and (other := self._file(before)):
             raise OutputError(
                 f"{item.name}: the results have {other} under this name; "
                 "name these images by their whole path, or name another --out"
             )
         if is_same and (is_elsewhere or now != known):  # a copy, which need not be read next time
             update = "UPDATE OR REPLACE outcomes SET path = ?, stamp = ? WHERE name = ?"
-            self.database.execute(update, [self._path(item), now.stamp, name])
+            self.database.execute(update, [path, now.stamp, name])
         if self.differing or is_unfinished(item, figures):
             return _NEW
         return _TO_RETRY if cause else _DONE if is_same else _NEW
@@ -198,12 +195,12 @@ class Journal:
     def put(self, outcome: Outcome) -> None:
         """The caller commits."""
         item, version, entry, cause, *_ = outcome
-        name = fsencode(item.name)
+        name, path = fsencode(item.name), fsencode(item.path).removeprefix(self._folder)
         self.database.execute("INSERT OR IGNORE INTO outcomes (name) VALUES (?)", [name])
         self.database.execute(
             "UPDATE OR REPLACE outcomes "
             "SET (path, size, stamp, digest, entry, cause) = (?, ?, ?, ?, ?, ?) WHERE name = ?",
-            [self._path(item), *version, entry and json.dumps(entry), cause, name],
+            [path, *version, entry and json.dumps(entry), cause, name],
         )
 
     def find(self, name: str) -> Outcome | None:

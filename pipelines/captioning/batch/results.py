@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import chain, repeat
 from pathlib import Path
 
 from extract.base.files import atomic_write
@@ -50,7 +51,8 @@ class Results:
 
     def _earlier(self) -> dict[str, dict[int, Row]]:
         """Each image's rows by their numbers. Those that the journal does not know are under ""."""
-        layout, known, images = self._layout, [*self._journal.names()], defaultdict(dict[int, Row])
+        layout, known = self._layout, [*self._journal.names()]
+        images: dict[str, dict[int, Row]] = defaultdict(dict)
         # By its name now as well, since a kill may have come between the rename and the note.
         renamed = [(name, name) for shown, name in known if shown != name]
         names = {_plain(layout.image(shown)): name for shown, name in renamed + known}
@@ -69,8 +71,12 @@ class Results:
             if not kept:
                 journal.note_row(name, None, {})
             return kept
-        if ours is not None or not tally.keeps("corrections"):
-            return self._renewed(saved, rows, ours or saved.row_marks)
+        if ours is not None:
+            return self._renewed(saved, rows, ours)
+        if not tally.keeps("corrections"):
+            for row in rows.values():
+                row.pop("needs_review", None)
+            return self._renewed(saved, rows, dict.fromkeys(saved.row_marks, ""))
         if saved.row_digest not in (None, "", UNEDITED, saved.version.digest):
             tally.outdated.add(name)
         journal.note_row(name, saved.version.digest, saved.row_marks)
@@ -84,9 +90,9 @@ class Results:
         # Rows that are not noted yet are known by being what we would write.
         fresh = self._layout.rows(saved.item.name, saved.entry, len(noted or found))
         due = _marks(fresh if noted else fresh[: len(found)], noted)
+        if saved.row_digest == UNEDITED and found.keys() == due.keys():
+            return found
         for ours in (noted, due):
-            if found.keys() == ours.keys() and saved.row_digest == UNEDITED:
-                return found
             # A mark that we neither wrote nor would write now is like any cell that was added.
             if found.keys() == ours.keys() and all(
                 mark == ours[text] or not (ours[text] or (mark and any(due.values())))
@@ -96,23 +102,24 @@ class Results:
         return None
 
     def _renewed(self, saved: Outcome, rows: dict[int, Row], ours: Marks) -> dict[int, list[Row]]:
-        """A caption stays in its row, and a new one takes that of one that has gone."""
+        """The nth best caption takes the row of the nth best, wherever that has been sorted to."""
         layout, name = self._layout, saved.item.name
         listed = [row.get("candidates", ()) for row in rows.values() if layout.lists_candidates]
         fresh = layout.rows(name, saved.entry, max(map(len, [ours, *listed])))
         self._journal.note_row(name, saved.version.digest if fresh else "", _marks(fresh, ours))
-        spare = {_plain(row["caption"]): row for row in fresh}
-        same = {number: spare.pop(_plain(row["caption"]), None) for number, row in rows.items()}
-        placed: dict[int, list[Row]] = defaultdict(list)
-        for number, row in rows.items():
-            theirs = {key: cell for key, cell in row.items() if key not in layout.own_keys}
-            if new := same[number]:
-                placed[number] = [row | new]
-            elif spare:
-                placed[number] = [spare.pop(next(iter(spare))) | theirs]
-            elif any(cell != "" for cell in theirs.values()):
-                placed[number] = [{layout.image_key: layout.image(name), "caption": ""} | theirs]
-        placed[max(rows, default=0)] += spare.values()
+        ranks = defaultdict(lambda: len(ours), {text: rank for rank, text in enumerate(ours)})
+        numbers = sorted(rows, key=lambda number: ranks[_plain(rows[number]["caption"])])
+        marked = {_plain(row["caption"]): row for row in rows.values() if "needs_review" in row}
+        for row in fresh:
+            if old := marked.get(_plain(row["caption"])):
+                row.setdefault("needs_review", old["needs_review"])
+        placed: dict[int, list[Row]] = {number: [] for number in [*rows] or [0]}
+        blank = {layout.image_key: layout.image(name), "caption": ""}
+        for number, row in zip(numbers, chain(fresh, repeat(blank)), strict=False):
+            theirs = {key: cell for key, cell in rows[number].items() if key not in layout.own_keys}
+            if row is not blank or any(cell != "" for cell in theirs.values()):
+                placed[number] = [row | theirs]
+        placed[max(placed)] += fresh[len(rows) :]
         return placed
 
     def _stamp(self) -> int | None:
