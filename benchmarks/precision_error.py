@@ -10,7 +10,8 @@ from torchvision.ops import box_iou
 
 from captioner.devices import pick_device
 from extract.extractor import Extractor
-from extract.images import decode_image, find_images
+from extract.images.decoding import decode_image
+from extract.images.finding import find_images
 from extract.settings import PRESETS, Precision
 from extract.spec import ExtractorSpec
 from extract.store import ViewRecord

@@ -17,7 +17,7 @@ from pathlib import Path
 import click
 import numpy as np
 
-from extract.images import find_images
+from extract.images.finding import find_images
 from extract.jobs.planning import plan_extraction
 from extract.store import VIEWS, FeatureStore, Origin, StoreWriter, ViewInfo, ViewRecord
 from extract.store.origins import version_of

@@ -12,8 +12,5 @@ from .metrics.frequencies import write_frequencies as write_frequencies
 from .metrics.results import ScoredResults as ScoredResults, score_results as score_results
 from .metrics.scoring import score_captions as score_captions
 from .runs import RunFolder as RunFolder
-from .training import (
-    TrainingEvent as TrainingEvent,
-    TrainingResult as TrainingResult,
-    train as train,
-)
+from .training.job import TrainingResult as TrainingResult, train as train
+from .training.log import TrainingEvent as TrainingEvent

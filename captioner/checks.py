@@ -13,15 +13,16 @@ from torch import Tensor
 from captioner.data.features import Features, RelatedRecord, stack_records, to_device
 from captioner.data.graphs.scene_graphs import SceneGraph, SceneGraphs
 from captioner.data.packing import Sentences
-from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import encode
 from captioner.decoding.generation import attention_weights, generate
+from captioner.decoding.settings import DecodeSettings
 from captioner.models import CaptionModel, Sizes
 from captioner.recipes import Recipe, load_recipe
 from captioner.recipes.settings import CAPTIONS, PretrainingSettings
 from captioner.text.vocabulary import Direction, SpecialIds, TokenIds, oriented
 from captioner.training.objectives.loss import BatchLoss, MicroBatch, count_terms
 from captioner.training.updater import check_layer_names, freeze
+from extract.base.errors import expect
 from extract.base.paths import PathLike
 from extract.base.settings import with_changes
 from extract.store import ViewInfo, ViewRecord
@@ -132,11 +133,6 @@ def _related(record: ViewRecord, predicates: int) -> ViewRecord:
     return RelatedRecord.of(record, np.stack([rows, rows + 1, 1 + rows % predicates], 1))
 
 
-def _expect(condition: Any, otherwise: str) -> None:
-    if not condition:
-        raise AssertionError(otherwise)
-
-
 def _alike(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(first, second, 0, _ROUNDING)
 
@@ -177,13 +173,13 @@ class _Checks(_Trial):
         model, settings = self.model(), DecodeSettings(max_words=4)
         for direction in model.directions:
             alone = [_forced(model, self.features([n]), [_CAPTIONS[n]], direction) for n in _IMAGES]
-            _expect(
+            expect(
                 _alike(_forced(model, self.features(), direction=direction), torch.cat(alone)),
                 "an image's predictions depend on the others of its batch, or on padding",
             )
         for image, together in enumerate(generate([model], self.features(), settings)):
             [single] = generate([model], self.features([image]), settings)
-            _expect(
+            expect(
                 _alike(*(torch.tensor([h.logprob for h in found]) for found in (together, single))),
                 "an image's search depends on the others of its batch, or on padding",
             )
@@ -196,7 +192,7 @@ class _Checks(_Trial):
             tokens = [[h.ids for h in image] for image in found]
             with torch.no_grad():
                 forced = encode([model], self.features())[direction].log_probs(tokens)
-            _expect(
+            expect(
                 _alike(forced, torch.tensor([h.logprob for image in found for h in image])),
                 f"in a {search.method} search, `step` gives other probabilities than `forward`; "
                 "all that it remembers must be in its state, a row for each hypothesis",
@@ -209,15 +205,15 @@ class _Checks(_Trial):
                 _forced(model, features, [[oriented(tokens, direction)]], direction)
                 for tokens in [(2, 3, 4, 5, 6), (2, 3, 4, 9, 9)]
             )
-            _expect(_alike(before[:4], after[:4]), "a prediction depends on a later word")
-            _expect(not _alike(before[4], after[4]), "a prediction ignores the word before it")
+            expect(_alike(before[:4], after[:4]), "a prediction depends on a later word")
+            expect(not _alike(before[4], after[4]), "a prediction ignores the word before it")
 
     def every_view_counts(self) -> None:
         model = self.model()
         usual = _forced(model, self.features())
         for name in self.views:
             other = _forced(model, self.features(other=name))
-            _expect(not _alike(usual, other), f"the view {name} changes nothing")
+            expect(not _alike(usual, other), f"the view {name} changes nothing")
 
     def every_parameter_learns(self) -> None:
         """In each stage that trains it, since training on several devices fails otherwise."""
@@ -233,10 +229,10 @@ class _Checks(_Trial):
                 # A lone bias before a softmax is reached, yet its gradient is 0.
                 and (weights.grad is None or (weights.numel() > 1 and not weights.grad.any()))
             ]
-            _expect(not idle, f"no gradient reaches {', '.join(idle)} in the stage {name}")
+            expect(not idle, f"no gradient reaches {', '.join(idle)} in the stage {name}")
             _loss(model.train(), self.features(), loss).backward()
             gradients = [weights.grad for weights in model.parameters() if weights.grad is not None]
-            _expect(all(grad.isfinite().all() for grad in gradients), "a gradient is not finite")
+            expect(all(grad.isfinite().all() for grad in gradients), "a gradient is not finite")
 
     def own_losses_add_up(self) -> None:
         """A batch may be computed in pieces, or on several devices."""
@@ -244,7 +240,7 @@ class _Checks(_Trial):
         for name in model.own_losses:
             batches = [_batch(model, self.features([n]), name, [n]) for n in _IMAGES]
             parts = [BatchLoss(model)(batch, count_terms(model, batches)) for batch in batches]
-            _expect(
+            expect(
                 torch.allclose(_loss(model, self.features(), name), torch.stack(parts).sum(), 1e-4),
                 f"the loss {name} of a batch is not the sum of its images'",
             )
@@ -254,12 +250,12 @@ class _Checks(_Trial):
         _forced(self.model(), features := self.features())
         for name, fresh in self.features().items():
             same = map(torch.equal, features[name].tensors(), fresh.tensors())
-            _expect(all(same), f"the view {name} is changed in place")
+            expect(all(same), f"the view {name} is changed in place")
 
     def the_state_dict_is_the_model(self) -> None:
         model, other = self.model(), self.model(seed=1)
         other.load_saved_weights(model.saved_weights())
-        _expect(
+        expect(
             _alike(_forced(model, self.features()), _forced(other, self.features())),
             "given another's `saved_weights`, and in eval mode, a fresh model predicts otherwise",
         )
@@ -272,7 +268,7 @@ class _Checks(_Trial):
         counts = features[model.views[0]].packing.mask.sum(1).tolist()
         maps = attention_weights(encode([model], features), features, best)
         for caption, weights, count in zip(best, maps, counts, strict=True):
-            _expect(
+            expect(
                 weights.shape == (len(caption.ids), count)
                 and np.allclose(weights.sum(1), 1, 0, 1e-4),
                 f"a word's weights must sum to 1 over its image's rows of {model.views[0]}",
@@ -286,6 +282,6 @@ class _Checks(_Trial):
                 loss = _loss(model, self.features(), name)
             loss.backward()
             error = abs(loss.item() - exact)
-            _expect(error < 0.05 * exact, "a loss in bfloat16 is far from float32's")
+            expect(error < 0.05 * exact, "a loss in bfloat16 is far from float32's")
         with torch.autocast("cpu", torch.bfloat16):
             generate([model], self.features(), DecodeSettings(max_words=3))

@@ -14,6 +14,7 @@ from extract.kernels import torch_private
 _SMI_DRIVER_MISMATCH = 18  # nvidia-smi's exit status after an upgrade that awaits a reboot
 _SMI_SECONDS = 20
 _OTHER_TORCH = "from https://pytorch.org/get-started/locally/"
+ARITHMETIC_BOUND = {"cpu"}
 
 
 def check_device_name(name: str) -> None:
@@ -110,3 +111,14 @@ def autocast_dtype(device: torch.device, precision: str) -> torch.dtype | None:
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float16
     return torch.bfloat16 if device.type == "cpu" and torch_private.has_bfloat16() else None
+
+
+def launch_bound(device: torch.device) -> bool:
+    """A CPU's time goes in arithmetic, so it computes no padding and no finished sentence. An
+    accelerator's goes in launching kernels, so it fixes shapes and merges operations."""
+    return device.type not in ARITHMETIC_BOUND
+
+
+def aligned(keys: int) -> int:
+    """Rounded up to a number of keys for which CUDA's attention takes a bias as it is."""
+    return keys + -keys % 16

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import click
 
-from captioner.decoding import DecodeSettings
+from captioner.decoding.settings import DecodeSettings
 from captioner.models import ModelSettings, architecture
 from captioner.recipes import load_recipe, model_names, settings as training
 from extract import settings as extraction

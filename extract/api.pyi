@@ -8,7 +8,7 @@ from .base.errors import (
 from .checks import check_extractor as check_extractor
 from .formats.exporting import ExportResult as ExportResult, export_features as export_features
 from .formats.importing import ImportResult as ImportResult, import_features as import_features
-from .images import ImageError as ImageError
+from .images.decoding import ImageError as ImageError
 from .store import FeatureStore as FeatureStore
 from .store.upkeep import (
     Compaction as Compaction,

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from extract.base.errors import expect
 from extract.base.paths import PathLike
 from extract.extractor import Extractor
 from extract.spec import ExtractorSpec
@@ -36,11 +37,11 @@ def check_extractor(
         encode(record, spec.views[_VIEW].dtype)  # raises on what a store would refuse
         _check_boxes(record, spec.views[_VIEW].kind)
         [alone] = network(_VIEW, {record.key: pictures[record.key]})
-        _require(_alike(record, alone), "an image's result depends on its batch, or on chance")
-    _require(not _alike(together[0], together[2]), "two different pictures get the same features")
+        expect(_alike(record, alone), "an image's result depends on its batch, or on chance")
+    expect(not _alike(together[0], together[2]), "two different pictures get the same features")
     again = ExtractorSpec.resolve([_VIEW], name, preset=None, recorded=spec.views)
     rebuilt = Extractor(again, torch.device(device))(_VIEW, pictures)
-    _require(
+    expect(
         not spec.views[_VIEW].differences(again.views[_VIEW])
         and all(map(_alike, together, rebuilt)),
         "built again from its description it gives other features; record every setting that "
@@ -49,12 +50,12 @@ def check_extractor(
 
 
 def _check_boxes(record: ViewRecord, kind: str) -> None:
-    _require((record.boxes is not None) == (kind == "regions"), f"its results are not {kind}")
+    expect((record.boxes is not None) == (kind == "regions"), f"its results are not {kind}")
     if record.boxes is not None:
         corners = record.boxes.reshape(-1, 2, 2)
         ordered = (corners[:, 0] <= corners[:, 1]).all()
         inside = (corners >= -1).all() and (corners - 1 <= (record.width, record.height)).all()
-        _require(ordered and inside, "its boxes are not x1, y1, x2, y2 within the picture")
+        expect(ordered and inside, "its boxes are not x1, y1, x2, y2 within the picture")
 
 
 def _alike(first: ViewRecord, second: ViewRecord) -> bool:
@@ -64,8 +65,3 @@ def _alike(first: ViewRecord, second: ViewRecord) -> bool:
         return bool(np.linalg.norm(ours - theirs) <= _TOLERANCE * np.linalg.norm(theirs))
 
     return all(near(getattr(first, n), getattr(second, n)) for n in ("features", "pooled", "boxes"))
-
-
-def _require(condition: object, fault: str) -> None:
-    if not condition:
-        raise AssertionError(fault)

@@ -132,8 +132,6 @@ def download_data_set(
 
 
 def _choose(name: str, parts: Sequence[str]) -> list[Archive]:
-    if name not in DATA_SETS:
-        raise SettingsError(f"no data set is called {name!r}; choose from {', '.join(DATA_SETS)}")
     known = dict.fromkeys(archive.part for archive in DATA_SETS[name])
     if unknown := [part for part in parts if part not in known]:
         raise SettingsError(f"{name} has no part {unknown[0]!r}; choose from {', '.join(known)}")

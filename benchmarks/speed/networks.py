@@ -18,7 +18,7 @@ from extract.base.memory import keep_freed_memory
 from extract.extractor import Extractor
 from extract.kernels.convolution import pack_convolutions
 from extract.networks.inference import exact_inference, fold_batch_norm
-from extract.regions.detector import select_regions
+from extract.regions import select_regions
 from extract.regions.detr import IMAGENET_MEAN, IMAGENET_STD
 from extract.regions.visual_genome.detector import CLASS_IOU
 from extract.regions.visual_genome.proposals import with_end_pixel

@@ -17,9 +17,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.speed import workload
 from benchmarks.speed.contestant import Done, Setup, Work
 from captioner.data.features import Features, load_batches, stack_features, to_device
-from captioner.decoding import DecodeSettings
 from captioner.decoding.generation import generate
 from captioner.decoding.search import Search
+from captioner.decoding.settings import DecodeSettings
 from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel, Sizes
 from captioner.recipes import TrainSettings, load_recipe

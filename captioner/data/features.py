@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from captioner.data.packing import Packing, Vectors
-from extract.base.ahead import read_ahead
+from extract.base.threads import read_ahead
 from extract.store import ViewInfo, ViewRecord
 
 _BATCHES_AHEAD = 2

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from captioner.data.caption_files import CaptionedImage
-from extract.archives import split_path
+from extract.archives.members import split_path
 from extract.base.bulk import collector_paused
 from extract.base.errors import CaptionerError, examples
 from extract.store import FeatureStore, KeyMatcher

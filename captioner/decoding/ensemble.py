@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from captioner.data.features import Features, View
 from captioner.data.packing import Packing, Sentences
-from captioner.models.fast.launches import aligned, launch_bound
+from captioner.devices import aligned, launch_bound
 from captioner.models.fast.linear import one_cast
 from captioner.models.interface import CaptionModel, Decoder, State, StepOptions
 from captioner.text.vocabulary import Direction, SpecialIds, TokenIds

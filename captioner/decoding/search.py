@@ -11,7 +11,7 @@ from torch import Tensor
 
 from captioner.decoding.ensemble import Ensemble, SearchState
 from captioner.decoding.settings import DecodeSettings, Rules
-from captioner.models.fast.launches import launch_bound
+from captioner.devices import launch_bound
 from captioner.models.interface import StepOptions
 
 _CHECK_INTERVAL = 4  # steps between asking an accelerator whether all is finished

@@ -15,7 +15,7 @@ from captioner.data.caption_files.reader import read_captions, source_digest
 from captioner.data.features import RecordSource
 from captioner.data.matching import find_features
 from captioner.data.unpaired import read_unpaired
-from captioner.decoding import Hypothesis
+from captioner.decoding.ranking import Hypothesis
 from captioner.evaluation.leakage import check_leakage
 from captioner.evaluation.loading import EvaluateOptions, LoadOptions
 from captioner.evaluation.predictor import Predictor

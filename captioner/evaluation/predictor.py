@@ -12,9 +12,10 @@ import torch
 
 from captioner.data.features import Features, RecordSource, load_batches, stack_records, to_device
 from captioner.data.graphs.relations import Relations
-from captioner.decoding import DecodeSettings, Hypothesis
 from captioner.decoding.ensemble import Ensembles, encode
 from captioner.decoding.generation import attention_weights, decode, token_log_probs
+from captioner.decoding.ranking import Hypothesis
+from captioner.decoding.settings import DecodeSettings
 from captioner.devices import pick_device, seed_generators
 from captioner.models import CaptionModel
 from captioner.runs import Run

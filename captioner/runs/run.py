@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch.overrides import TorchFunctionMode
 
-from captioner.decoding import DecodeSettings
+from captioner.decoding.settings import DecodeSettings
 from captioner.models import (
     CaptionModel,
     ModelSettings,

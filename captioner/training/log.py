@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from captioner.runs import Run
 from captioner.runs.folder import LOG_NAME
-from extract.base.files import atomic_write
+from extract.base.files import atomic_write, naming_errors
 
 EventKind = Literal["start", "train", "val"]
 
@@ -54,11 +54,9 @@ def _append(event: TrainingEvent) -> None:
         return
     entry = {"stage": event.stage, "kind": event.kind, "step": event.step}
     line = json.dumps({**entry, "epoch": round(event.epoch, 4), **event.values})
-    try:
-        with (event.run / LOG_NAME).open("a") as file:
-            file.write(line + "\n")
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(event.run / LOG_NAME)) from error
+    path = event.run / LOG_NAME
+    with naming_errors(path, path), path.open("a") as file:
+        file.write(line + "\n")
 
 
 def _show(board: Any, event: TrainingEvent) -> None:

@@ -4,10 +4,9 @@ import gc
 import importlib
 import os
 import signal
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -17,6 +16,7 @@ from torch import distributed
 
 from captioner.devices import pick_device
 from extract.base.errors import CaptionerError, Error
+from extract.base.threads import handling_signals
 
 T = TypeVar("T")
 
@@ -102,12 +102,8 @@ def join_process_group(device_name: str) -> Iterator[ProcessGroup]:
         distributed.destroy_process_group()
 
 
-@contextmanager
-def deferred_signals(group: ProcessGroup) -> Iterator[None]:
+def deferred_signals(group: ProcessGroup) -> AbstractContextManager[None]:
     """Ctrl-C and SIGTERM only set a flag, so that the loop can save at a step's end."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
 
     def remember(number: int, _frame: object) -> None:
         # A launcher passes on a Ctrl-C that its children have had already.
@@ -115,9 +111,4 @@ def deferred_signals(group: ProcessGroup) -> Iterator[None]:
             raise KeyboardInterrupt
         group.stop_signal = number
 
-    previous = {n: signal.signal(n, remember) for n in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    return handling_signals(remember, signal.SIGINT, signal.SIGTERM)

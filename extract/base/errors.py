@@ -24,6 +24,12 @@ class StoreError(ExtractError):
     """A store cannot be read or written as asked."""
 
 
+def expect(condition: object, fault: str) -> None:
+    """An `assert` that stays under `python -O`."""
+    if not condition:
+        raise AssertionError(fault)
+
+
 def examples(items: Collection[object]) -> str:
     """The first three, for a message."""
     return ", ".join(map(str, islice(items, 3))) + (", ..." if len(items) > 3 else "")

@@ -12,8 +12,6 @@ from extract.base.files import naming_errors
 from extract.base.locks import locked
 from extract.base.progress import activity, counting
 
-__all__ = ["fetch"]
-
 TIMEOUT_SECONDS = 60
 ATTEMPTS = 5  # connections a call may use, as long as each brings more of the file
 _BLOCK_BYTES = 1 << 16

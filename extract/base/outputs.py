@@ -50,7 +50,7 @@ def claim_output(
             if kind != "folder":
                 remove_partial_files(place.parent, place.name)
             # Only now is it certain that no other writer has just finished.
-            if kind == "new" and place.exists() and not _is_empty_folder(place):
+            if kind == "new" and place.exists() and (not place.is_dir() or any(place.iterdir())):
                 raise OutputError(f"{path}: already exists; remove it or name another place")
         yield
 
@@ -69,10 +69,6 @@ def _check(path: Path, place: Path, inputs: list[Path], kind: Kind) -> None:
         raise OutputError(f"{path}: is a {'folder' if path.is_dir() else 'device'}; name a file")
     if kind == "folder" and path.exists() and not path.is_dir():
         raise OutputError(f"{path}: is a file; name a folder")
-
-
-def _is_empty_folder(path: Path) -> bool:
-    return path.is_dir() and not any(path.iterdir())
 
 
 @contextmanager

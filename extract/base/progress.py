@@ -8,10 +8,10 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from operator import length_hint
 from time import monotonic
-from types import FrameType
 from typing import TYPE_CHECKING, TypeVar
 
 from extract.base.safe_text import terminal_text
@@ -104,9 +104,7 @@ def counted(
     items: Iterable[Item], name: str, total: int | None = None, unit: str = "images"
 ) -> Iterator[Item]:
     """`counting` for a loop."""
-    if total is None and isinstance(items, Sized):
-        total = len(items)
-    with counting(name, total, unit) as task:
+    with counting(name, total or length_hint(items) or None, unit) as task:
         for item in items:
             yield item
             task.advance()
@@ -144,12 +142,12 @@ def reporting(name: str) -> Iterator[None]:
     """Show our log records, and never be silent for long. `name` covers work that has none."""
     global _began, _last_spoke
     _began = _last_spoke = monotonic()
-    stop, watched = threading.Event(), threading.get_ident()
+    stop = threading.Event()
 
     def keep_beating() -> None:
         with suppress(OSError):  # nobody is reading stderr any more
             while leads() and not stop.wait(_POLL_SECONDS):
-                beat(sys._current_frames().get(watched))
+                beat()
 
     heartbeat = threading.Thread(target=keep_beating, name="heartbeat", daemon=True)
     with logging_to(_say_record), _doing(Task(name), bar=False) as outermost:
@@ -163,7 +161,7 @@ def reporting(name: str) -> Iterator[None]:
                 task._end()
 
 
-def beat(frame: FrameType | None = None) -> None:
+def beat() -> None:
     """Redraw the innermost task's bar, or give it a line if nothing has been said for a while."""
     with _lock:
         if not _tasks or not (task := _tasks[-1]).name:
@@ -172,8 +170,7 @@ def beat(frame: FrameType | None = None) -> None:
         if task._bar is not None:
             task._draw()
         elif monotonic() - _last_spoke >= gap:
-            library = _being_imported(frame)
-            say(f"{task}: importing {library}" if library else str(task))
+            say(str(task))
 
 
 @contextmanager
@@ -186,18 +183,6 @@ def _doing(task: Task, *, bar: bool = True) -> Iterator[Task]:
         yield task
     finally:
         task._end()
-
-
-def _being_imported(frame: FrameType | None) -> str | None:
-    """The outermost library whose module is running on this stack."""
-    library = None
-    while frame is not None:
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        is_library = package and package not in _PACKAGES and not package.startswith("__")
-        if frame.f_code.co_name == "<module>" and is_library:
-            library = package
-        frame = frame.f_back
-    return library
 
 
 def _say_record(record: logging.LogRecord) -> None:

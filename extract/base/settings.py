@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -19,6 +20,7 @@ _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", st
 _LISTS = (tuple, list)
 _INTEGER_BITS = 64  # beyond which neither torch nor numpy takes one
 _LONGEST_SHOWN = 60
+PLAIN_VARIABLE = "CAPTIONER_PLAIN"  # in the environment, so that every worker inherits it
 
 
 def parse_assignments(assignments: Iterable[str], option: str = "--set") -> dict[str, str]:
@@ -186,3 +188,8 @@ def _shown(value: Any) -> str:
     except ValueError:  # Python's limit again, which TOML's hexadecimal numbers get past
         return "a number of thousands of digits"
     return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
+
+
+def plain_requested() -> bool:
+    """Whether to do without every private API of other libraries."""
+    return os.environ.get(PLAIN_VARIABLE, "").lower() not in ("", "0", "false", "no", "off")

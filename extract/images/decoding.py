@@ -13,9 +13,9 @@ from typing import Any, BinaryIO, TypeVar
 
 from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
-from extract.base.ahead import Budget
 from extract.base.errors import ExtractError
 from extract.base.memory import exhausted_memory, explaining_memory
+from extract.base.threads import Budget
 from extract.images.pixels import DIM, as_rgb, unused_bits
 
 Small = TypeVar("Small")

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from extract.archives import ArchiveError, Member, MemberReader, list_images
-from extract.archives.members import is_archive
+from extract.archives.members import ArchiveError, Member, is_archive
+from extract.archives.reading import MemberReader, list_images
 from extract.base.bulk import collector_paused
 from extract.base.errors import ExtractError
 from extract.base.paths import PathLike, as_paths, is_image_name

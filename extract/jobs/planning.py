@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from extract.archives import Member, on_disk
+from extract.archives.members import Member
+from extract.archives.reading import on_disk
 from extract.base.bulk import collector_paused
 from extract.base.errors import ExtractError
-from extract.images import FoundImage
+from extract.images.finding import FoundImage
 from extract.store import FeatureStore, KeyMatcher, Origin
 from extract.store.matching import as_key
 from extract.store.origins import Version, read_stamps, version_of

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from PIL.Image import Image
 
-from extract.archives import MemberReader
 from extract.archives.members import digest_of_bytes
-from extract.base.ahead import read_ahead
+from extract.archives.reading import MemberReader
 from extract.base.memory import OutOfMemoryError, explaining_memory
+from extract.base.threads import read_ahead
 from extract.extractor import Extractor, Prepared
-from extract.images import ImageError, load_image
+from extract.images.decoding import ImageError, load_image
 from extract.images.pixels import DIM
 from extract.jobs.planning import PlannedImage
 from extract.settings import DEFAULT_BATCH_SIZES

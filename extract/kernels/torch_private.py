@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from extract.base.plain import PLAIN_VARIABLE, plain_requested
+from extract.base.settings import PLAIN_VARIABLE, plain_requested
 
 logger = logging.getLogger(__name__)
 

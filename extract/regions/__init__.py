@@ -35,6 +35,19 @@ def build(settings: Settings, device: torch.device, precision: Precision) -> Net
     return _family(settings).build(settings, device, precision)
 
 
+def select_regions(confidence: torch.Tensor, settings: Settings) -> torch.Tensor:
+    """The 10-100 rule: indices of the boxes to keep, given each one's confidence [P].
+
+    Boxes that reach the threshold stay in their order. If they are too few or too many, the
+    nearest allowed number of best boxes is taken, by falling confidence.
+    """
+    passing = torch.nonzero(confidence >= settings.threshold).squeeze(1)
+    count = min(max(len(passing), settings.min_boxes), settings.max_boxes)
+    if count == len(passing):
+        return passing
+    return torch.argsort(confidence, descending=True, stable=True)[:count]
+
+
 def _family(settings: Settings) -> ModuleType:
     """Imported on first use. It has `find_weights`, `build`, and `gflop` for one photograph."""
     return importlib.import_module(f"{__name__}.{settings.detector.replace('-', '_')}")

@@ -19,7 +19,7 @@ from extract.interface import Regions
 from extract.networks.hub import Repository
 from extract.networks.inference import at_precision, fold_batch_norm, normalised
 from extract.networks.weights import Weights, load_pretrained, quiet_transformers
-from extract.regions.detector import select_regions
+from extract.regions import select_regions
 from extract.settings import Precision, RegionSettings
 
 REPOSITORY = "facebook/detr-resnet-50"

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
-from extract.archives import split_path
+from extract.archives.members import split_path
 
 _COCO_STEM = re.compile(r"(?:COCO_[a-z-]+\d{4}_)?(\d{1,18})")
 _QUERY = re.compile(r"(\.[A-Za-z]{3,4})\?.*")  # a.jpg?v=1

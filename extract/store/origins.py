@@ -7,8 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from extract.archives import ArchiveError, Member, MemberReader, list_images, on_disk
-from extract.archives.members import Archive, digest_of_bytes
+from extract.archives.members import Archive, ArchiveError, Member, digest_of_bytes
+from extract.archives.reading import MemberReader, list_images, on_disk
 from extract.base.errors import StoreError
 from extract.base.formats import Format
 from extract.base.paths import sha256_of, stamp_of

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from captioner.decoding import Hypothesis
+from captioner.decoding.ranking import Hypothesis
 from captioner.text.codec import Codec
 from extract.base.formats import Json
 from extract.store import ViewInfo

@@ -9,10 +9,10 @@ import numpy as np
 from PIL.Image import Image
 
 from captioner.runs.folder import DEFAULT_RUN, RunPaths, locate_run, run_paths
-from extract.base.ahead import read_ahead
 from extract.base.errors import SettingsError
 from extract.base.settings import flatten
-from extract.images import ImageError
+from extract.base.threads import read_ahead
+from extract.images.decoding import ImageError
 from pipelines.captioning.bundle_manifest import Bundle
 from pipelines.captioning.caption import Caption
 from pipelines.captioning.engines.interface import Engine, EngineOptions, ImageSource, Keep, Pending

@@ -8,7 +8,7 @@ from typing import Any
 
 from captioner.devices import check_device_name, pick_device
 from extract.base.errors import SettingsError
-from extract.base.plain import PLAIN_VARIABLE, plain_requested
+from extract.base.settings import PLAIN_VARIABLE, plain_requested
 from pipelines.cluster.ray_session import ray_session
 from pipelines.cluster.resources import allocate, smallest_card, usable_cpus
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from unittest import mock
 
 from extract.base.errors import CaptionerError
-from extract.base.plain import PLAIN_VARIABLE
+from extract.base.settings import PLAIN_VARIABLE
 
 
 @contextlib.contextmanager

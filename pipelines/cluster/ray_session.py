@@ -12,8 +12,8 @@ from typing import Any
 from unittest import mock
 
 from extract.base.errors import CaptionerError, SettingsError
-from extract.base.plain import PLAIN_VARIABLE, plain_requested
 from extract.base.progress import activity
+from extract.base.settings import PLAIN_VARIABLE, plain_requested
 from pipelines.cluster import ray_private
 from pipelines.cluster.ray_reaper import reaped_folder
 

@@ -8,9 +8,6 @@ import gc
 import importlib
 import pkgutil
 import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -19,6 +16,7 @@ from extract.base.errors import Error, SettingsError
 from extract.base.memory import explaining_memory
 from extract.base.progress import reporting
 from extract.base.safe_text import terminal_text
+from extract.base.threads import handling_signals
 
 EXIT_INTERRUPTED = 130
 _MEMORY_ADVICE = "use a smaller batch or model, fewer workers, or a machine with more"
@@ -38,13 +36,13 @@ class _Commands(click.Group):
         return {name.rstrip("_").replace("_", "-"): name for name in names if name[0] != "_"}
 
     def invoke(self, ctx: click.Context) -> Any:
+        # A scheduler's or Docker's request to stop unwinds the stack, so everything tidies up.
+        sigterm_as_ctrl_c = handling_signals(signal.default_int_handler, signal.SIGTERM)
         try:
-            with _sigterm_as_ctrl_c(), reporting("Working"), explaining_memory(_MEMORY_ADVICE):
+            with sigterm_as_ctrl_c, reporting("Working"), explaining_memory(_MEMORY_ADVICE):
                 return super().invoke(ctx)
-        except SettingsError as error:
-            raise _failure(str(error), status=2) from error
         except Error as error:
-            raise _failure(str(error)) from error
+            raise _failure(str(error), 2 if isinstance(error, SettingsError) else 1) from error
         except ModuleNotFoundError as error:
             if error.name not in ("torch", "ray"):  # which an ONNX bundle's environment lacks
                 raise
@@ -65,19 +63,6 @@ def _failure(message: str, status: int = 1) -> click.ClickException:
     failure = click.ClickException(terminal_text(" ".join(message.splitlines())))
     failure.exit_code = status  # type: ignore[misc]
     return failure
-
-
-@contextmanager
-def _sigterm_as_ctrl_c() -> Iterator[None]:
-    """A scheduler's or Docker's request to stop unwinds the stack, so that everything tidies up."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+import captioner
 from extract.base.settings import comma_separated
 from pipelines.commands import _shared
 
@@ -121,7 +122,10 @@ def metric_options(command: Callable[..., None]) -> Callable[..., None]:
                 if name not in metrics:
                     raise click.UsageError(f"{flag} is for {name}; add that to --metrics")
                 values[name][parameter] = value
-        command(metrics=[_build(n, values[n], options["device"]) for n in values], **options)
+        if "siglip" in values:
+            values["siglip"]["device"] = options["device"]
+        built = [getattr(captioner, n.title())(**own) if own else n for n, own in values.items()]
+        command(metrics=built, **options)
 
     for name, flag, parameter, text, rest in reversed(_OPTIONS):
         click.option(flag, parameter, help=f"For {name}. {text}", **rest)(with_metrics)
@@ -134,13 +138,3 @@ def metric_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def inputs_of(metrics: Iterable[Any]) -> list[Path]:
     return [path for metric in metrics if not isinstance(metric, str) for path in metric.inputs]
-
-
-def _build(name: str, values: dict[str, Any], device: str) -> Any:
-    if name == "siglip":
-        from pipelines.siglip.agreement import Siglip  # Only this one needs torch.
-
-        return Siglip(device=device, **values)
-    from captioner.metrics.scoring import FURTHER
-
-    return FURTHER[name](**values) if name in FURTHER else name

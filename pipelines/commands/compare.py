@@ -5,11 +5,9 @@ import click
 
 import captioner
 from pipelines.commands import _scoring
-from pipelines.commands._scoring import metric_options
 from pipelines.commands._shared import PATH, echo_json, printable, wants_json
 
 if TYPE_CHECKING:
-    from captioner.evaluation.comparison import Compared
     from captioner.metrics.significance import Interval
 
 
@@ -19,7 +17,7 @@ if TYPE_CHECKING:
     "--split", type=_scoring.SPLIT, help="The split to compare on.  [default for runs: test]"
 )
 @_scoring.allow_seen_option
-@metric_options
+@_scoring.metric_options
 @click.option(
     "--group",
     is_flag=True,
@@ -46,7 +44,7 @@ def command(**options: Any) -> None:
     _scoring.fail_for(message for system in compared for message in system.failures.values())
 
 
-def _echo_table(compared: list["Compared"]) -> None:
+def _echo_table(compared: list["captioner.Compared"]) -> None:
     from captioner.evaluation.leakage import describe_seen
 
     first = compared[0]
@@ -65,7 +63,7 @@ def _echo_table(compared: list["Compared"]) -> None:
             click.echo("\n  ".join([f"\n{system.name}", *lines]))
 
 
-def _cells(system: "Compared", key: str) -> str:
+def _cells(system: "captioner.Compared", key: str) -> str:
     from captioner.metrics import chair
 
     if not (score := system.scores.get(key)):

@@ -5,7 +5,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from captioner.training import train
+from captioner.training.job import train
 from extract.base.errors import CaptionerError
 from extract.base.files import atomic_write, holds_other_files
 from extract.base.outputs import claim_output, free_stem

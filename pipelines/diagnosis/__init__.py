@@ -11,8 +11,6 @@ from pipelines.diagnosis import machine
 from pipelines.diagnosis.machine import Finding
 from pipelines.diagnosis.trial import try_device
 
-__all__ = ["Diagnosis", "Finding", "doctor"]
-
 
 @dataclass(frozen=True)
 class Diagnosis:

@@ -13,7 +13,7 @@ import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from captioner.devices import nvidia_card
-from captioner.metrics.java import find_java, official_file
+from captioner.metrics.meteor import meteor_command
 from captioner.metrics.spice import spice_command
 from extract.base.errors import CaptionerError
 from extract.base.paths import cache_folder
@@ -62,16 +62,11 @@ def devices(name: str, device: torch.device) -> Iterator[Finding]:
 
 
 def java() -> Iterator[Finding]:
-    try:
-        program, version = find_java("METEOR")
-        official_file("meteor/meteor-1.5.jar", "METEOR")
-        yield Finding("java", "ok", f"METEOR can run, on Java {version} at {program}")
-    except CaptionerError as error:
-        yield Finding("java", "note", "METEOR cannot run", str(error))
-    try:
-        yield Finding("java", "ok", f"SPICE can run, on {spice_command()[0]}")
-    except CaptionerError as error:
-        yield Finding("java", "note", "SPICE cannot run", str(error))
+    for metric, command in (("METEOR", meteor_command), ("SPICE", spice_command)):
+        try:
+            yield Finding("java", "ok", f"{metric} can run, on {command()[0]}")
+        except CaptionerError as error:
+            yield Finding("java", "note", f"{metric} cannot run", str(error))
 
 
 def weights() -> Iterator[Finding]:

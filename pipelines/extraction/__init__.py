@@ -12,13 +12,13 @@ import torch
 from PIL import Image
 
 from captioner.devices import pick_device
-from extract.archives import on_disk
+from extract.archives.reading import on_disk
 from extract.base.errors import SettingsError, examples
 from extract.base.paths import PathLike
 from extract.base.progress import activity, counting
 from extract.base.settings import comma_separated
 from extract.extractor import Extractor
-from extract.images import find_images
+from extract.images.finding import find_images
 from extract.jobs.planning import Plan, PlannedImage, plan_extraction
 from extract.jobs.shard_jobs import ShardJob, ShardWorker
 from extract.settings import preset_views

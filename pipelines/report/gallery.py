@@ -11,13 +11,15 @@ import numpy as np
 
 from captioner.data.caption_files import CaptionedImage, ImageId
 from captioner.data.features import load_batches
-from captioner.decoding import Hypothesis
+from captioner.decoding.ranking import Hypothesis
 from captioner.evaluation.evaluator import Evaluation, Evaluator
-from extract.archives import ArchiveError, MemberReader
+from extract.archives.members import ArchiveError
+from extract.archives.reading import MemberReader
 from extract.base.errors import CaptionerError, examples
 from extract.base.paths import PathLike
 from extract.base.progress import counted
-from extract.images import FoundImage, ImageError, find_images, load_image
+from extract.images.decoding import ImageError, load_image
+from extract.images.finding import FoundImage, find_images
 from extract.store import FeatureStore, KeyMatcher, Origin
 from extract.store.matching import as_key
 from extract.store.origins import locate, version_of

@@ -14,7 +14,7 @@ from fastapi.responses import HTMLResponse, JSONResponse
 
 from extract.base.errors import SettingsError
 from extract.base.paths import IMAGE_SUFFIXES
-from extract.images import ImageError
+from extract.images.decoding import ImageError
 from pipelines.captioning.captioner import Captioned, Captioner
 from pipelines.pages import render, thumbnail
 from pipelines.server.guards import Uploads, own_site_only

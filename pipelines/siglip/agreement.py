@@ -15,13 +15,15 @@ from captioner.data.matching import ImagePaths
 from captioner.devices import pick_device
 from captioner.metrics.contract import ImageSet, Metric, NBest, Scorer, Scores
 from captioner.text.languages import is_english
-from extract.archives import Member, MemberReader
-from extract.base.ahead import read_ahead
+from extract.archives.members import Member
+from extract.archives.reading import MemberReader
 from extract.base.errors import CaptionerError, SettingsError, examples
 from extract.base.paths import PathLike
 from extract.base.progress import counted
+from extract.base.threads import read_ahead
 from extract.extractor import Extractor, Prepared
-from extract.images import find_images, load_image
+from extract.images.decoding import load_image
+from extract.images.finding import find_images
 from extract.networks.hub import Repository
 from extract.settings import DEFAULT_BATCH_SIZES
 from extract.spec import ExtractorSpec

@@ -11,7 +11,7 @@ from captioner.metrics.results import write_results
 from captioner.runs.folder import locate_run
 from captioner.runs.tensors import read_note
 from captioner.stages import STAGES
-from captioner.training import train
+from captioner.training.job import train
 from extract.base.errors import CaptionerError
 from extract.base.files import naming_errors
 from extract.base.formats import Format, Json

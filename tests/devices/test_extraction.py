@@ -8,7 +8,7 @@ import torch
 
 from captioner import Captioner, SettingsError, extract_features
 from extract.extractor import Extractor
-from extract.images import decode_image
+from extract.images.decoding import decode_image
 from extract.spec import ExtractorSpec
 from tests.extract.test_backbones import saved
 from tests.support.tiny import GRID_SETTINGS, make_image_run, make_images

@@ -9,9 +9,9 @@ import torch
 from torch.testing import assert_close
 
 from captioner.data.features import load_batches
-from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import encode
 from captioner.decoding.generation import decode, generate
+from captioner.decoding.settings import DecodeSettings
 from captioner.evaluation.evaluator import evaluate
 from captioner.metrics.cider import CiderD
 from captioner.models.layers.embedding import WordScores

@@ -9,10 +9,9 @@ from torchvision import transforms
 
 from extract.base.errors import ExtractError
 from extract.extractor import Extractor
-from extract.images import decode_image
+from extract.images.decoding import decode_image
 from extract.networks.inference import exact_inference, fold_batch_norm
-from extract.regions import detr
-from extract.regions.detector import select_regions
+from extract.regions import detr, select_regions
 from extract.regions.detr import IMAGENET_MEAN, IMAGENET_STD
 from extract.settings import RegionSettings
 from extract.spec import ExtractorSpec

@@ -17,9 +17,11 @@ from captioner.data.caption_files import Columns
 from captioner.data.caption_files.reader import read_captions, source_digest
 from captioner.data.matching import find_features
 from captioner.data.splits import Listing
-from extract.archives import ArchiveError, MemberReader, list_images, parquet
+from extract.archives import parquet
+from extract.archives.members import ArchiveError
+from extract.archives.reading import MemberReader, list_images
 from extract.base.errors import CaptionerError
-from extract.images import find_images
+from extract.images.finding import find_images
 from extract.jobs.shard_jobs import ShardWorker
 from extract.store import FeatureStore
 from pipelines.captioning.attention_figure import save_figure

@@ -1,6 +1,6 @@
 """Self-critical training on bare ids."""
 
-from captioner.decoding import DecodeSettings
+from captioner.decoding.settings import DecodeSettings
 from captioner.metrics.cider import CiderD
 from captioner.text.codec import Lexicon, WordCodec
 from captioner.training.objectives.self_critical import SelfCritical

@@ -6,7 +6,7 @@ import json
 import numpy as np
 from PIL import Image
 
-from captioner.training import train
+from captioner.training.job import train
 from captioner.training.setup.dataset import TrainingSet
 from captioner.training.setup.request import resolve_request
 from extract.store import StoreWriter, ViewInfo, ViewRecord

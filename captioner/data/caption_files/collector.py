@@ -19,7 +19,7 @@ from captioner.data.caption_files.cells import (
     clean_split,
 )
 from captioner.data.caption_files.markup import may_have_markup, without_markup
-from extract.archives import Member
+from extract.archives.members import Member
 from extract.base.errors import CaptionerError
 
 logger = logging.getLogger(__name__)

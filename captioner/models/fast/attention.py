@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from captioner.data.packing import Packing, Vectors
-from captioner.models.fast.launches import aligned, launch_bound
+from captioner.devices import aligned, launch_bound
 from captioner.models.fast.linear import FastLinear, cast_like, fused
 from captioner.models.layers.attention import (
     AdditiveAttention,

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from captioner.models.fast.launches import launch_bound
+from captioner.devices import launch_bound
 from captioner.models.layers import Linear
 from captioner.models.layers.embedding import WordScores
 from extract.kernels import torch_private

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from captioner.data.packing import Packing, Sentences
-from captioner.models.fast.launches import launch_bound
+from captioner.devices import launch_bound
 from captioner.models.fast.linear import repeated_calls
 from captioner.models.interface import StepOptions
 from captioner.models.layers.recurrent_decoder import LstmUpdate, RecurrentDecoder, TeacherForcing

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from captioner.data.packing import Packing, Sentences, Vectors
+from captioner.devices import aligned, launch_bound
 from captioner.models.fast.attention import attention_bias, keys_values_of
-from captioner.models.fast.launches import aligned, launch_bound
 from captioner.models.fast.linear import FastLinear, cat_each, working_dtype
 from captioner.models.interface import Decoder, State
 from captioner.models.layers.attention import KeysValues

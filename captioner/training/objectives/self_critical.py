@@ -9,10 +9,10 @@ from torch import Tensor
 
 from captioner.data.features import Features
 from captioner.data.packing import Sentences
-from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import Ensembles, encode
 from captioner.decoding.generation import search_all
 from captioner.decoding.search import SamplesThenGreedy
+from captioner.decoding.settings import DecodeSettings
 from captioner.metrics.diversity import BAD_ENDINGS
 from captioner.models import CaptionModel
 from captioner.recipes.settings import SelfCriticalSettings

@@ -15,9 +15,13 @@ from extract.base.fetch import fetch
 from extract.base.paths import cache_folder
 from extract.networks.hub import Repository
 from extract.networks.weights import Weights
-from extract.regions.visual_genome.checkpoint import MILVLG, Checkpoint, read_checkpoint
+from extract.regions.visual_genome.checkpoint import (
+    MILVLG,
+    Checkpoint,
+    read_checkpoint,
+    seeded_state,
+)
 from extract.regions.visual_genome.detector import BottomUpDetector, input_size
-from extract.regions.visual_genome.seeded import seeded_state
 from extract.settings import Precision, RegionSettings
 
 # MILVLG's conversion of the Caffe model behind the released 10-100 features. It has no

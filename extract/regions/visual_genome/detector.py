@@ -14,7 +14,7 @@ from torchvision.ops import clip_boxes_to_image, nms
 
 from extract.interface import Regions
 from extract.networks.inference import at_precision
-from extract.regions.detector import select_regions
+from extract.regions import select_regions
 from extract.regions.visual_genome.checkpoint import PREDICTOR, Checkpoint
 from extract.regions.visual_genome.native import NativeNetwork
 from extract.regions.visual_genome.proposals import STRIDE, with_end_pixel

@@ -6,13 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from extract.archives import MemberReader
+from extract.archives.reading import MemberReader
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.formats import Json
 from extract.base.paths import printable
 from extract.base.progress import Task
-from extract.images import FoundImage
-from extract.images.finding import each_image
+from extract.images.finding import FoundImage, each_image
 from extract.store import FeatureStore
 from extract.store.manifest import MANIFEST_NAME
 from extract.store.origins import Version, version_of

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from extract.archives import MemberReader
+from extract.archives.reading import MemberReader
 from extract.base.errors import SettingsError
 from extract.base.paths import PathLike, printable
-from extract.images import ImageError
+from extract.images.decoding import ImageError
 from extract.settings import DEFAULT_BATCH_SIZES
 from extract.store.origins import Version
 from pipelines.captioning.attention_figure import draw_on_tile, figure_path, make_tile, save_figure

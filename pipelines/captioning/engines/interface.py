@@ -12,7 +12,7 @@ from captioner.evaluation.loading import LoadOptions
 from captioner.runs.folder import FREQUENCIES_NAME, SUBWORDS_NAME, VOCABULARY_NAME
 from captioner.runs.record import RECORD_NAME
 from extract.base.paths import PathLike, sha256_of
-from extract.images import ImageError, load_image
+from extract.images.decoding import ImageError, load_image
 from pipelines.captioning.bundle_manifest import MANIFEST_NAME
 from pipelines.captioning.caption import Caption
 

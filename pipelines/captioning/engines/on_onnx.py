@@ -12,9 +12,8 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from captioner.decoding import DecodeSettings
 from captioner.decoding.ranking import in_reading_order, rank
-from captioner.decoding.settings import Rules
+from captioner.decoding.settings import DecodeSettings, Rules
 from captioner.decoding.without_torch import search
 from captioner.runs import RunFolder
 from captioner.text.vocabulary import Direction, SpecialIds, TokenIds, oriented

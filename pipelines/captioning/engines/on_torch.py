@@ -14,7 +14,7 @@ from extract.base.errors import CaptionerError, SettingsError
 from extract.base.memory import explaining_memory
 from extract.base.paths import as_paths
 from extract.base.settings import flatten
-from extract.images import ImageError
+from extract.images.decoding import ImageError
 from extract.settings import DEFAULT_BATCH_SIZES, preset_views
 from extract.store import FeatureStore, ViewInfo, ViewRecord
 from extract.store.records import rounded

@@ -8,10 +8,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from captioner.decoding import DecodeSettings, Hypothesis, ensemble
+from captioner.decoding import ensemble
 from captioner.decoding.generation import attention_weights, generate
-from captioner.decoding.ranking import consensus_scores, rank
+from captioner.decoding.ranking import Hypothesis, consensus_scores, rank
 from captioner.decoding.search import draw, truncated
+from captioner.decoding.settings import DecodeSettings
 from captioner.metrics.cider import CiderD
 from captioner.recipes import model_names
 from captioner.text.vocabulary import oriented

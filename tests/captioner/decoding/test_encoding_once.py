@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from captioner import Captioner
-from captioner.decoding import Hypothesis
 from captioner.decoding.ensemble import encode
 from captioner.decoding.generation import attention_weights
+from captioner.decoding.ranking import Hypothesis
 from captioner.models import bitmulv
 from pipelines.captioning.captioner import open_engine
 from tests.support.models import build, random_features

@@ -5,11 +5,12 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from captioner.decoding import DecodeSettings, cuda_graphs
+from captioner import devices
+from captioner.decoding import cuda_graphs
 from captioner.decoding.ensemble import encode
 from captioner.decoding.generation import attention_weights, generate
 from captioner.decoding.search import begin
-from captioner.models.fast import launches
+from captioner.decoding.settings import DecodeSettings
 from captioner.models.layers.attention import MultiHeadAttention
 from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder
 from captioner.recipes import model_names
@@ -26,7 +27,7 @@ METHODS = {
 
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):
-    return lambda: monkeypatch.setattr(launches, "ARITHMETIC_BOUND", set())
+    return lambda: monkeypatch.setattr(devices, "ARITHMETIC_BOUND", set())
 
 
 def opinionated(name, **changes):

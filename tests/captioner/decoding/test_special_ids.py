@@ -6,12 +6,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from captioner import devices
 from captioner.data.packing import Sentences
-from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import encode
 from captioner.decoding.generation import attention_weights, decode, generate, token_log_probs
+from captioner.decoding.settings import DecodeSettings
 from captioner.metrics.cider import CiderD
-from captioner.models.fast import launches
 from captioner.recipes import model_names
 from captioner.text.vocabulary import SpecialIds
 from tests.support.models import VARIANTS, build, random_features
@@ -82,7 +82,7 @@ def test_every_model_in_every_search(variant, special, monkeypatch):
         looked = model.has_attention and attention_weights(ensembles, features, captions)
         results.append([token_log_probs(ensembles, captions), own_loss, looked])
     assert_close(*results, atol=1e-3, rtol=1e-3)
-    monkeypatch.setattr(launches, "ARITHMETIC_BOUND", set())
+    monkeypatch.setattr(devices, "ARITHMETIC_BOUND", set())
     assert_same_captions(models[:1], models[1:], features, **SEARCHES[0])
 
 
@@ -103,7 +103,7 @@ def test_a_captured_search(variant, cuda):
 @pytest.mark.parametrize("special", SPECIALS.values(), ids=SPECIALS)
 @pytest.mark.parametrize("bound", [{"cpu"}, set()], ids=["cpu", "accelerator"])
 def test_samples_hold_no_special_token_and_are_never_empty(special, bound, monkeypatch):
-    monkeypatch.setattr(launches, "ARITHMETIC_BOUND", bound)
+    monkeypatch.setattr(devices, "ARITHMETIC_BOUND", bound)
     _, model = twins("updown", special)
     model.decoders[0].logit1.bias.data[NEW[:2]] += 3
     settings = DecodeSettings(method="sample", samples=50, max_words=3)

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from captioner.decoding import DecodeSettings, search, without_torch
+from captioner import devices
+from captioner.decoding import search, without_torch
 from captioner.decoding.ensemble import Ensemble
 from captioner.decoding.generation import search_all
-from captioner.decoding.settings import Rules
-from captioner.models.fast import launches
+from captioner.decoding.settings import DecodeSettings, Rules
 from captioner.models.interface import Step
 from captioner.text.vocabulary import SpecialIds, Vocabulary
 
@@ -43,7 +43,7 @@ class Table:
 def test_beams_and_greedy_sentences_are_the_same(seed, monkeypatch):
     chance = random.Random(seed)
     if seed % 2:
-        monkeypatch.setattr(launches, "ARITHMETIC_BOUND", set())
+        monkeypatch.setattr(devices, "ARITHMETIC_BOUND", set())
     for case in range(30):
         settings = DecodeSettings(
             method=chance.choice(["beam", "beam", "greedy"]),

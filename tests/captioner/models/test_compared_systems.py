@@ -9,9 +9,9 @@ from torch.testing import assert_close
 
 from captioner.data.graphs.scene_graphs import SceneGraph, SceneGraphs
 from captioner.data.packing import Sentences
-from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import encode
 from captioner.decoding.generation import generate
+from captioner.decoding.settings import DecodeSettings
 from captioner.models import Sizes, architecture
 from captioner.models.gcn_lstm import spatial_labels
 from captioner.models.interface import Examples, StepOptions

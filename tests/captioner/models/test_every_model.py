@@ -6,8 +6,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from captioner.checks import check_model
 from captioner.data.packing import Sentences
-from captioner.decoding import DecodeSettings
 from captioner.decoding.generation import generate
+from captioner.decoding.settings import DecodeSettings
 from captioner.evaluation.evaluator import evaluate
 from captioner.recipes import model_names
 from captioner.runs import Run

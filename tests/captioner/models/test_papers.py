@@ -8,8 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from captioner.data.packing import Sentences
-from captioner.decoding import DecodeSettings
 from captioner.decoding.generation import generate
+from captioner.decoding.settings import DecodeSettings
 from captioner.models import Sizes, architecture
 from captioner.recipes import load_recipe
 from captioner.text.vocabulary import Vocabulary

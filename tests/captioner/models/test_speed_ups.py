@@ -8,9 +8,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from captioner.data.packing import Packing, Sentences, Vectors
-from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import encode
 from captioner.decoding.generation import attention_weights, generate
+from captioner.decoding.settings import DecodeSettings
 from captioner.models.fast import FASTER, launches, speed_up
 from captioner.models.layers import Linear
 from captioner.models.layers.attention import AdditiveAttention, MultiHeadAttention

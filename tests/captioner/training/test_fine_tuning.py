@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from captioner.runs import Run
-from captioner.training import train
+from captioner.training.job import train
 from extract.base.errors import CaptionerError, SettingsError
 from tests.support.tiny import make_data, make_run, with_captions
 

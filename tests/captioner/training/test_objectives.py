@@ -10,9 +10,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from captioner.data.packing import Sentences
-from captioner.decoding import DecodeSettings
 from captioner.decoding.ensemble import encode
 from captioner.decoding.generation import generate
+from captioner.decoding.settings import DecodeSettings
 from captioner.metrics.cider import CiderD
 from captioner.models import CaptionModel, Decoder, ModelSettings, Sizes
 from captioner.models.interface import Prediction, Step

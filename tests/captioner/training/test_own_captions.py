@@ -17,7 +17,7 @@ from captioner.recipes import model_names
 from captioner.runs import Run
 from captioner.runs.tensors import read_tensors
 from captioner.text.tokenizer import tokenize
-from captioner.training import train
+from captioner.training.job import train
 from captioner.training.rewards import CiderReward, Samples
 from extract.base.errors import CaptionerError, SettingsError
 from extract.store import FeatureStore

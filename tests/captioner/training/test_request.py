@@ -9,7 +9,7 @@ from captioner.checks import ModelCheckError, check_model
 from captioner.data.caption_files import Columns
 from captioner.recipes import load_recipe
 from captioner.runs import Run
-from captioner.training import train
+from captioner.training.job import train
 from captioner.training.setup import dataset
 from captioner.training.setup.request import resolve_request
 from extract.base.errors import CaptionerError, SettingsError

@@ -11,7 +11,8 @@ from captioner.evaluation.predictor import Predictor
 from captioner.evaluation.tuning import sweep
 from captioner.runs import Run
 from captioner.runs.tensors import read_tensors
-from captioner.training import loop, train, validation
+from captioner.training import loop, validation
+from captioner.training.job import train
 from extract.base.errors import CaptionerError
 from tests.support.commands import error_of, run_command
 from tests.support.processes import small_disk

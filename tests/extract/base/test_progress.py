@@ -1,4 +1,3 @@
-import importlib
 import io
 import itertools
 import logging
@@ -98,29 +97,12 @@ def test_a_terminal_gets_a_bar_that_is_wiped_even_after_an_error(after, monkeypa
 
 @pytest.fixture
 def said(monkeypatch):
-    """The lines of a real heartbeat that never waits, and an event set by one about an import."""
-    lines, importing = [], threading.Event()
-
-    def say(line):
-        lines.append(line)
-        if "importing" in line:
-            importing.set()
-
+    """The lines of a real heartbeat that never waits."""
+    lines = []
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     monkeypatch.setattr(progress, "_POLL_SECONDS", 0.001)
-    monkeypatch.setattr(progress, "say", say)
-    return lines, importing
-
-
-def test_a_slow_import_is_named(said, tmp_path, monkeypatch):
-    lines, importing = said
-    monkeypatch.setattr(progress, "heard", importing, raising=False)
-    (tmp_path / "slow_library.py").write_text(f"import {progress.__name__} as p; p.heard.wait(60)")
-    monkeypatch.syspath_prepend(tmp_path)
-    with reporting("Working"):
-        importlib.import_module("slow_library")
-    del sys.modules["slow_library"]
-    assert any(line.endswith("): importing slow_library") for line in lines)
+    monkeypatch.setattr(progress, "say", lines.append)
+    return lines
 
 
 def test_only_the_leading_process_speaks(said, monkeypatch):
@@ -131,4 +113,4 @@ def test_only_the_leading_process_speaks(said, monkeypatch):
         for thread in threading.enumerate():
             if thread.name == "heartbeat":
                 thread.join(60)
-    assert said[0] == []
+    assert said == []

@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from extract.base.ahead import Budget, read_ahead
 from extract.base.errors import ExtractError
 from extract.base.memory import OutOfMemoryError
-from extract.images import ImageError, decode_image, decoding, find_images, load_image, pixels
+from extract.base.threads import Budget, read_ahead
+from extract.images import decoding, pixels
+from extract.images.decoding import ImageError, decode_image, load_image
+from extract.images.finding import find_images
 
 PICTURE = np.kron(
     np.array([[[250, 0, 0], [0, 250, 0]], [[0, 0, 250], [9, 9, 9]]]), np.ones((16, 24, 1))

@@ -19,9 +19,8 @@ import pytest
 import torch
 from PIL import Image
 
-from extract.regions.visual_genome.checkpoint import AIRSPLAY, MILVLG, Checkpoint
+from extract.regions.visual_genome.checkpoint import AIRSPLAY, MILVLG, Checkpoint, seeded_tensor
 from extract.regions.visual_genome.detector import BottomUpDetector
-from extract.regions.visual_genome.seeded import seeded_tensor
 from extract.settings import RegionSettings
 
 RECORDED = Path(__file__).with_name("visual_genome_recorded.json")

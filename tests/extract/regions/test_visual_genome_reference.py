@@ -11,8 +11,13 @@ import torch
 from PIL import Image
 
 from extract.regions import visual_genome
-from extract.regions.visual_genome.checkpoint import AIRSPLAY, LAYOUTS, MILVLG
-from extract.regions.visual_genome.seeded import seeded_state, seeded_tensor
+from extract.regions.visual_genome.checkpoint import (
+    AIRSPLAY,
+    LAYOUTS,
+    MILVLG,
+    seeded_state,
+    seeded_tensor,
+)
 from extract.settings import RegionSettings
 
 PIXELS, FEATURES, BOXES, SCORES = 0.01, 0.003, 0.2, 0.001  # absolute tolerances

@@ -8,8 +8,7 @@ import torch
 from PIL import Image
 from torchvision.ops import box_iou
 
-from extract.regions import visual_genome
-from extract.regions.detector import select_regions
+from extract.regions import select_regions, visual_genome
 from extract.regions.visual_genome.checkpoint import MILVLG, Checkpoint
 from extract.regions.visual_genome.detector import BottomUpDetector, box_confidence, input_size
 from extract.regions.visual_genome.proposals import (

@@ -15,7 +15,8 @@ from captioner.data.caption_files.columns import Column, Record, Roles
 from captioner.data.caption_files.markup import list_items
 from captioner.data.caption_files.records import read_records
 from captioner.data.caption_files.source import Source, with_line_feeds
-from extract.archives import Member, tars
+from extract.archives import tars
+from extract.archives.members import Member
 from extract.base.errors import CaptionerError
 from extract.base.paths import is_image_name
 from extract.base.progress import counted

@@ -1,11 +1,12 @@
-"""Reading in threads while the caller computes."""
+"""Threads: reading ahead in them, a budget that they share, and the main one's signals."""
 
+import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -49,3 +50,15 @@ class Budget:
             with self._changed:
                 self._taken -= amount
                 self._changed.notify_all()
+
+
+@contextmanager
+def handling_signals(handler: Callable[[int, Any], Any], *numbers: int) -> Iterator[None]:
+    """Only the main thread can handle any, so in another this does nothing."""
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in numbers if is_main}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
