@@ -20,7 +20,8 @@ _NOTICE = "<!-- `make docs` writes this from the code. -->"
 _WIDTH = 110
 _COMMANDS_PREFACE = """\
 Results go to stdout, as JSON with `--json`. Progress and warnings go to stderr. A terminal gets a
-bar. A log file gets a line after three quiet seconds, which slows to one a minute.
+bar. A log file gets a line after three quiet seconds, which slows to one a minute. Every command
+also takes `--help`.
 
 | Exit status | Meaning |
 |---|---|
@@ -43,9 +44,7 @@ def pages() -> dict[str, str]:
 
 
 def _commands() -> Iterator[str]:
-    group = click.Context(
-        main, info_name="captioner", terminal_width=_WIDTH, **main.context_settings
-    )
+    group = click.Context(main, info_name="captioner", terminal_width=_WIDTH, help_option_names=[])
     names = main.list_commands(group)
     yield "# Commands"
     yield " · ".join(f"[`{name}`](#{name})" for name in names)

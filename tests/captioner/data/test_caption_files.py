@@ -188,7 +188,7 @@ def test_flickr8k_lists_beside_the_file_give_the_splits(read, tmp_path):
         ("image,caption\n,A dog\n", "line 2: a caption without an image"),
         ('image,caption\na.jpg,"A dog\nb.jpg,A cat"\n', "line 2: a quote opens"),
         ("image,comment,description\na.jpg,A b,C d\n", "caption: 'comment' .* 'description'"),
-        ("image,caption,split\na.jpg,x,holdout\n", "line 2: unknown split 'holdout'"),
+        ("image,caption,split\na.jpg,x,spare\n", "line 2: unknown split 'spare'"),
         ("image,caption,split\na.jpg,x,val\na.jpg,y,test\n", "line 3: a.jpg is in both"),
         ("a.jpg#0\tx\nstray words\n", "line 2: 1 cell"),
         ('{"images": [{"id": 1}', "line 1, column 22: not valid JSON .it ends too early"),

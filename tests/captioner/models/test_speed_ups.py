@@ -7,11 +7,12 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from captioner import devices
 from captioner.data.packing import Packing, Sentences, Vectors
 from captioner.decoding.ensemble import encode
 from captioner.decoding.generation import attention_weights, generate
 from captioner.decoding.settings import DecodeSettings
-from captioner.models.fast import FASTER, launches, speed_up
+from captioner.models.fast import FASTER, speed_up
 from captioner.models.layers import Linear
 from captioner.models.layers.attention import AdditiveAttention, MultiHeadAttention
 from captioner.runs import Run
@@ -63,7 +64,7 @@ def test_a_model_is_the_same_with_and_without_them(variant, monkeypatch):
     assert not kinds(fast) & {*FASTER}
     assert [*fast.state_dict()] == [*plain.state_dict()]
     assert_same(computed(fast, cpu), expected)
-    monkeypatch.setattr(launches, "ARITHMETIC_BOUND", set())
+    monkeypatch.setattr(devices, "ARITHMETIC_BOUND", set())
     assert_same(computed(fast, cpu), expected)
 
 
