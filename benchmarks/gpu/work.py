@@ -15,6 +15,7 @@ from benchmarks.speed import ours, workload
 from benchmarks.speed.contestant import Setup
 from benchmarks.speed.photographs import photographs
 from captioner.data.features import load_batches
+from captioner.decoding.generation import generate
 from captioner.devices import seed_generators
 from captioner.evaluation.predictor import Predictor
 from captioner.metrics.scoring import score_captions
@@ -113,7 +114,7 @@ def validation(setup: Setup, model: str, changes: Mapping[str, Any]) -> Timing:
         texts = [
             " ".join(vocabulary.decode(found[0].ids))
             for features in load_batches(store, batches, network.views, predictor.device)
-            for found in predictor(features)
+            for found in generate([network], features, settings.decode)
         ]
         score_captions(dict(zip(keys, texts, strict=True)), references)
 

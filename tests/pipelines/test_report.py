@@ -224,7 +224,7 @@ def test_users_text_is_never_markup(runs, tmp_path, out):
     write_report([run, runs[0]], out, captions=captions)
     page = out.read_text("utf-8")
     assert "<img" not in page and "<i>" not in page
-    assert report_data(out)["cards"][0]["references"] == [MARKUP.replace("&amp;", "&")]
+    assert report_data(out)["cards"][0]["references"] == [MARKUP]
 
 
 def test_refusals_are_one_line_and_lose_nothing(runs, image_run, tmp_path, out):

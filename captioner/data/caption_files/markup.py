@@ -35,7 +35,7 @@ def may_have_markup(text: str) -> bool:
 def without_markup(text: str) -> str:
     """`<unk>` stays, since it stands for a word."""
     text = _MARKERS.sub(" ", text)
-    if _ENTITY.search(text) and not _IS_HTML.search(text):
+    if "<" not in text and _ENTITY.search(text):  # Whoever escaped it would have left none.
         text = html.unescape(text)  # Its tags may be escaped too.
     if _IS_HTML.search(text):
         text = html.unescape(_TAG.sub(lambda tag: "" if tag[1] else " ", text))

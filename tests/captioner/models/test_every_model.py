@@ -55,7 +55,13 @@ def test_linear_layers_do_no_work_on_padding(model):
     assert linear_flops([0, 1, 2]) == sum(linear_flops([n]) for n in range(3)) > 0
 
 
-@pytest.mark.parametrize("name", model_names())
+@pytest.mark.parametrize(
+    "name",
+    [
+        n if n in ("bitmulv", "lbpf") else pytest.param(n, marks=pytest.mark.slow)
+        for n in model_names()
+    ],
+)
 def test_a_tiny_set_is_memorised_and_survives_saving(name, tmp_path):
     run = make_run(
         tmp_path,
