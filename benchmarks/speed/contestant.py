@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,9 @@ class Side:
 @contextmanager
 def started(side: Side, setup: Setup, python: str = sys.executable) -> Iterator[Work]:
     """The side, prepared; each call of the result times one round."""
+    if side.checkout != ROOT:  # It may not read the formats that we write.
+        (scratch := Path(setup.scratch, "other")).mkdir(exist_ok=True)
+        setup = replace(setup, scratch=str(scratch))
     request = json.dumps([side.entry, asdict(setup), side.options])
     with subprocess.Popen(
         [python, "-m", __name__, request],
