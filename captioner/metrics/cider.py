@@ -15,7 +15,7 @@ import numpy as np
 
 from captioner.metrics.ngram_index import NgramIndex
 from captioner.text.encoded import ORDERS, EncodedCaptions
-from extract.base.bulk import changes
+from extract.base.bulk import changes, sorted_pairs
 from extract.base.errors import CaptionerError
 
 Token = TypeVar("Token", bound=Hashable)
@@ -23,6 +23,7 @@ Frequencies = Iterable[tuple[Sequence[Token], int]]  # n-grams, each with its nu
 
 _SIGMA = 6.0
 _SCALE = 10.0
+_CODE_BITS = sys.maxunicode.bit_length()
 
 
 def corpus_cider(corpus: NgramIndex) -> np.ndarray:
@@ -80,7 +81,8 @@ class CiderD(Generic[Token]):
         # none, and most n-grams are such, so they are not kept.
         weigh = cache(lambda n: math.log(images / n) ** 2)
         self._rare_weight = weigh(1)
-        self._weights = {self._alphabet.spell(gram): weigh(n) for gram, n in frequencies}
+        ordered = sorted(frequencies, key=lambda pair: -pair[1])  # for the processor's cache
+        self._weights = {self._alphabet.spell(gram): weigh(n) for gram, n in ordered}
 
     @classmethod
     def from_corpus(cls, references: Iterable[Sequence[Sequence[Token]]]) -> "CiderD[Token]":
@@ -116,21 +118,21 @@ class CiderD(Generic[Token]):
         words_left, lengths = np.cumsum(lengths)[sentence] - starts, np.maximum(1, lengths)
         penalties = _length_penalty(np.arange(lengths.max()))  # by difference
         grams, totals = image[sentence], np.zeros(scored)
-        common = np.ones(len(references), bool)  # [n-grams]; an image stands for its empty one
+        common = np.ones(len(words) + 1, bool)  # whether the last order's n-gram from there is
         for order in range(ORDERS):
             # Number each image's n-grams, each of which is a shorter one and a word.
             fits = words_left[starts] > order
             starts = starts[fits]
-            pairs = grams[fits] << 32 | words[starts + order]
-            by_gram = pairs.argsort(kind="stable")  # so an n-gram's references come last
-            starts, pairs = starts[by_gram], pairs[by_gram]
+            pairs = grams[fits] << _CODE_BITS | words[starts + order]
+            pairs, starts = sorted_pairs(pairs, starts, len(words))  # so its references come last
             first = changes(pairs)
             grams = first.cumsum() - 1
-            # An n-gram is no more frequent than its beginning, so only some need looking up.
-            asked = common[pairs[first] >> 32]
+            # An n-gram is no more frequent than its beginning or its end, so few need looking up.
+            heads = starts[first]
+            asked = common[heads] & common[heads + 1]
             weights = np.full(len(asked), self._rare_weight)
-            weights[asked] = self._weigh(words[starts[first][asked, None] + np.arange(order + 1)])
-            common = weights != self._rare_weight
+            weights[asked] = self._weigh(words[heads[asked, None] + np.arange(order + 1)])
+            common[starts] = (weights != self._rare_weight)[grams]
             # One entry for each n-gram of each sentence.
             owners = sentence[starts]
             begins = first | changes(owners)
