@@ -28,6 +28,7 @@ from captioner.data.caption_files.shapes import tables
 from captioner.data.caption_files.shapes.layout import Layout, find_layout
 from captioner.data.caption_files.source import Source
 from extract.base.errors import CaptionerError
+from extract.store import KeyMatcher
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +52,6 @@ def read_unpaired(
     One held-out caption, or a held-out image's name, is enough to leave out a whole group.
     The caption file's `columns` are taken here too, if this file has them.
     """
-    from extract.store import KeyMatcher
-
     images = list(images)
     held_out = {image.name for image in images if image.split in ("val", "test")}
     matcher = KeyMatcher(dict.fromkeys(image.name for image in images))

@@ -108,10 +108,10 @@ def free_stem(stem: Path, suffixes: Collection[str]) -> Path:
 def _is_replaceable(path: Path) -> bool:
     if not (path.exists() and path.stat().st_size):
         return True
-    if not _journal_of(path).exists():
+    if not (journal := _journal_of(path)).exists():
         return False
-    with _JOURNAL.reading(_journal_of(path)) as journal:
-        return sha256_of(path) in journal["sha256"]
+    with _JOURNAL.reading(journal) as written:
+        return sha256_of(path) in written["sha256"]
 
 
 def _check_replaceable(path: Path) -> None:
@@ -123,4 +123,5 @@ def _check_replaceable(path: Path) -> None:
 
 
 def _journal_of(path: Path) -> Path:
-    return path.resolve().with_name(f".{path.resolve().name}.written.journal")
+    place = path.resolve()
+    return place.with_name(f".{place.name}.written.journal")

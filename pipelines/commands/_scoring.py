@@ -33,6 +33,8 @@ allow_seen_option = click.option(
     is_flag=True,
     help="Score a test split even if the run trained or validated on some of its images.",
 )
+# By name, since taking `Siglip` itself imports torch.
+_CLASSES = {"chair": "Chair", "diversity": "Diversity", "siglip": "Siglip"}
 _FILES = {"type": _shared.PATH, "multiple": True}
 # The metric, the flag, the parameter of the metric's class, the help, and the rest for Click.
 _OPTIONS: list[tuple[str, str, str, str, dict[str, Any]]] = [
@@ -124,7 +126,7 @@ def metric_options(command: Callable[..., None]) -> Callable[..., None]:
                 values[name][parameter] = value
         if "siglip" in values:
             values["siglip"]["device"] = options["device"]
-        built = [getattr(captioner, n.title())(**own) if own else n for n, own in values.items()]
+        built = [getattr(captioner, _CLASSES[n])(**own) if own else n for n, own in values.items()]
         command(metrics=built, **options)
 
     for name, flag, parameter, text, rest in reversed(_OPTIONS):
