@@ -25,12 +25,12 @@ from extract.extractor import Extractor, Prepared
 from extract.images.decoding import load_image
 from extract.images.finding import find_images
 from extract.networks.hub import Repository
+from extract.networks.text_tower import TextTower
 from extract.settings import DEFAULT_BATCH_SIZES
 from extract.spec import ExtractorSpec
 from extract.store import FeatureStore, KeyMatcher, ViewInfo
 from extract.store.matching import as_key
 from extract.store.origins import is_unchanged, locate
-from pipelines.siglip.text_tower import TextTower
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 KEY = "SigLIP"
