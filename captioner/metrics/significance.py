@@ -7,7 +7,7 @@ where several seeds are given. CIDEr-D's document frequencies stay those of the 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,9 @@ _CONFIDENCE = 0.95
 _FEWEST_SAMPLES = 100
 _SAMPLES_AT_ONCE = 100
 _ROUNDING = 1e-12
+# Satterthwaite's power of 2 rejects up to 8% of true nulls with three seeds. The tests' simulation
+# chose this to lower it.
+_CAUTION = 1.6
 
 
 @dataclass(frozen=True)
@@ -48,15 +51,31 @@ class _Pooled(NamedTuple):
     score: Callable[[np.ndarray], np.ndarray]  # [samples, columns] to [samples]
 
 
+class _Noise(NamedTuple):
+    """The error of a mean over images and seeds: `scale` times Student's t."""
+
+    scale: float
+    freedom: float
+
+    @property
+    def margin(self) -> float:
+        return self.scale * student_quantile(self.freedom, _CONFIDENCE)
+
+    def p_value(self, value: float) -> float:
+        if self.scale < _ROUNDING:
+            return float(abs(value) < _ROUNDING)
+        return 1 - float(np.interp(abs(value) / self.scale, *_student(self.freedom)))
+
+
 def bootstrap_intervals(
     scores: Seeds, *, samples: int = SAMPLES, seed: int = 0
 ) -> dict[str, Interval]:
-    """A 95% percentile interval for each score, or for its mean over a list of seeds."""
-    seeds = [scores] if isinstance(scores, Scores) else scores
-    return {
-        key: Interval(float(values.mean()), *_bounds(draws + _seed_noise([values], samples, seed)))
-        for key, (values, draws) in _resampled(seeds, samples, seed).items()
-    }
+    """A 95% interval for each score, or for its mean over a list of seeds."""
+    seeds, intervals = [scores] if isinstance(scores, Scores) else scores, {}
+    for key, table in _resampled(seeds, samples, seed).items():
+        mean = table.mean(axis=0)
+        intervals[key] = Interval(*_bounds(mean, _noise(mean, [table]) if seeds[1:] else None))
+    return intervals
 
 
 def paired_test(
@@ -68,9 +87,8 @@ def paired_test(
     which swaps the two systems' captions image by image and, unlike the bootstrap, stays valid
     on a handful of images.
 
-    Of lists of seeds, which may be `paired` by position, it tests the means. To each resampling of
-    the images it adds a draw from Student's t for the seeds' mean, and the p-value is from those.
-    How the seeds differ on single images is in both, so it errs towards "within noise".
+    Of lists of seeds it tests the means, by Student's t with the variance of `joint_variance`.
+    Three or more may be `paired` by position; two pairs would leave too little freedom.
     """
     sides = [[side] if isinstance(side, Scores) else side for side in (baseline, system)]
     _check_same_images(runs := [*sides[0], *sides[1]])
@@ -78,14 +96,38 @@ def paired_test(
     swapped = _by_swapping(runs[0], runs[1], samples, seed) if len(runs) == 2 else {}
     differences = {}
     for key in (key for key in first if key in second):
-        (theirs, before), (ours, after) = first[key], second[key]
-        noise = _seed_noise([ours - theirs] if paired else [ours, theirs], samples, seed)
-        draws = after - before + noise
-        across = min(np.sum(draws <= _ROUNDING), np.sum(draws >= -_ROUNDING))
-        p_value = swapped.get(key, min(1.0, 2 * (int(across) + 1) / (samples + 1)))
-        value = float(ours.mean() - theirs.mean())
-        differences[key] = Difference(value, *_bounds(draws), p_value, p_value > 1 - _CONFIDENCE)
+        before, after = first[key], second[key]
+        change = after.mean(axis=0) - before.mean(axis=0)
+        groups = [after - before] if paired and len(after) > 2 else [after, before]
+        noise = _noise(change, groups) if runs[2:] else None
+        p_value = noise.p_value(change[0]) if noise else swapped[key]
+        differences[key] = Difference(*_bounds(change, noise), p_value, p_value > 1 - _CONFIDENCE)
     return differences
+
+
+def joint_variance(images: Any, seeds: Any, shared: Any, freedom: int) -> tuple[Any, Any]:
+    """The variance of a mean over images and seeds, and its degrees of freedom. Takes arrays too.
+
+    `images` is what resampling those shows, and `seeds` what their spread shows, with `freedom`.
+    What each seed does to single images is in both, and is `shared`: it must count only once.
+    """
+    variance = seeds + np.maximum(0, images - shared)
+    share = (seeds + _ROUNDING**2) / (variance + _ROUNDING**2)
+    return variance, freedom / share ** (2 * freedom / (freedom + _CAUTION))
+
+
+def student_quantile(freedom: float, mass: float) -> float:
+    """The size that Student's t stays under with that probability."""
+    sizes, masses = _student(freedom)
+    return float(np.interp(mass, masses, sizes))
+
+
+def _student(freedom: float) -> tuple[np.ndarray, np.ndarray]:
+    """Sizes of t and the mass within each, from the density of the angle arctan(t / √freedom)."""
+    freedom = min(freedom, 1000)  # as good as normal
+    angles = np.linspace(0, np.pi / 2, 10_000)
+    masses = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1))
+    return np.sqrt(freedom) * np.tan(angles), np.append(0, masses / masses[-1])
 
 
 def _by_swapping(baseline: Scores, system: Scores, samples: int, seed: int) -> dict[str, float]:
@@ -102,30 +144,30 @@ def _by_swapping(baseline: Scores, system: Scores, samples: int, seed: int) -> d
     return p_values
 
 
-def _resampled(
-    seeds: Sequence[Scores], samples: int, seed: int
-) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """For each score: its values [seeds], and their mean in each resampling [samples]."""
+def _resampled(seeds: Sequence[Scores], samples: int, seed: int) -> dict[str, np.ndarray]:
+    """For each score, [seeds, 1 + samples]: its value, and then that in each resampling."""
     if samples < _FEWEST_SAMPLES:
         raise SettingsError(f"use at least {_FEWEST_SAMPLES} samples")
     _check_same_images(seeds)
-    pooled, found = [*map(_pooled, seeds)], {}
+    pooled = [*map(_pooled, seeds)]
     keys = [key for key in pooled[0] if all(key in other for other in pooled)]
     tables = [one[key].rows for key in keys for one in pooled]
     sums = iter(_sums(tables, samples, seed, tossing=False))
-    for key in keys:
-        resampled = np.mean([one[key].score(next(sums)) for one in pooled], axis=0)
-        found[key] = np.array([scores.overall[key] for scores in seeds]), resampled
-    return found
+    pairs = [*zip(seeds, pooled, strict=True)]
+    return {
+        key: np.array([np.append(s.overall[key], one[key].score(next(sums))) for s, one in pairs])
+        for key in keys
+    }
 
 
-def _seed_noise(groups: Sequence[np.ndarray], samples: int, seed: int) -> np.ndarray:
-    """[samples]: the error of a group's mean, or of the difference of two with one spread."""
-    if not (freedom := sum(len(values) - 1 for values in groups)):
-        return np.zeros(samples)
-    variance = sum(len(values) * values.var() for values in groups) / freedom
-    error = np.sqrt(variance * sum(1 / len(values) for values in groups))
-    return error * np.random.default_rng([seed, 1]).standard_t(freedom, samples)
+def _noise(estimate: np.ndarray, groups: Sequence[np.ndarray]) -> _Noise:
+    """Of a group's mean, or of the difference of two with one spread. All are as `_resampled`."""
+    freedom = sum(len(group) - 1 for group in groups)
+    apart = np.vstack([group - group.mean(axis=0) for group in groups])  # [seeds, 1 + samples]
+    weight = sum(1 / len(group) for group in groups) / freedom
+    seeds, shared = weight * np.sum(apart[:, 0] ** 2), weight * apart[:, 1:].var(axis=1).sum()
+    variance, effective = joint_variance(estimate[1:].var(), seeds, shared, freedom)
+    return _Noise(float(np.sqrt(variance)), float(effective))
 
 
 def _check_same_images(systems: Sequence[Scores]) -> None:
@@ -175,6 +217,10 @@ def _sums(tables: list[np.ndarray], samples: int, seed: int, *, tossing: bool) -
     return np.split(np.vstack(blocks), ends[:-1], axis=1)
 
 
-def _bounds(values: np.ndarray) -> tuple[float, float]:
-    low, high = np.quantile(values, [(1 - _CONFIDENCE) / 2, (1 + _CONFIDENCE) / 2])
-    return float(low), float(high)
+def _bounds(estimate: np.ndarray, noise: _Noise | None) -> tuple[float, float, float]:
+    """[1 + samples] to the value and its interval. Without `noise`, that is of percentiles."""
+    value = float(estimate[0])
+    if noise:
+        return value, value - noise.margin, value + noise.margin
+    low, high = np.quantile(estimate[1:], [(1 - _CONFIDENCE) / 2, (1 + _CONFIDENCE) / 2])
+    return value, float(low), float(high)
