@@ -1,0 +1,1 @@
+"""How the bundled list of names is made."""
