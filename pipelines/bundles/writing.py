@@ -17,6 +17,7 @@ from extract.base.paths import PathLike
 from extract.base.progress import activity
 from extract.base.settings import flatten
 from extract.spec import ExtractorSpec
+from pipelines.bundles.notes import write_notes
 from pipelines.captioning.bundle_manifest import write_manifest
 from pipelines.captioning.captioner import chosen_runs, open_engine
 from pipelines.captioning.engines.interface import EngineOptions
@@ -68,6 +69,7 @@ def write_bundle(
                 )
         [opened], [chosen] = predictor.runs, predictor.stages
         copy_record(opened, folder, chosen, predictor.settings)
+        write_notes(opened, chosen, folder)
         if format == "onnx":
             from pipelines.bundles.exporting import export_graphs
 
