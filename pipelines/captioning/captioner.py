@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Unpack, cast
 
 import numpy as np
-from PIL.Image import Image
 
 from captioner.runs.folder import DEFAULT_RUN, RunPaths, locate_run, run_paths
 from extract.base.errors import SettingsError
@@ -57,8 +56,9 @@ class Captioner:
         An unusable image raises in its turn. With `on_error`, what that returns takes its place,
         so that the results still pair up with the images.
         """
-        is_array = isinstance(images, np.ndarray) and images.dtype.kind in "biuf"
-        if is_array or isinstance(images, str | bytes) or not isinstance(images, Iterable):
+        is_array = isinstance(images, np.ndarray) and images.ndim in (2, 3)
+        is_one = is_array or isinstance(images, str | bytes) or hasattr(images, "read")
+        if is_one or not isinstance(images, Iterable):
             images = [cast(ImageSource, images)]
         named = (
             (os.fspath(image) if isinstance(image, str | os.PathLike) else f"image {n}", image)
@@ -87,8 +87,9 @@ class Captioner:
             except ImageError as error:
                 return error
 
-        # An open picture is read at once, since its owner may close it, or seek, before the next.
-        waiting = (read(image) if isinstance(image[1], Image) else image for image in images)
+        # What is open or in memory is read at once: its owner may close or reuse it for the next.
+        lasting = str | os.PathLike | bytes | None
+        waiting = (image if isinstance(image[1], lasting) else read(image) for image in images)
         batch: list[Pending | ImageError] = []
         size, usable = self.engine.batch_size, 0
         for _, reading in read_ahead(read, waiting, _LOADER_THREADS, size):

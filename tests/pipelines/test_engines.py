@@ -1,6 +1,8 @@
 """What an engine cannot give is absent, or refused by name."""
 
+import io
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ from captioner import Captioner, ImageError
 from extract.base.progress import Task
 from pipelines.server import create_app
 from tests.support.commands import error_of, run_command
-from tests.support.engines import Reader, paint
+from tests.support.engines import SAYINGS, Reader, paint
 
 
 @pytest.fixture(autouse=True)
@@ -47,12 +49,39 @@ def test_what_it_cannot_give_is_refused_by_name(out):
     assert (reply.status_code, reply.json()["detail"]) == (422, "attention: reader has none")
 
 
-def test_an_array_is_refused_with_the_way_to_pass_it():
-    captioner, array = Captioner.load(), np.zeros((8, 8, 3), np.uint8)
-    with pytest.raises(ImageError, match=r"ndarray.*BGR.*Image\.fromarray"):
-        captioner.caption(array)
-    assert [*captioner.caption_all(array, on_error=type)] == [ImageError]
+def test_an_array_is_read_as_rgb_even_if_its_owner_reuses_it():
+    def frames():
+        for frame[..., 0] in (0, 1, 2):
+            yield frame
+
+    captioner, frame = Captioner.load(), np.zeros((8, 8, 3), np.uint8)
+    assert [*map(str, captioner.caption_all(frames()))] == SAYINGS[:3]
+    assert [*map(str, captioner.caption_all(np.stack([frame, frame[..., ::-1]])))] == SAYINGS[2::-2]
+    for one in (frame, frame[..., 0], np.dstack([frame, np.full((8, 8), 255, np.uint8)])):
+        assert [*map(str, captioner.caption_all(one))] == [SAYINGS[2]]
     assert [*map(str, captioner.caption_all(np.array(["a.bmp"])))] == ["a red dog"]
+    for wrong in (frame / 255, frame.transpose(2, 0, 1), frame[None], frame[0, 0]):
+        with pytest.raises(ImageError, match=r"image 1: is \w+ \[.*\], not uint8 \[height"):
+            captioner.caption(wrong)
+
+
+def test_an_open_file_is_read_from_its_start_and_left_open():
+    def opened():
+        for mode in ("rb", "r"):
+            with Path("a.bmp").open(mode) as file:
+                yield file
+
+    captioner, written = Captioner.load(), io.BytesIO()
+    written.write(Path("a.bmp").read_bytes())
+    assert [*map(str, captioner.caption_all(written))] == ["a red dog"] and not written.closed
+    assert [*map(str, captioner.caption_all(opened()))] == ["a red dog"] * 2
+    output, source = os.pipe()
+    with os.fdopen(output, "rb") as stream:
+        os.write(source, written.getvalue())
+        os.close(source)
+        assert captioner.caption(stream).text == "a red dog"
+    with Path("b.bmp").open("wb") as unreadable:
+        assert [*captioner.caption_all([unreadable, 7], on_error=type)] == [ImageError] * 2
 
 
 def test_progress_counts_each_image_as_it_is_captioned(monkeypatch):

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import IO, Any, NamedTuple, Protocol, TypeVar
 
-from PIL.Image import Image
+import numpy as np
+from PIL.Image import Image, fromarray
 
 from captioner.evaluation.loading import LoadOptions
 from captioner.runs.folder import FREQUENCIES_NAME, SUBWORDS_NAME, VOCABULARY_NAME
@@ -16,7 +17,8 @@ from extract.images.decoding import ImageError, load_image
 from pipelines.captioning.bundle_manifest import MANIFEST_NAME
 from pipelines.captioning.caption import Caption
 
-ImageSource = str | os.PathLike[str] | bytes | Image  # bytes are a file's content
+# Bytes are a file's content. An array is uint8 [height, width, 3] in RGB order, or grey, or RGBA.
+ImageSource = str | os.PathLike[str] | bytes | IO[bytes] | Image | np.ndarray
 Keep = Callable[[Image], Any]  # makes something small of a picture before it is let go
 Small = TypeVar("Small")
 
@@ -78,15 +80,25 @@ class Engine(Protocol):
         return
 
 
-def read_source(image: ImageSource, shrink: Callable[[Image], Small], name: str = "") -> Small:
+def read_source(image: Any, shrink: Callable[[Image], Small], name: str = "") -> Small:
+    """`image` should be an `ImageSource`."""
     if isinstance(image, str | os.PathLike):
         image = Path(image)
+    elif isinstance(image, np.ndarray):
+        if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (3,), (4,)):
+            found = f"{image.dtype} {[*image.shape]}"
+            raise ImageError(name or "image", f"is {found}, not uint8 [height, width, 3] in RGB")
+        image = fromarray(image)
+    elif hasattr(image, "read"):
+        with suppress(AttributeError, OSError):  # A stream cannot go back to its start.
+            image.seek(0)
+        try:
+            image = getattr(image, "buffer", image).read()
+        except OSError as error:
+            raise ImageError(name or "image", f"cannot be read ({error})") from error
     if not isinstance(image, Path | bytes | Image | ImageError):
-        raise ImageError(
-            name or "image",
-            f"its type is {type(image).__name__}, not a path, bytes or a PIL image. An array may "
-            "be RGB or OpenCV's BGR: make it RGB, and pass Image.fromarray(array)",
-        )
+        kinds = "a path, bytes, a binary file, a PIL image or a NumPy array"
+        raise ImageError(name or "image", f"its type is {type(image).__name__}, not {kinds}")
     return load_image(image, shrink, name)
 
 
