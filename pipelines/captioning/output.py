@@ -23,7 +23,7 @@ Row = dict[str, Any]  # a record, or a line's cells, as the file has them
 FORMATS = ("text", "jsonl", "json", "csv", "coco")
 _BY_SUFFIX = {".txt": "text", ".tsv": "text", ".jsonl": "jsonl", ".json": "json", ".csv": "csv"}
 _SCORES = ("logprob", "confidence")
-_DETAILS = (*_SCORES, "direction", "score", "words", "probabilities", "candidates")  # in JSON
+_DETAILS = (*_SCORES, "direction", "score", "words", "probabilities", "candidates", "names")  # JSON
 _NUMBER = re.compile(r"[-\d.e]*")
 
 

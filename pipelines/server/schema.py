@@ -46,6 +46,11 @@ class Sentence(BaseModel):
     score: float | None = Field(default=None, description="By which the candidates were ranked.")
 
 
+class Name(BaseModel):
+    name: str
+    score: float = Field(description="How well it fits the picture; higher is better.")
+
+
 class AttentionMap(BaseModel):
     view: str = Field(description="The name of the view that the weights are over.")
     shape: tuple[int, int] | None = Field(
@@ -64,6 +69,8 @@ class CaptionReply(Sentence):
     probabilities: list[float] | None = Field(default=None, description="Of each of `words`.")
     confidence: float | None = Field(default=None, description="From 0 to 1, whatever the length.")
     candidates: list[Sentence] = Field(description="Every direction's sentences, best first.")
+    names: list[Name] | None = Field(default=None, description="Of things in it, best first.")
+    needs_review: bool | None = Field(default=None, description="Whether a person should check it.")
     width: int = Field(description="Of the upright image.")
     height: int
     attention: AttentionMap | None = Field(default=None, description="With `attention=true`.")
