@@ -172,12 +172,12 @@ _AFTER_A_NOUN = frozenset(
 def objects_in(sentence: str) -> list[tuple[str, str]]:
     """Each mention, as its words and its object. The longest name wins: a hot dog is no dog."""
     words = " ".join(tokenize(sentence)).replace("-", " ").split()
-    mentions, start = [], 0
-    while start < len(words):
-        end, found = _name_at(words, start)
-        if found and not (end == start + 1 and _is_adjective(words, start)):
-            mentions.append((" ".join(words[start:end]), found))
-        start = end
+    mentions, end, first_words = [], 0, _first_words()
+    for start, word in enumerate(words):
+        if word in first_words and start >= end:
+            end, found = _name_at(words, start)
+            if found and not (end == start + 1 and _is_adjective(words, start)):
+                mentions.append((" ".join(words[start:end]), found))
     return mentions
 
 
@@ -213,6 +213,11 @@ def _names() -> dict[tuple[str, ...], str | None]:
         for phrase in filter(None, map(str.split, listed.split(",")))
         for last in (phrase[-1], *_plurals(phrase[-1]))
     }
+
+
+@cache
+def _first_words() -> frozenset[str]:
+    return frozenset(phrase[0] for phrase in _names())
 
 
 def _plurals(word: str) -> list[str]:

@@ -18,12 +18,14 @@ from captioner.metrics.diversity import Diversity, length_and_endings
 from captioner.metrics.frequencies import load_frequencies
 from captioner.metrics.meteor import meteor_command, meteor_from_statistics, meteor_statistics
 from captioner.metrics.ngram_index import NgramIndex, split_joined
+from captioner.metrics.outside import OutsideMetric
 from captioner.metrics.rouge import rouge_l
 from captioner.metrics.spice import spice, spice_command
 from captioner.text.encoded import EncodedCaptions
 from captioner.text.languages import ENGLISH, check_segmented, is_english, tokenizer_for
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.paths import PathLike
+from extract.base.plugins import names_a_file
 from extract.base.progress import activity
 
 logger = logging.getLogger(__name__)
@@ -46,7 +48,7 @@ def check_metrics(metrics: Metrics, language: str = ENGLISH) -> None:
         raise SettingsError(f"give a list of metrics, from {', '.join(_NAMES)}")
     tokenizer_for(language)
     for name in (metric for metric in metrics if not isinstance(metric, Metric)):
-        if name not in _NAMES:
+        if name not in _NAMES and not names_a_file(str(name)):
             nearest = difflib.get_close_matches(str(name).lower(), _NAMES, n=1)
             hint = f"did you mean {nearest[0]}?" if nearest else f"use {', '.join(_NAMES)}"
             raise SettingsError(f"unknown metric {name!r}; {hint}")
@@ -63,8 +65,13 @@ def check_metrics(metrics: Metrics, language: str = ENGLISH) -> None:
 
 def further_metrics(metrics: Metrics) -> list[Metric]:
     """Those that are not coco-caption's. A name stands for the default settings."""
-    further = [metric for metric in metrics if metric not in METRICS]
-    return [metric if isinstance(metric, Metric) else FURTHER[metric]() for metric in further]
+    return [_further(metric) for metric in metrics if metric not in METRICS]
+
+
+def _further(metric: str | Metric) -> Metric:
+    if isinstance(metric, Metric):
+        return metric
+    return FURTHER[metric]() if metric in FURTHER else OutsideMetric(metric)
 
 
 def needs_references(metric: str | Metric) -> bool:

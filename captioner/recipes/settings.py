@@ -9,7 +9,7 @@ from captioner.models import ModelSettings
 from captioner.stages import STAGES
 from captioner.text.codec import SUBWORDS, WORDS
 from captioner.text.languages import ENGLISH
-from extract.base.settings import require
+from extract.base.settings import parse_mix, require
 
 CAPTIONS = "captions"  # the loss of every model: cross-entropy, and any of its decoders' own
 
@@ -125,6 +125,8 @@ class PretrainingSettings(TeacherForcingSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class SelfCriticalSettings(StageSettings):
+    # A weighted sum, such as `cider,invented=0.5`, of cider, bleu, invented and FILE.py
+    reward: tuple[str, ...] = ("cider",)
     # greedy: samples against the greedy sentence. beam: a beam against its mean.
     # others: each sample against the mean of the rest.
     baseline: Literal["greedy", "beam", "others"] = "greedy"
@@ -137,6 +139,7 @@ class SelfCriticalSettings(StageSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        parse_mix(self.reward, "scst.reward")
         require(self.auxiliary_weight >= 0, "auxiliary_weight must not be negative")
         least = 1 if self.baseline == "greedy" else 2
         require(least <= self.samples <= 1000, f"samples must be from {least} to 1000")
@@ -163,6 +166,8 @@ class RuntimeSettings:
 class TrainSettings:
     model: ModelSettings
     seed: int = 0  # of the first weights, the order of the images, dropout and sampling
+    # The validation score that picks the weights to keep: a weighted sum, as `CIDEr,CHAIRs=-1`
+    best_by: tuple[str, ...] = ("CIDEr",)
     data: DataSettings = field(default_factory=DataSettings)
     pretrain: dict[str, PretrainingSettings] = field(default_factory=dict)  # by name, in order
     xe: CrossEntropySettings = field(default_factory=CrossEntropySettings)
@@ -172,6 +177,7 @@ class TrainSettings:
 
     def __post_init__(self) -> None:
         require(self.seed >= 0, "seed must not be negative")
+        parse_mix(self.best_by, "best_by")
         for name, stage in self.pretrain.items():
             require(
                 bool(re.fullmatch("[a-z][a-z0-9_]{0,39}", name)) and name not in STAGES,

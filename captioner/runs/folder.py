@@ -25,6 +25,7 @@ SUBWORDS_NAME = "subwords.json"
 OVERLAPS_NAME = "overlaps.json"
 LOG_NAME = "log.jsonl"
 GRAPHS_NAME = "graphs.jsonl"  # of the training captions, where a stage learns from those
+MIXED_SCORE = "best_by"  # among a validation's scores, where that setting is not just CIDEr-D
 
 OVERLAPS = Format("captioner-run-overlaps")
 
@@ -137,7 +138,8 @@ class RunFolder:
         if not offered:
             wanted = f"{stage} weights" if stage else "weights"
             raise CaptionerError(f"{self.path}: has no {wanted} yet; run `train` on it")
-        return max(offered, key=lambda name: stages[name]["scores"]["CIDEr"])
+        scores = {name: stages[name]["scores"] for name in offered}
+        return max(offered, key=lambda name: scores[name].get(MIXED_SCORE, scores[name]["CIDEr"]))
 
     def log(self) -> list[dict[str, Any]]:
         path = self.path / LOG_NAME

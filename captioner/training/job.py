@@ -18,10 +18,11 @@ from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.objectives.loss import Objective
 from captioner.training.objectives.self_critical import SelfCritical
 from captioner.training.process_group import deferred_signals, join_process_group
-from captioner.training.rewards import CiderReward
+from captioner.training.rewards import RewardMakers, RewardMix
 from captioner.training.setup.first_weights import first_model
 from captioner.training.setup.plan import Plan, open_plan
 from captioner.training.setup.request import Request, resolve_request
+from captioner.training.validation import validation_metrics
 from extract.base.memory import explaining_memory
 from extract.base.paths import PathLike
 from extract.base.progress import activity
@@ -57,6 +58,7 @@ def train(
     relations: PathLike | None = None,
     graphs: PathLike | None = None,
     callbacks: Sequence[Callback] = (),
+    rewards: RewardMakers | None = None,
 ) -> TrainingResult:
     """Train into the folder `out`, or resume there. Under torchrun, call it in every process.
 
@@ -64,6 +66,7 @@ def train(
     of the run `init`, and otherwise to BiTMulV at the paper's size. `text` is a file of
     sentences without images, to learn from as well. `relations` and `graphs` are for models that
     read those. Each of `callbacks` is given every `TrainingEvent`, in the first process alone.
+    `rewards` offers `scst.reward` more names: each makes a reward from the run and the device.
     """
     inputs = {"features": features, "captions": captions, "val": val_captions}
     inputs |= {"test": test_captions, "glove": glove, "init": init, "text": text}
@@ -78,13 +81,17 @@ def train(
         torch.random.fork_rng(devices=[]),
         explaining_memory(advice),
     ):
-        _train_stages(request, plan, callbacks)
+        _train_stages(request, plan, callbacks, rewards or {})
     stages = {str(name): best for name, best in plan.run.stages().items()}
     return TrainingResult(request.out, plan.run.choose_stage(), stages)
 
 
-def _train_stages(request: Request, plan: Plan, callbacks: Sequence[Callback]) -> None:
+def _train_stages(
+    request: Request, plan: Plan, callbacks: Sequence[Callback], rewards: RewardMakers
+) -> None:
     run, dataset, group = plan.run, plan.dataset, plan.group
+    validation_metrics(run.settings)
+    mix = RewardMix(run, group.device, rewards) if run.settings.scst.epochs else None
     too_large = f"the model does not fit; lower model.width, which is {run.settings.model.width}"
     with activity("Building the model"), explaining_memory(too_large):
         model = first_model(run, dataset, plan.records, request.base, request.base_stage)
@@ -103,16 +110,16 @@ def _train_stages(request: Request, plan: Plan, callbacks: Sequence[Callback]) -
         with activity(f"Preparing the stage {stage}"):
             if previous:
                 model = run.load_model(previous, group.device)
-            loop = StageLoop(plan, stage, model, _objective(plan, stage, model), callbacks)
+            loop = StageLoop(plan, stage, model, _objective(plan, stage, model, mix), callbacks)
         loop.run()
         del loop  # and its optimiser's memory
         previous = stage
 
 
-def _objective(plan: Plan, stage: str, model: CaptionModel) -> Objective:
+def _objective(plan: Plan, stage: str, model: CaptionModel, mix: RewardMix | None) -> Objective:
     run, corpus, settings = plan.run, plan.dataset.corpus, plan.run.settings.stages[stage]
-    if isinstance(settings, SelfCriticalSettings):
-        reward = CiderReward(run.lexicon, corpus.by_key(corpus.references(run.lexicon)), run.cider)
+    if mix and isinstance(settings, SelfCriticalSettings):
+        reward = mix.against(corpus)
         return SelfCritical(settings, run.settings.decode, reward, run.lexicon, corpus.texts)
     assert isinstance(settings, TeacherForcingSettings)
     reads_graphs = settings.own_loss and model.own_losses[settings.own_loss].reads_graphs

@@ -1,12 +1,27 @@
 """What self-critical training raises. The score that picks a checkpoint is in validation.py."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+import torch
+
 from captioner.data.features import Features
+from captioner.metrics.bleu import bleu_from_statistics, bleu_statistics
 from captioner.metrics.cider import CiderD
+from captioner.metrics.coco_objects import objects_in
+from captioner.metrics.ngram_index import NgramIndex
+from captioner.metrics.outside import OutsideFunction
+from captioner.runs import Run
 from captioner.text.codec import Codec, Lexicon
+from captioner.text.encoded import EncodedCaptions
+from captioner.text.languages import is_english
 from captioner.text.vocabulary import TokenIds
+from captioner.training.corpus import Corpus
+from extract.base.errors import SettingsError
+from extract.base.plugins import names_a_file
+from extract.base.settings import parse_mix
 
 
 class Samples(NamedTuple):
@@ -23,18 +38,90 @@ class Samples(NamedTuple):
 
 
 Reward = Callable[[Samples], Sequence[float]]  # a number for each sentence, image after image
+RewardMakers = Mapping[str, Callable[[Run, torch.device], Reward]]  # by their names in the mix
+
+
+class BleuReward:
+    """Each sentence's own BLEU-4. The end token counts, or stopping in mid-phrase would pay."""
+
+    def __init__(self, lexicon: Lexicon, references: Mapping[str, list[TokenIds]]) -> None:
+        """`references` are by key, in the lexicon's ids, so that no step tokenizes them again."""
+        self._lexicon, self._references = lexicon, references
+
+    def __call__(self, samples: Samples) -> list[float]:
+        images = zip(*_as_words(samples, self._lexicon, self._references), strict=True)
+        encoded, _ = EncodedCaptions.of([one, *theirs] for own, theirs in images for one in own)
+        return bleu_from_statistics(bleu_statistics(NgramIndex(encoded)))[:, -1].tolist()
 
 
 class CiderReward:
-    """CIDEr-D. The end token counts, or stopping in mid-phrase would pay."""
+    """CIDEr-D, of the same words as `BleuReward`."""
 
     def __init__(
         self, lexicon: Lexicon, references: Mapping[str, list[TokenIds]], cider: CiderD[int]
     ) -> None:
-        """`references` are by key, in the lexicon's ids, so that no step tokenizes them again."""
         self._lexicon, self._references, self._cider = lexicon, references, cider
 
     def __call__(self, samples: Samples) -> list[float]:
-        end = self._lexicon.vocabulary.special.end
-        ended = [[(*ids, end) for ids in self._lexicon.as_words(image)] for image in samples.ids]
-        return self._cider.score_batch(ended, [self._references[k] for k in samples.keys]).tolist()
+        words = _as_words(samples, self._lexicon, self._references)
+        return self._cider.score_batch(*words).tolist()
+
+
+class InventedPenalty:
+    """Minus the number of mentions of COCO's objects that no reference names, as CHAIR counts."""
+
+    def __init__(self, run: Run, _device: torch.device) -> None:
+        if not is_english(language := run.settings.data.language):
+            raise SettingsError(f"scst.reward: invented knows English only, not {language}")
+
+    def __call__(self, samples: Samples) -> list[float]:
+        rewards: list[float] = []
+        for references, texts in zip(samples.references, samples.texts(), strict=True):
+            present = {found for text in references for _, found in objects_in(text)}
+            absent = {t: sum(found not in present for _, found in objects_in(t)) for t in {*texts}}
+            rewards += [-absent[text] for text in texts]
+        return rewards
+
+
+class RewardMix:
+    """The weighted sum that `scst.reward` names. A fault in it is found before any stage trains."""
+
+    def __init__(self, run: Run, device: torch.device, offered: RewardMakers) -> None:
+        self._run, self._weights = run, parse_mix(run.settings.scst.reward, "scst.reward")
+        self._parts: dict[str, Reward] = {}
+        makers = {"invented": InventedPenalty, **offered}
+        for name in self._weights:
+            if names_a_file(name):
+                self._parts[name] = partial(_outside, OutsideFunction(name, "reward"))
+            elif name in makers:
+                self._parts[name] = makers[name](run, device)
+            elif name not in ("cider", "bleu"):
+                raise SettingsError(
+                    f"scst.reward: no reward is called {name!r}; "
+                    f"choose from cider, bleu, {', '.join(makers)}, or name a .py file"
+                )
+
+    def against(self, corpus: Corpus) -> Reward:
+        """With the tables of n-grams, which are large, and so wait for their stage."""
+        lexicon, parts = self._run.lexicon, dict(self._parts)
+        references = corpus.by_key(corpus.references(lexicon))
+        parts.setdefault("bleu", BleuReward(lexicon, references))
+        parts.setdefault("cider", CiderReward(lexicon, references, self._run.cider))
+        weights = self._weights.items()
+        return lambda samples: np.sum(
+            [np.multiply(weight, parts[name](samples)) for name, weight in weights], axis=0
+        ).tolist()
+
+
+def _as_words(
+    samples: Samples, lexicon: Lexicon, references: Mapping[str, list[TokenIds]]
+) -> tuple[list[list[TokenIds]], list[list[TokenIds]]]:
+    """Each image's sentences, with the end token; and its references."""
+    end = lexicon.vocabulary.special.end
+    ended: list[list[TokenIds]] = [[(*s, end) for s in lexicon.as_words(i)] for i in samples.ids]
+    return ended, [references[key] for key in samples.keys]
+
+
+def _outside(function: OutsideFunction, samples: Samples) -> list[float]:
+    with torch.no_grad():
+        return function(sum(map(len, samples.ids)), samples)

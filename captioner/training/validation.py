@@ -1,5 +1,6 @@
 """Scoring the model during training. Each process takes its own share of the images."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -7,13 +8,20 @@ import torch
 from captioner.data.features import load_batches
 from captioner.evaluation.evaluator import Evaluator
 from captioner.evaluation.predictor import Predictor
+from captioner.metrics import bleu, chair
+from captioner.metrics.scoring import DEFAULT_METRICS, check_metrics
 from captioner.models import CaptionModel
-from captioner.recipes.settings import PretrainingSettings
+from captioner.recipes.settings import PretrainingSettings, TrainSettings
+from captioner.runs.folder import MIXED_SCORE
 from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.objectives.loss import BatchLoss, count_terms
 from captioner.training.setup.plan import Plan
+from extract.base.errors import SettingsError
+from extract.base.plugins import names_a_file
+from extract.base.settings import parse_mix
 
 _SAMPLE_CAPTIONS = 8
+_KEYS = ("CIDEr", *bleu.KEYS, "ROUGE_L", *chair.KEYS)
 
 
 class Validation(NamedTuple):
@@ -34,13 +42,27 @@ def validate(plan: Plan, stage: str, model: CaptionModel) -> Validation | None:
     return by_loss(plan, plan.run.settings.pretrain[stage], model)
 
 
+def validation_metrics(settings: TrainSettings) -> list[str]:
+    """The usual ones, and those that `best_by` needs. It raises if one cannot be had."""
+    names, language = parse_mix(settings.best_by, "best_by"), settings.data.language
+    files = [*filter(names_a_file, names)]
+    if unknown := [name for name in names if name not in (*_KEYS, *files)]:
+        raise SettingsError(
+            f"best_by: no score is called {unknown[0]!r}; "
+            f"choose from {', '.join(_KEYS)}, or name a .py file"
+        )
+    metrics = [*DEFAULT_METRICS, *["chair"] * any(key in names for key in chair.KEYS), *files]
+    check_metrics(metrics, language)
+    return metrics
+
+
 def by_captions(plan: Plan, stage: str, model: CaptionModel) -> Validation | None:
     run, dataset, group = plan.run, plan.dataset, plan.group
     images, settings = dataset.validation, run.settings
     predictor = Predictor([run], [model], run.recipe_decoding(stage))
-    language = settings.data.language
+    metrics, language = validation_metrics(settings), settings.data.language
     evaluator = Evaluator(
-        predictor, dataset.store, plan.records, images, settings, language=language
+        predictor, dataset.store, plan.records, images, settings, metrics, language=language
     )
     ours = evaluator.decode([*images][group.rank :: group.size], lambda: group.stop_signal)
     parts = group.gather({key: candidates[:1] for key, candidates in ours.items()})
@@ -48,13 +70,20 @@ def by_captions(plan: Plan, stage: str, model: CaptionModel) -> Validation | Non
     if len(best) < len(images):
         return None
     found = evaluator.score(best)
-    scores = {**found.scores.overall, **found.record}
+    figures = {key: value for key, value in found.record.items() if isinstance(value, int | float)}
+    scores = found.scores.overall | figures
+    mix = parse_mix(settings.best_by, "best_by")
+    score = sum(weight * scores[Path(name).name] for name, weight in mix.items())
+    summary = f"validation CIDEr-D {100 * scores['CIDEr']:.1f}, BLEU-4 {100 * scores['Bleu_4']:.1f}"
+    if mix != {"CIDEr": 1}:
+        scores[MIXED_SCORE] = score
+        summary += f", {','.join(settings.best_by)} gives {100 * score:.1f}"
     return Validation(
-        scores["CIDEr"],
+        score,
         # CIDEr-D is blind to case and punctuation, which subwords may yet be learning.
         run.codec.verbatim,
         scores,
-        f"validation CIDEr-D {100 * scores['CIDEr']:.1f}, BLEU-4 {100 * scores['Bleu_4']:.1f}",
+        summary,
         {key: predictor.text(best[key][0]) for key in [*images][:_SAMPLE_CAPTIONS]},
     )
 

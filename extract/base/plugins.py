@@ -32,7 +32,7 @@ def installed_names(group: str) -> list[str]:
 def load_plugin(name: str, group: str) -> Plugin | None:
     """The file called `name`, or else the entry point; None if no package offers one."""
     if names_a_file(name):
-        return _from_file(Path(name).expanduser().resolve())
+        return load_file(Path(name).expanduser().resolve())
     found = list(entry_points(group=group, name=name))
     packages = sorted({entry.dist.name for entry in found if entry.dist})
     if len(packages) > 1:
@@ -48,7 +48,7 @@ def load_plugin(name: str, group: str) -> Plugin | None:
     return Plugin(module, {"entry_point": name, **package})
 
 
-def _from_file(path: Path) -> Plugin:
+def load_file(path: Path) -> Plugin:
     if not path.is_file():
         raise CaptionerError(f"{path}: no such file")
     source = path.read_bytes()
@@ -63,11 +63,11 @@ def _from_file(path: Path) -> Plugin:
             exec(compile(source, path, "exec"), vars(module))  # the very bytes that were hashed
         except Exception as error:
             del sys.modules[name]
-            raise _failure(path, error) from error
+            raise failure_in(path, error) from error
     return Plugin(sys.modules[name], {"file": str(path), "sha256": digest})
 
 
-def _failure(path: Path, error: Exception) -> CaptionerError:
+def failure_in(path: Path, error: Exception) -> CaptionerError:
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if frame.filename == str(path)]
     line = lines[-1] if lines else getattr(error, "lineno", None)

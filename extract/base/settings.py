@@ -39,6 +39,18 @@ def comma_separated(items: str | Iterable[str]) -> list[str]:
     return list(dict.fromkeys(filter(None, map(str.strip, names))))
 
 
+def parse_mix(items: Iterable[str], key: str) -> dict[str, float]:
+    """Each name's weight, from items such as `a=0.5`, or `a` for 1. A weight of 0 drops it."""
+    parts = [item.rsplit("=", 1) if "=" in item else [item, "1"] for item in items]
+    mix = {
+        name.strip(): _convert_scalar(f"the weight of {name} in {key}", weight, float)
+        for name, weight in parts
+    }
+    if len(mix) < len(parts) or not any(mix.values()):
+        raise SettingsError(f"{key} must name each part once, and give one a weight other than 0")
+    return {name: weight for name, weight in mix.items() if weight}
+
+
 def read_settings_file(path: Path) -> dict[str, Any]:
     return flatten(read_toml(path))
 

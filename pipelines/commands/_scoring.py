@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 import captioner
+from extract.base.plugins import names_a_file
 from extract.base.settings import comma_separated
 from pipelines.commands import _shared
 
@@ -75,7 +76,9 @@ def metrics_option(
         default="bleu,rouge,cider",
         show_default=True,
         metavar="LIST",
-        callback=lambda _context, _parameter, text: comma_separated(text.lower()),
+        callback=lambda _context, _parameter, text: comma_separated(
+            name if names_a_file(name) else name.lower() for name in comma_separated(text)
+        ),
         help=choices,
     )(command)
 
@@ -133,8 +136,8 @@ def metric_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(flag, parameter, help=f"For {name}. {text}", **rest)(with_metrics)
     return metrics_option(
         with_metrics,
-        "Any of bleu, rouge, cider, meteor and spice (these two need Java), chair, diversity "
-        "and siglip.",
+        "Any of bleu, rouge, cider, meteor and spice (these two need Java), chair, diversity, "
+        "siglip, and your own FILE.py.",
     )
 
 

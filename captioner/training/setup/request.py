@@ -1,7 +1,8 @@
 """What a call of `train` asks for, with all that it left unsaid filled in. No caption is read."""
 
 import os
-from collections.abc import Mapping
+import shlex
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from captioner.training.setup.side_inputs import check_side_inputs
 from extract.base.errors import SettingsError
 from extract.base.paths import PathLike
 from extract.base.plugins import names_a_file
-from extract.base.settings import flatten, read_settings_file, with_changes
+from extract.base.settings import flatten, parse_mix, read_settings_file, with_changes
 from extract.store.manifest import Manifest
 
 DEFAULT_MODEL, DEFAULT_SIZE = "bitmulv", "paper"
@@ -102,6 +103,7 @@ def resolve_request(
     elif follows:
         settings = as_begun(settings, begun, given | (named - {"model.views"}), to_fit)
     _check_use(settings, paths, base_stage)
+    _refuse_unnamed_code(out, settings, named)
 
     offered = Manifest.read(Path(inputs["features"] or ".")).views
     if not (follows or base or "model.views" in given):
@@ -124,6 +126,16 @@ def _model_of(base: Run) -> str:
     if (theirs := base.record.model) not in model_names():
         raise SettingsError(f"{base.path}: its recipe is not installed; name {theirs} with --model")
     return theirs
+
+
+def _refuse_unnamed_code(out: Path, settings: TrainSettings, named: Collection[str]) -> None:
+    """A run that is resumed keeps its settings, and those may name files."""
+    for key, mix in {"scst.reward": settings.scst.reward, "best_by": settings.best_by}.items():
+        if key not in named and any(map(names_a_file, parse_mix(mix, key))):
+            raise SettingsError(
+                f"{out}: its {key} names a Python file, and a run executes nothing unasked; "
+                f"if you trust that code, pass --set {shlex.quote(f'{key}=' + ','.join(mix))}"
+            )
 
 
 def _check_use(settings: TrainSettings, paths: Mapping[str, Path], base_stage: str | None) -> None:
