@@ -1,21 +1,13 @@
-"""Runs and results files side by side, each tested against the first."""
+"""Scored systems side by side, each tested against the first."""
 
-import json
-import logging
-import os
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
-from captioner.data.caption_files import CaptionFile
-from captioner.data.caption_files.reader import read_captions
-from captioner.evaluation.leakage import UNKNOWN_MAKER, joined_leakage
+from captioner.evaluation.leakage import joined_leakage
 from captioner.evaluation.loading import EvaluateOptions
-from captioner.metrics.results import ScoredResults, read_results, score_results
-from captioner.metrics.scoring import DEFAULT_METRICS, check_metrics, needs_references
+from captioner.metrics.results import ScoredResults
 from captioner.metrics.significance import (
     SAMPLES,
     Difference,
@@ -24,15 +16,11 @@ from captioner.metrics.significance import (
     paired_test,
 )
 from captioner.runs import RunFolder
-from captioner.text.languages import ENGLISH
-from extract.base.errors import CaptionerError, SettingsError, examples
-from extract.base.paths import PathLike
+from extract.base.errors import CaptionerError, examples
 from extract.base.progress import counted
 
 if TYPE_CHECKING:
     from captioner.evaluation.evaluator import Evaluator
-
-logger = logging.getLogger(__name__)
 
 
 Found = TypeVar("Found")
@@ -46,60 +34,6 @@ class Compared:
     differences: dict[str, Difference]  # from the first system, for which this is empty
     failures: dict[str, str]
     members: list[str]  # its runs or files: several if they were grouped
-
-
-def compare(
-    systems: Sequence[PathLike],
-    *,
-    split: str | None = None,
-    samples: int = SAMPLES,
-    seed: int = 0,
-    group: bool = False,
-    results_column: str | None = None,
-    **options: Unpack[EvaluateOptions],
-) -> list[Compared]:
-    """Score run folders and results files on the same images.
-
-    Runs decode `split`, by default test. Results files are scored against the first run's
-    references if there is a run, and otherwise against `captions`. All are scored in one
-    `language`, by default the first run's.
-
-    With `group`, runs that differ only in their seed are one system, and so are the results files
-    of one folder. Intervals and tests then count the seeds' noise as well as the images'.
-    """
-    if unknown := options.keys() - EvaluateOptions.__optional_keys__:  # No run may see them.
-        raise TypeError(f"compare() got an unexpected keyword argument {min(unknown)!r}")
-    metrics, language = options.get("metrics", DEFAULT_METRICS), options.get("language") or ENGLISH
-    check_metrics(metrics, language)
-    if isinstance(systems, str | os.PathLike) or not systems:
-        raise SettingsError("give a list of runs and results files")
-    paths = [Path(system) for system in systems]
-    runs = [path for path in dict.fromkeys(paths) if RunFolder.exists(path)]
-    files = [path for path in dict.fromkeys(paths) if path not in runs]
-
-    scored: dict[Path, ScoredResults] = {}
-    source, features = None, options.get("features")
-    if runs:
-        for path in files:
-            read_results(path, results_column, metrics)  # to refuse a bad one before any decoding
-        split = split or "test"
-        done, sources = zip(*for_each_run(runs, split, _evaluate, **options), strict=True)
-        scored, source = dict(zip(runs, done, strict=True)), sources[0]
-        features, language = done[0].record["features"], done[0].record["language"]
-    elif captions := options.get("captions"):
-        image, caption = options.get("image_column"), options.get("caption_column")
-        source = read_captions(Path(captions), image_column=image, caption_column=caption)
-    elif any(map(needs_references, metrics)):
-        raise SettingsError("to compare results files, give their references with --captions")
-    score = partial(score_results, captions=source, split=split, metrics=metrics, language=language)
-    for path in files:
-        scored[path] = score(path, features=features, results_column=results_column)
-        scored[path].record["leakage"] = UNKNOWN_MAKER
-    images = {path: dict.fromkeys(found.scores.per_image) for path, found in scored.items()}
-    for path in paths:
-        _check_alike(images[paths[0]], images[path], f"{paths[0]} and {path}")
-    groups = [{str(path): scored[path] for path in its} for its in _grouped(paths, runs, group)]
-    return side_by_side(groups, samples, seed)
 
 
 def for_each_run(
@@ -123,7 +57,7 @@ def for_each_run(
         evaluator = Evaluator.open(run, split, **options)
         options["language"] = evaluator.language
         references = {i.image_id: sorted(i.captions) for i in evaluator.images.values()}
-        _check_alike(first := first or references, references, f"{runs[0]} and {run}")
+        check_alike(first := first or references, references, f"{runs[0]} and {run}")
         found.append(work(evaluator))
         del evaluator  # Two models may not fit in memory.
     return found
@@ -152,46 +86,7 @@ def side_by_side(
     return compared
 
 
-def _evaluate(evaluator: "Evaluator") -> tuple[ScoredResults, CaptionFile]:
-    """With the images that were scored, under the names that results files may give them."""
-    done = evaluator.evaluate()
-    run, split = done.record["runs"][0], done.record["split"]
-    if not done.references and any(map(needs_references, evaluator.metrics)):
-        raise CaptionerError(f"{run}: its {split} split has no references to score against")
-    images = [i for i in evaluator.images.values() if i.image_id in done.scores.per_image]
-    name = Path(f"the {split} split of {run}")
-    return done, CaptionFile(name, "run", [replace(image, split=split) for image in images])
-
-
-def _grouped(paths: Sequence[Path], runs: Sequence[Path], group: bool) -> list[list[Path]]:
-    kinds: dict[object, list[Path]] = {}
-    met: Counter[object] = Counter()
-    for path in dict.fromkeys(paths):
-        kind: object = path.parent
-        if path in runs:  # Two with one seed differ in some way that their records do not show.
-            made = _but_for_seed(path), RunFolder(path).stored.settings["seed"]
-            kind = made[0], met[made]
-            met[made] += 1
-        kinds.setdefault(kind, []).append(path)
-    if group:
-        return [*kinds.values()]
-    for twins in (members for members in kinds.values() if members[1:] and members[0] in runs):
-        logger.warning("%s are seeds of one model; --group takes them as one", examples(twins))
-    return [[path] for path in paths]
-
-
-def _but_for_seed(path: Path, depth: int = 8) -> str:
-    """All else that made a run, and the runs that it started from."""
-    record = RunFolder(path).stored
-    settings = {key: v for key, v in record.settings.items() if key not in ("seed", "runtime")}
-    made = [record.model, record.origin.get("sha256"), record.data_digest, record.sources]
-    base = record.inputs.get("init")
-    start = _but_for_seed(base, depth - 1) if base and depth and RunFolder.exists(base) else base
-    views = {name: info.identity for name, info in record.views.items()}
-    return json.dumps([settings, made, record.word_vectors, views, str(start)], sort_keys=True)
-
-
-def _check_alike(first: Mapping[Any, object], second: Mapping[Any, object], names: str) -> None:
+def check_alike(first: Mapping[Any, object], second: Mapping[Any, object], names: str) -> None:
     """Each holds its images' references."""
     if unshared := sorted(first.keys() ^ second.keys(), key=str):
         cause = f"do not caption the same images: {len(unshared):,} are in only one"

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import chain, takewhile
@@ -17,7 +17,7 @@ from captioner.data.matching import find_features
 from captioner.data.unpaired import read_unpaired
 from captioner.decoding.ranking import Hypothesis
 from captioner.evaluation.leakage import check_leakage
-from captioner.evaluation.loading import EvaluateOptions, LoadOptions
+from captioner.evaluation.loading import LoadOptions
 from captioner.evaluation.predictor import Predictor
 from captioner.metrics.contract import ImageSet, Scorer, Scores, TrainingText
 from captioner.metrics.diversity import length_and_endings
@@ -31,7 +31,7 @@ from captioner.metrics.scoring import (
     warn_of_few_images,
 )
 from captioner.recipes import TrainSettings
-from captioner.runs import Run
+from captioner.runs import Run, RunFolder
 from captioner.runs.folder import RunPaths
 from captioner.runs.images import fingerprints
 from captioner.runs.record import input_path
@@ -86,8 +86,6 @@ class Evaluator:
         **loading: Unpack[LoadOptions],
     ) -> "Evaluator":
         """Make every check that needs no decoding. What is not given is the first run's."""
-        if split not in SPLITS:
-            raise SettingsError(f"no split is called {split!r}; choose from {', '.join(SPLITS)}")
         check_metrics(metrics, language or ENGLISH)
         loading["settings"] = decoding = flatten(loading.get("settings") or {})
         changes = {key: decoding.pop(key) for key in _RUN_SETTINGS if key in decoding}
@@ -100,27 +98,21 @@ class Evaluator:
         store = FeatureStore(run.find_input("features", features))
         predictor.check_store(store)
         file = run.find_input("captions", captions)
-        listed = _read_split(run, split, file, columns)
+        listed = read_split(run, split, file, columns)
         images = find_features(
             listed, store, [*predictor.views], file, skip_missing=changed.data.skip_missing
         )
-        references = chain(*(image.captions for image in images.values()))
-        check_segmented(references, tokenizer_for(language), file)
-        scored = sum(bool(image.captions) for image in images.values())
-        if scored < len(images) and any(map(needs_references, metrics)):
-            logger.warning("%d image(s) have no references to score", len(images) - scored)
-        if scored and "cider" in metrics:
-            warn_of_few_images(scored)
+        check_references(images.values(), metrics, language, file)
 
         prints = fingerprints(store, images)
         texts = {image: images[image.key].captions for image in prints}
         source = {"split": split, "captions": str(file), "features": str(store.path)}
         source |= check_leakage(predictor.runs, texts, split, allow_seen=allow_seen)
         own = _is_own_data(run, file, store.path, columns) and changed.data == run.settings.data
-        variant = None if own else _digest([prints, [i.image_id for i in images.values()]])
+        variant = None if own else short_digest([prints, [i.image_id for i in images.values()]])
         records = predictor.records(store, images)
         if relations := loading.get("relations"):
-            variant = _digest([variant, sha256_of(Path(relations))])
+            variant = short_digest([variant, sha256_of(Path(relations))])
         return cls(predictor, store, records, images, changed, metrics, source, variant, language)
 
     @property
@@ -169,19 +161,12 @@ class Evaluator:
         return Evaluation(texts, references, scores, record, keys, candidates)
 
     @cached_property
-    def _scoring(self) -> tuple[list[CaptionedImage], Scorer | None]:
-        """Every score is of the same images: those with references, if a metric reads them."""
-        images, metrics = [*self.images.values()], self.metrics
-        if not (with_references := [image for image in images if image.captions]):
-            metrics = [metric for metric in metrics if not needs_references(metric)]
-        elif any(map(needs_references, metrics)):
-            images = with_references
-
+    def _scoring(self) -> tuple[Sequence[CaptionedImage], Scorer | None]:
         def training() -> TrainingText:
             return _read_training_text(self.predictor.runs, Path(self.source["captions"]))
 
-        scored = ImageSet(images, self.language, self.store.path, training)
-        return images, prepare_scorer(scored, metrics) if metrics else None
+        scored = ImageSet([*self.images.values()], self.language, self.store.path, training)
+        return prepare_scoring(scored, self.metrics)
 
     def _n_best(self, candidates: list[Hypothesis]) -> list[str]:
         """A sentence that both directions found is one; a sentence drawn twice is two."""
@@ -203,21 +188,39 @@ class Evaluator:
         default = run.decoding(run.choose_stage(predictor.stages[0]))
         if used == [[], None, asdict(default), draws(run.settings)]:
             return None
-        return _digest([*used, predictor.stages])
+        return short_digest([*used, predictor.stages])
 
 
-def evaluate(run: RunPaths, split: str = "val", **options: Unpack[EvaluateOptions]) -> Evaluation:
-    """Caption a split with a run, or with several as an ensemble, and score the captions.
+def check_references(
+    images: Collection[CaptionedImage], metrics: Metrics, language: str, file: Path
+) -> None:
+    check_segmented(chain(*(image.captions for image in images)), tokenizer_for(language), file)
+    scored = sum(bool(image.captions) for image in images)
+    if scored < len(images) and any(map(needs_references, metrics)):
+        logger.warning("%d image(s) have no references to score", len(images) - scored)
+    if scored and "cider" in metrics:
+        warn_of_few_images(scored)
 
-    A test split with images that a run trained or validated on is refused, unless `allow_seen`.
-    """
-    return Evaluator.open(run, split, **options).evaluate()
+
+def prepare_scoring(
+    scored: ImageSet, metrics: Metrics
+) -> tuple[Sequence[CaptionedImage], Scorer | None]:
+    """Every score is of the same images: those with references, if a metric reads them."""
+    if not (with_references := [image for image in scored.images if image.captions]):
+        metrics = [metric for metric in metrics if not needs_references(metric)]
+    elif any(map(needs_references, metrics)):
+        scored = replace(scored, images=with_references)
+    return scored.images, prepare_scorer(scored, metrics) if metrics else None
 
 
-def _read_split(run: Run, split: Any, source: Path, columns: Columns) -> list[CaptionedImage]:
+def read_split(
+    run: RunFolder | None, split: Any, source: Path, columns: Columns
+) -> list[CaptionedImage]:
     """The run's own file is divided as in training; another without splits is taken whole."""
-    inputs = run.record.inputs
-    if input_path(source) == inputs.get("captions") or _is_unchanged(run, source):
+    if split not in SPLITS:
+        raise SettingsError(f"no split is called {split!r}; choose from {', '.join(SPLITS)}")
+    own = run and run.stored.inputs.get("captions")
+    if run and (input_path(source) == own or _is_unchanged(run, source)):
         images = run.splits(source, _or_own(columns, run))[split]
     else:
         file = read_captions(source, image_column=columns.image, caption_column=columns.caption)
@@ -255,14 +258,14 @@ def _is_own_data(run: Run, captions: Path, features: Path, columns: Columns) -> 
     return same_store and same_columns and _is_unchanged(run, captions)
 
 
-def _or_own(columns: Columns, run: Run) -> Columns:
-    own = run.record.columns
+def _or_own(columns: Columns, run: RunFolder) -> Columns:
+    own = run.stored.columns
     return Columns(columns.image or own.image, columns.caption or own.caption)
 
 
-def _is_unchanged(run: Run, captions: Path) -> bool:
-    return source_digest(captions) == run.record.captions_digest
+def _is_unchanged(run: RunFolder, captions: Path) -> bool:
+    return source_digest(captions) == run.stored.captions_digest
 
 
-def _digest(value: object) -> str:
+def short_digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:8]

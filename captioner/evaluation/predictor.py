@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from captioner.decoding.ensemble import Ensembles, encode
 from captioner.decoding.generation import attention_weights, decode, token_log_probs
 from captioner.decoding.ranking import Hypothesis
 from captioner.decoding.settings import DecodeSettings
-from captioner.devices import pick_device, seed_generators
+from captioner.devices import pick_device, seeded
 from captioner.models import CaptionModel
 from captioner.runs import Run
 from captioner.runs.folder import ModelFiles, RunPaths, run_paths
@@ -145,12 +145,8 @@ class Predictor:
         for features in load_batches(store, batches, list(self.views), self.device):
             yield from self(features)
 
-    @contextmanager
-    def seeded(self, seed: int) -> Iterator[None]:
-        """Make sampling repeatable, and leave the caller's generator as it was."""
-        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
-            seed_generators(seed, self.device)
-            yield
+    def seeded(self, seed: int) -> AbstractContextManager[None]:
+        return seeded(seed, self.device)
 
     def check_store(self, store: FeatureStore) -> None:
         for view, info in self.views.items():

@@ -32,8 +32,8 @@ def claim_evaluation(
     other_inputs: Iterable[PathLike] = (),
 ) -> Iterator[Callable[[Evaluation], Path]]:
     """Refuse a wrong path before the decoding that `record` describes; give what saves it after."""
-    runs = [RunFolder(run) for run in record["runs"]]
-    results = Path(path) if path else _default_path(runs[0], record)
+    runs = [RunFolder(run) for run in record["runs"] if RunFolder.exists(run)]
+    results = Path(path) if path else _default_path(runs, record)
     scores = results.parent / f"{results.stem}.scores.json"
     inputs = [record["captions"], record["features"], *other_inputs]
     inputs += [given for run in runs for given in run.stored.inputs.values()]
@@ -52,8 +52,9 @@ def claim_evaluation(
         yield save
 
 
-def _default_path(run: RunFolder, record: Mapping[str, Any]) -> Path:
-    folder = Path(f"{run.path.name}-results") if run.bundled else run.path / "results"
-    weights = "ensemble" if len(record["runs"]) > 1 else record["stages"][0]
+def _default_path(runs: list[RunFolder], record: Mapping[str, Any]) -> Path:
+    name = Path(record["runs"][0]).name.rpartition(":")[2]
+    folder = runs[0].path / "results" if runs and not runs[0].bundled else Path(f"{name}-results")
+    weights = "ensemble" if len(runs) > 1 else "".join(record["stages"])
     stem = folder / "-".join(filter(None, [record["split"], weights, record["variant"]]))
     return Path(f"{free_stem(stem, ['.json', '.scores.json'])}.json")

@@ -31,7 +31,7 @@ _CAUSES = {
 }
 _OFFLINE = (
     "offline, or the hub cannot be reached ({error}), and the cache lacks {names}; go online "
-    "once, without HF_HUB_OFFLINE, or name a copy as the view's `backbone` or `weights` setting"
+    "once, without HF_HUB_OFFLINE, or name a copy on disk: for a view, as `backbone` or `weights`"
 )
 
 

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from extract.archives.members import Member
 from extract.base.bulk import collector_paused
 from extract.base.paths import PathLike
 from extract.store import shards
 from extract.store.manifest import Manifest, ViewInfo
+from extract.store.origins import is_unchanged, locate
 from extract.store.records import Entry, Record, ViewRecord
 from extract.store.shards import DamagedShardError, RecordGoneError, list_shards
 
@@ -107,6 +109,13 @@ class FeatureStore(Mapping[str, Record]):
             if (entry := entries.get(key)) and entry.origin:
                 return self.sources[entry.origin.source] / entry.origin.path
         return None
+
+    def original(self, key: str) -> Path | Member | None:
+        """The file that a record was made from, if it is still that picture."""
+        entries = (view.get(key) for view in self._entries.values())
+        origin = next((entry.origin for entry in entries if entry and entry.origin), None)
+        picture = locate(path) if (path := self.image_path(key)) else None
+        return picture if picture and origin and is_unchanged(picture, origin) else None
 
 
 def _latest_entries(store: Path, view: str) -> dict[str, Entry]:

@@ -14,7 +14,14 @@ from extract.base.threads import read_ahead
 from extract.images.decoding import ImageError
 from pipelines.captioning.bundle_manifest import Bundle
 from pipelines.captioning.caption import Caption
-from pipelines.captioning.engines.interface import Engine, EngineOptions, ImageSource, Keep, Pending
+from pipelines.captioning.engines.interface import (
+    Engine,
+    EngineOptions,
+    ImageSource,
+    Keep,
+    Pending,
+    refuse_prompt,
+)
 from pipelines.captioning.engines.on_onnx import OnnxEngine
 from pipelines.captioning.engines.on_torch import StoreEngine, TorchEngine
 
@@ -22,10 +29,11 @@ Named = tuple[str, Any]  # what messages call an image, and its source
 Captioned = tuple[Caption, Pending]
 
 _LOADER_THREADS = 4
+_PRETRAINED = "hf:"  # before a name on the Hugging Face hub, or a folder
 
 
 class Captioner:
-    """A run, an ensemble of runs or a bundle, loaded once."""
+    """A run, an ensemble of runs, a bundle or `hf:NAME`, loaded once."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -117,6 +125,13 @@ def open_engine(
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     runs = chosen_runs(run)
     options["settings"] = flatten(options.get("settings") or {})
+    for name in filter(_is_pretrained, runs):
+        if store or len(runs) > 1:
+            raise SettingsError(f"{name}: captions pictures, and takes no store or other --run")
+        from pipelines.captioning.engines.on_transformers import TransformersEngine
+
+        return TransformersEngine(str(name).removeprefix(_PRETRAINED), options)
+    refuse_prompt(options.pop("prompt", None))
     for bundle in map(Bundle.at, runs):
         if bundle and bundle.graphs:
             if store or len(runs) > 1:
@@ -128,3 +143,12 @@ def open_engine(
 def chosen_runs(run: RunPaths | None) -> list[Path]:
     """The folders that a call means."""
     return [*map(locate_run, run_paths(DEFAULT_RUN if run is None else run))]
+
+
+def reads_pictures(run: Path) -> bool:
+    """Whether it takes nothing else, where a run also takes a store's features."""
+    return _is_pretrained(run) or bool((bundle := Bundle.at(run)) and bundle.graphs)
+
+
+def _is_pretrained(run: Path) -> bool:
+    return str(run).startswith(_PRETRAINED)

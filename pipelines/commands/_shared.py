@@ -44,8 +44,9 @@ optional_runs_option = click.option(
     "runs",
     type=PATH,
     multiple=True,
-    help="A run; repeat for an ensemble.  [default: everyday, a bundled model]",
+    help="A run, a bundle or hf:NAME; repeat runs for an ensemble.  [default: everyday]",
 )
+prompt_option = click.option("--prompt", help="What to ask of an hf:NAME model.")
 stage_option = click.option(
     "--stage",
     type=click.Choice(["xe", "scst"]),

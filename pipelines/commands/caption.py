@@ -17,6 +17,7 @@ _FOR_A_JOB = ("workers", "address", "gpus_per_worker", "overwrite", "discard")
 @click.command("caption")
 @click.argument("paths", nargs=-1, required=True, type=_shared.PATH)
 @_shared.optional_runs_option
+@_shared.prompt_option
 @_shared.model_file_option
 @click.option("--out", type=_shared.PATH, help="Write this file. Run again, it resumes.")
 @click.option("--sidecar", is_flag=True, help="Write a .txt beside each image that has none.")

@@ -5,7 +5,7 @@ import click
 
 import captioner
 from pipelines.commands import _scoring
-from pipelines.commands._shared import PATH, echo_json, printable, wants_json
+from pipelines.commands._shared import PATH, echo_json, printable, prompt_option, wants_json
 
 if TYPE_CHECKING:
     from captioner.metrics.significance import Interval
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 @click.option(
     "--split", type=_scoring.SPLIT, help="The split to compare on.  [default for runs: test]"
 )
+@prompt_option
 @_scoring.allow_seen_option
 @_scoring.metric_options
 @click.option(
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 )
 @_scoring.data_options
 def command(**options: Any) -> None:
-    """Compare runs or results files, with intervals and a paired test against the first.
+    """Compare runs, hf:NAME or results files, with intervals and paired tests against the first.
 
     With no run, give --captions. Scores are printed times 100; in JSON they are not.
     """

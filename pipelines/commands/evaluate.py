@@ -9,6 +9,7 @@ from pipelines.commands._scoring import inputs_of, metric_options
 
 @click.command("evaluate")
 @_shared.runs_option
+@_shared.prompt_option
 @click.option("--split", type=_scoring.SPLIT, default="val", show_default=True)
 @_scoring.allow_seen_option
 @metric_options
@@ -19,20 +20,21 @@ from pipelines.commands._scoring import inputs_of, metric_options
 def command(runs: list[Path], out: Path | None, per_image: Path | None, **options: Any) -> None:
     """Caption a split, score it, and write COCO results.
 
-    Scores are printed times 100; in JSON they are not.
+    --run may be an ONNX bundle or hf:NAME, which read the store's pictures. Scores are printed
+    times 100; in JSON they are not.
     """
-    from captioner.evaluation.evaluator import Evaluator
     from captioner.evaluation.leakage import describe_seen
     from captioner.evaluation.loading import files_named
     from captioner.evaluation.saving import claim_evaluation
+    from pipelines.scoring.evaluation import open_evaluator
 
-    evaluator = Evaluator.open(runs, **options)
+    evaluator = open_evaluator(runs, **options)
     inputs = [*files_named(options), *inputs_of(options["metrics"])]
     with claim_evaluation(evaluator.record(), out, per_image, inputs) as save:
         result = evaluator.evaluate()
         scores, record = result.scores, result.record
         if not _shared.wants_json():
-            weights = f"{' + '.join(record['stages'])} weights"
+            weights = f"{' + '.join(record['stages']) or 'pretrained'} weights"
             click.echo(f"{_scoring.images_of(record)}, {weights}; {describe_seen(record)}")
             _scoring.echo_scores(scores.overall, record)
         out = save(result)

@@ -8,6 +8,7 @@ from pipelines.commands import _shared
 
 @click.command("serve")
 @_shared.optional_runs_option
+@_shared.prompt_option
 @_shared.model_file_option
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(

@@ -30,7 +30,6 @@ from extract.settings import DEFAULT_BATCH_SIZES
 from extract.spec import ExtractorSpec
 from extract.store import FeatureStore, KeyMatcher, ViewInfo
 from extract.store.matching import as_key
-from extract.store.origins import is_unchanged, locate
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 KEY = "SigLIP"
@@ -109,7 +108,7 @@ class Siglip(Metric):
             cause = f"{self.inputs[0]}: has no picture, or no single one,"
         else:
             assert store is not None
-            originals = {i.image_id: _original(store, keys.get(i.image_id, "")) for i in images}
+            originals = {i.image_id: store.original(keys.get(i.image_id, "")) for i in images}
             paths = {image: path for image, path in originals.items() if path}
             cause = f"{store.path}: has no vector from {self._model}, and no unchanged picture,"
         if lacking := [image.name for image in images if image.image_id not in paths]:
@@ -172,11 +171,3 @@ def _match(paths: Mapping[str, Path | None], images: Sequence[CaptionedImage]) -
     matcher = KeyMatcher(paths)
     found = {image.image_id: matcher.match(image.name, image.image_id) for image in images}
     return {image: keys[0] for image, keys in found.items() if len(keys) == 1}
-
-
-def _original(store: FeatureStore, key: str) -> Picture | None:
-    """The file that a record was made from, if it is still that picture."""
-    entries = (store.entries(view).get(key) for view in store.views)
-    origin = next((entry.origin for entry in entries if entry and entry.origin), None)
-    picture = locate(path) if (path := store.image_path(key)) else None
-    return picture if picture and origin and is_unchanged(picture, origin) else None

@@ -5,7 +5,6 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from captioner.evaluation.evaluator import evaluate
 from captioner.metrics.contract import Scores
 from captioner.metrics.results import write_results
 from captioner.runs.folder import locate_run
@@ -17,6 +16,7 @@ from extract.base.files import naming_errors
 from extract.base.formats import Format, Json
 from extract.base.paths import PathLike
 from extract.base.progress import logging_to
+from pipelines.scoring.evaluation import evaluate
 
 # Version 1's recipe held only the plan's entry and its files of text.
 _TRAINING = Format("captioner-study-training", [lambda saved: saved | {"weights": {}}])

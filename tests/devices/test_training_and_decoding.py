@@ -12,7 +12,6 @@ from captioner.data.features import load_batches
 from captioner.decoding.ensemble import encode
 from captioner.decoding.generation import decode, generate
 from captioner.decoding.settings import DecodeSettings
-from captioner.evaluation.evaluator import evaluate
 from captioner.metrics.cider import CiderD
 from captioner.models.layers.embedding import WordScores
 from captioner.recipes import load_recipe, model_names
@@ -22,6 +21,7 @@ from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.process_group import ProcessGroup
 from captioner.training.updater import Updater
 from extract.store import FeatureStore
+from pipelines.scoring.evaluation import evaluate
 from tests.support.models import CPU, END, build, random_features
 from tests.support.objectives import self_critical_on
 from tests.support.tiny import make_data, train_tiny

@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 from pycocotools.coco import COCO
 
-from captioner.evaluation.evaluator import evaluate
 from pipelines.captioning.captioner import Captioner
 from pipelines.demo.scenes import draw_scene
+from pipelines.scoring.evaluation import evaluate
 from tests.support.commands import error_of, run_command
 from tests.support.tiny import make_image_run, make_images, make_run
 

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from captioner.evaluation.evaluator import evaluate
 from captioner.metrics.results import write_results
+from pipelines.scoring.evaluation import evaluate
 from tests.support.commands import run_command
 from tests.support.java import hide_java, stand_in_java
 from tests.support.tiny import make_run

@@ -72,7 +72,7 @@ def caption_images(
     engine, tally = open_engine(runs, store_among(given), **options), Tally(discard)
     layout = Layout(format, n_best, min_confidence, engine.has_scores, target)
     drawn = Path(figures) if figures else None
-    worker = Worker(engine, [*runs, *given[:1]], n_best, seed, drawn, font)
+    worker = Worker(engine, [*filter(Path.exists, runs), *given[:1]], n_best, seed, drawn, font)
     fingerprint = engine.fingerprint() | {"--seed": str(seed)} if is_job else {}
     if font:
         load_font(font)
@@ -103,8 +103,7 @@ def caption_images(
         if todo:
             device = options.get("device", "auto")
             on_ray = is_job and place_on_ray(engine, workers, device, address, gpus_per_worker)
-            # Also before Ray, so that weights are downloaded once, and bad settings refused early.
-            size = deepcopy(worker).load("cpu") if on_ray else worker.load(device)
+            size = deepcopy(worker).load(None) if on_ray else worker.load(device)
             with counting("Captioning", named, done=named - todo) as task:
                 save = partial(_save, journal, sidecars, tally, task)
                 if on_ray:

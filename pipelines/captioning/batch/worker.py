@@ -40,9 +40,12 @@ class Worker:
     folder: Path = field(default_factory=Path.cwd)  # which relative paths start from
     reader: MemberReader = field(default_factory=MemberReader)  # one pass over an archive
 
-    def load(self, device: str) -> int:
-        """The images in a job, which is the unit of work, retry and resume."""
-        self.engine.load(device)
+    def load(self, device: str | None) -> int:
+        """The images in a job, the unit of work, retry and resume. With no device, only check."""
+        if device:
+            self.engine.load(device)
+        else:
+            self.engine.check()
         if self.n_best > (most := self.engine.most_candidates):
             raise SettingsError(
                 f"--n-best {self.n_best} is above the {most} on offer; "

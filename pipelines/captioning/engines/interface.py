@@ -9,9 +9,10 @@ from typing import IO, Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from PIL.Image import Image, fromarray
 
-from captioner.evaluation.loading import LoadOptions
+from captioner.evaluation.loading import EvaluateOptions, LoadOptions
 from captioner.runs.folder import FREQUENCIES_NAME, SUBWORDS_NAME, VOCABULARY_NAME
 from captioner.runs.record import RECORD_NAME
+from extract.base.errors import SettingsError
 from extract.base.paths import PathLike, sha256_of
 from extract.images.decoding import ImageError, load_image
 from pipelines.captioning.bundle_manifest import MANIFEST_NAME
@@ -30,6 +31,14 @@ class EngineOptions(LoadOptions, total=False):
     """Here `settings` also takes `VIEW.*` keys, for each view's extractor."""
 
     preset: str | None  # names the extractor of features that were imported
+    prompt: str | None  # for `hf:NAME`
+
+
+class ScoringOptions(EvaluateOptions, total=False):
+    """The last two are for a captioner that reads pictures."""
+
+    prompt: str | None
+    like: PathLike | None  # a run, whose store, captions, splits and language are the defaults
 
 
 class Pending(NamedTuple):
@@ -58,6 +67,10 @@ class Engine(Protocol):
         """All that decides a caption but the picture, each under the name that a user knows."""
 
     def load(self, device: str) -> None: ...
+
+    def check(self) -> None:
+        """Before workers load it: download its weights once, and refuse bad settings early."""
+        self.load("cpu")
 
     def prepare(self, picture: Image) -> Any:
         """All that the networks need of it. Any thread may call this."""
@@ -100,6 +113,17 @@ def read_source(image: Any, shrink: Callable[[Image], Small], name: str = "") ->
         kinds = "a path, bytes, a binary file, a PIL image or a NumPy array"
         raise ImageError(name or "image", f"its type is {type(image).__name__}, not {kinds}")
     return load_image(image, shrink, name)
+
+
+def flags_given(options: Mapping[str, Any], *taken: str) -> list[str]:
+    """As the commands spell them, but for the device, the settings and those `taken`."""
+    given = [key for key in options if options[key] and key not in ("device", "settings", *taken)]
+    return [f"--{key.removesuffix('_file').replace('_', '-')}" for key in given]
+
+
+def refuse_prompt(prompt: str | None) -> None:
+    if prompt:
+        raise SettingsError("our own models take no --prompt; it is for --run hf:NAME")
 
 
 def fingerprint_of(runs: Sequence[Path], settings: Mapping[str, Any]) -> dict[str, str]:

@@ -29,6 +29,7 @@ from pipelines.captioning.engines.interface import (
     Pending,
     digests,
     fingerprint_of,
+    flags_given,
 )
 
 logger = logging.getLogger(__name__)
@@ -48,9 +49,7 @@ class OnnxEngine(Engine):
         graphs, self._changes = bundle.graphs, options.get("settings") or {}
         changes = {key.removeprefix("decode."): value for key, value in self._changes.items()}
         fixed = [key for key in changes if key in _IN_THE_GRAPHS or "." in key]
-        for key, value in options.items():
-            if value and key not in ("device", "settings") and value != graphs.stage:
-                fixed.append(f"--{key.removesuffix('_file').replace('_', '-')}")
+        fixed += flags_given(options, *["stage"] * (options.get("stage") == graphs.stage))
         if fixed:
             raise SettingsError(f"{bundle.path}: its {fixed[0]} was fixed when it was exported")
         self._settings = with_changes(DecodeSettings(), graphs.decode | changes)

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from captioner.checks import check_model
-from captioner.evaluation.evaluator import evaluate
 from captioner.models import Sizes
 from captioner.recipes import load_recipe, model_names
 from captioner.runs import Run, RunFolder
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.paths import sha256_of
 from extract.store import ViewInfo
+from pipelines.scoring.evaluation import evaluate
 from tests.support.commands import error_of, run_command
 from tests.support.tiny import (
     as_options,

@@ -8,12 +8,12 @@ from captioner.checks import check_model
 from captioner.data.packing import Sentences
 from captioner.decoding.generation import generate
 from captioner.decoding.settings import DecodeSettings
-from captioner.evaluation.evaluator import evaluate
 from captioner.recipes import model_names
 from captioner.runs import Run
 from captioner.runs.tensors import read_tensors, write_tensors
 from captioner.text.vocabulary import Vocabulary
 from captioner.training.objectives.loss import BatchLoss, MicroBatch, count_terms
+from pipelines.scoring.evaluation import evaluate
 from tests.support.models import AS_PUBLISHED, VARIANTS, build, random_features
 from tests.support.tiny import make_run
 

@@ -10,7 +10,6 @@ import torch
 from tokenizers import implementations
 
 from captioner.data.features import load_batches
-from captioner.evaluation.evaluator import evaluate
 from captioner.evaluation.predictor import Predictor
 from captioner.metrics.cider import CiderD
 from captioner.recipes import model_names
@@ -22,6 +21,7 @@ from captioner.training.rewards import CiderReward, Samples
 from extract.base.errors import CaptionerError, SettingsError
 from extract.store import FeatureStore
 from pipelines.captioning.caption import Attention, make_caption
+from pipelines.scoring.evaluation import evaluate
 from tests.support.commands import error_of
 from tests.support.models import END
 from tests.support.tiny import dataset_of, make_data, tiny_settings, train_tiny, with_captions

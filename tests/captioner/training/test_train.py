@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from captioner.evaluation.evaluator import evaluate
 from captioner.evaluation.predictor import Predictor
 from captioner.evaluation.tuning import sweep
 from captioner.runs import Run
@@ -14,6 +13,7 @@ from captioner.runs.tensors import read_tensors
 from captioner.training import loop, validation
 from captioner.training.job import train
 from extract.base.errors import CaptionerError
+from pipelines.scoring.evaluation import evaluate
 from tests.support.commands import error_of, run_command
 from tests.support.processes import small_disk
 from tests.support.tiny import as_options, make_data, make_run, tiny_settings, train_tiny

@@ -1,0 +1,87 @@
+"""A whole model of the transformers library, by name. No code that comes with it is ever run."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from extract.base.errors import Error, ExtractError
+from extract.base.memory import OutOfMemoryError, exhausted_memory
+from extract.base.progress import activity
+from extract.networks.hub import Repository
+from extract.networks.weights import Weights, quiet_transformers
+
+_DESCRIPTIONS = (".json", ".jinja", ".model")  # configuration, chat template and tokenizer
+
+
+@dataclass(frozen=True)
+class Pretrained(Repository):
+    @classmethod
+    def named(cls, name: str) -> "Pretrained":
+        """A folder, OWNER/NAME, or OWNER/NAME@REVISION."""
+        if (folder := Path(name).expanduser()).is_dir():
+            return cls(str(folder.resolve()))
+        if name.startswith((".", "/", "~")):
+            raise ExtractError(f"{name}: no such folder; name a model's folder, or OWNER/NAME")
+        place, _, revision = name.partition("@")
+        return cls(place, cls(place, revision).file("config.json").parent.name)
+
+    def version(self) -> str:
+        """The hub's commit, or a digest of a folder's model."""
+        if self.revision:
+            return self.revision
+        folder = Path(self.place)
+        files = [path for path in folder.iterdir() if path.suffix in _DESCRIPTIONS]
+        files += filter(Path.is_file, [folder / "vocab.txt", folder / "merges.txt"])
+        digests = [self.weights().digest, *(Weights.named(path).digest for path in sorted(files))]
+        return hashlib.sha256(" ".join(digests).encode()).hexdigest()
+
+    def open(self, kind: str, **options: Any) -> Any:
+        """What one of transformers' classes makes of it, such as `AutoTokenizer`."""
+        with self.explaining("transformers cannot load it"):
+            return getattr(quiet_transformers(), kind).from_pretrained(
+                self.place, revision=self.revision or None, trust_remote_code=False, **options
+            )
+
+    def network(self, kind: str, dtype: torch.dtype | None = None) -> Any:
+        """On the CPU, with every weight from its files. By default they keep their type."""
+        size = sum(file.stat().st_size for file in self.weights().files)
+        stored = self.open("AutoConfig").dtype or torch.float32
+        if dtype not in (None, stored):  # Otherwise the files are only mapped.
+            self._check_memory(size * dtype.itemsize / stored.itemsize)
+        with activity(f"Loading {self.place}"):
+            # A configuration could name attention kernels, which are code from the hub.
+            options = {"attn_implementation": None, "output_loading_info": True}
+            network, report = self.open(kind, dtype=dtype or "auto", **options)
+        if missing := report["missing_keys"]:
+            raise ExtractError(
+                f"{self.place}: lacks {min(missing)}, a weight of {type(network).__name__}; "
+                "name a copy that was saved for that class of transformers"
+            )
+        return network.eval()
+
+    @contextmanager
+    def explaining(self, what: str) -> Iterator[None]:
+        """transformers raises errors of every kind, and of many lines."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, Error) or exhausted_memory(error):
+                raise
+            cause = " ".join(str(error).split())[:300]
+            if "trust_remote_code" in str(error):
+                cause = "it needs its own code, which is never run; name a copy that needs none"
+            raise ExtractError(f"{self.place}: {what}: {cause}") from error
+
+    def _check_memory(self, needed: float) -> None:
+        """Beforehand, since the system would end the process without a word."""
+        if needed > (free := psutil.virtual_memory().available):
+            raise OutOfMemoryError(
+                f"{self.place}: needs {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are "
+                "free; name a smaller model, or use a lower precision or fewer workers"
+            )

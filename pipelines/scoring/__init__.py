@@ -1,0 +1,1 @@
+"""`evaluate` and `compare`, for any captioner that `--run` can name."""
