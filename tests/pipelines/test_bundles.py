@@ -10,6 +10,7 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 
+import captioner
 from captioner import Captioner, SettingsError, extract_features, write_bundle
 from captioner.recipes import model_names
 from extract.base.errors import ExtractError
@@ -153,6 +154,12 @@ def test_onnx_gives_torchs_captions_whatever_the_decoding(run, exported):
             Captioner.load(exported, settings=refused)
     here = str(run.parent.parent).encode(), sys.prefix.encode()
     assert not [p for p in exported.iterdir() for text in here if text in p.read_bytes()]
+
+
+@pytest.mark.slow
+def test_an_onnx_bundle_is_scored_on_the_stores_pictures(run, exported):
+    ours, theirs = captioner.compare([run, exported], device="cpu", samples=100)
+    assert theirs.scores == ours.scores and theirs.record["seen"] == ours.record["seen"]
 
 
 @pytest.mark.slow
