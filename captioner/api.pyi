@@ -9,6 +9,7 @@ from .metrics.chair import Chair as Chair
 from .metrics.contract import Scores as Scores
 from .metrics.diversity import Diversity as Diversity
 from .metrics.frequencies import write_frequencies as write_frequencies
+from .metrics.naming import Naming as Naming
 from .metrics.results import ScoredResults as ScoredResults, score_results as score_results
 from .metrics.scoring import score_captions as score_captions
 from .runs import RunFolder as RunFolder

@@ -26,6 +26,7 @@ from captioner.metrics.scoring import (
     DEFAULT_METRICS,
     Metrics,
     check_metrics,
+    listed_by,
     needs_references,
     prepare_scorer,
     warn_of_few_images,
@@ -97,8 +98,7 @@ class Evaluator:
 
         store = FeatureStore(run.find_input("features", features))
         predictor.check_store(store)
-        file = run.find_input("captions", captions)
-        listed = read_split(run, split, file, columns)
+        file, listed = read_split(run, split, captions, columns, metrics)
         images = find_features(
             listed, store, [*predictor.views], file, skip_missing=changed.data.skip_missing
         )
@@ -214,23 +214,27 @@ def prepare_scoring(
 
 
 def read_split(
-    run: RunFolder | None, split: Any, source: Path, columns: Columns
-) -> list[CaptionedImage]:
+    run: RunFolder | None, split: Any, captions: PathLike | None, columns: Columns, metrics: Metrics
+) -> tuple[Path, list[CaptionedImage]]:
     """The run's own file is divided as in training; another without splits is taken whole."""
     if split not in SPLITS:
         raise SettingsError(f"no split is called {split!r}; choose from {', '.join(SPLITS)}")
+    if file := None if captions else listed_by(metrics):
+        captions, run = file.path, None
+    source = run.find_input("captions", captions) if run else Path(captions or "")
     own = run and run.stored.inputs.get("captions")
     if run and (input_path(source) == own or _is_unchanged(run, source)):
         images = run.splits(source, _or_own(columns, run))[split]
     else:
-        file = read_captions(source, image_column=columns.image, caption_column=columns.caption)
+        named = {"image_column": columns.image, "caption_column": columns.caption}
+        file = file or read_captions(source, **named)
         images = [image for image in file.images if image.split == split]
         if all(image.split is None for image in file.images):
             images = file.images
             logger.info("%s gives no splits, so all its %d images are used", source, len(images))
     if not images:
         raise CaptionerError(f"{source}: has no {split} split")
-    return images
+    return source, images
 
 
 def _read_training_text(runs: Sequence[Run], given: Path) -> TrainingText:

@@ -171,7 +171,7 @@ _AFTER_A_NOUN = frozenset(
 
 def objects_in(sentence: str) -> list[tuple[str, str]]:
     """Each mention, as its words and its object. The longest name wins: a hot dog is no dog."""
-    words = " ".join(tokenize(sentence)).replace("-", " ").split()
+    words = words_of(sentence)
     mentions, end, first_words = [], 0, _first_words()
     for start, word in enumerate(words):
         if word in first_words and start >= end:
@@ -179,6 +179,10 @@ def objects_in(sentence: str) -> list[tuple[str, str]]:
             if found and not (end == start + 1 and _is_adjective(words, start)):
                 mentions.append((" ".join(words[start:end]), found))
     return mentions
+
+
+def words_of(sentence: str) -> list[str]:
+    return " ".join(tokenize(sentence)).replace("-", " ").split()
 
 
 def object_called(name: str) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from captioner.data.caption_files import CaptionedImage
+from captioner.data.caption_files import CaptionedImage, CaptionFile
 from captioner.metrics.cider import CiderD
 from captioner.text.languages import ENGLISH
 
@@ -63,6 +63,9 @@ class Metric:
 
     def check(self, language: str) -> None:
         """Raise if it cannot score this language."""
+
+    def listed(self) -> CaptionFile | None:
+        """Any images that it knows of, which are the ones to score if no captions are given."""
 
     def prepare(self, scored: ImageSet) -> Scorer:
         """Read and check all that needs no captions, so that a fault costs no decoding."""

@@ -22,6 +22,7 @@ from captioner.metrics.scoring import (
     DEFAULT_METRICS,
     Metrics,
     check_metrics,
+    listed_by,
     needs_references,
     score_lists,
 )
@@ -69,12 +70,14 @@ def score_results(
     """
     check_metrics(metrics, language)
     need_references = any(map(needs_references, metrics))
-    if captions is None and (need_references or split):
+    labelled = None if captions else listed_by(metrics)
+    if not (captions or labelled) and (need_references or split):
         raise SettingsError("give the references with --captions")
     results = Path(results)
     listed = read_results(results, results_column, metrics)
     if captions is None:
-        source = CaptionFile(results, "results", [replace(i, captions=()) for i in listed])
+        uncaptioned = [replace(image, captions=()) for image in listed]
+        source = labelled or CaptionFile(results, "results", uncaptioned)
     elif isinstance(captions, CaptionFile):
         source = captions
     else:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from captioner.data.caption_files import CaptionedImage
+from captioner.data.caption_files import CaptionedImage, CaptionFile
 from captioner.metrics import bleu
 from captioner.metrics.chair import Chair
 from captioner.metrics.cider import CiderD, corpus_cider
@@ -17,6 +17,7 @@ from captioner.metrics.contract import ImageSet, Metric, NBest, Scorer, Scores
 from captioner.metrics.diversity import Diversity, length_and_endings
 from captioner.metrics.frequencies import load_frequencies
 from captioner.metrics.meteor import meteor_command, meteor_from_statistics, meteor_statistics
+from captioner.metrics.naming import Naming
 from captioner.metrics.ngram_index import NgramIndex, split_joined
 from captioner.metrics.outside import OutsideMetric
 from captioner.metrics.rouge import rouge_l
@@ -35,9 +36,10 @@ Metrics = Sequence[str | Metric]
 METRICS = ("bleu", "rouge", "cider", "meteor", "spice")  # coco-caption's
 DEFAULT_METRICS = ("bleu", "rouge", "cider")
 SCORE_KEYS = (*bleu.KEYS, "ROUGE_L", "CIDEr", "METEOR", "SPICE")
+LOWER_IS_BETTER = frozenset({"CHAIRs", "CHAIRi", "Invented"})
 FEW_IMAGES_FOR_CIDER = 100
 
-FURTHER: dict[str, type[Metric]] = {"chair": Chair, "diversity": Diversity}
+FURTHER: dict[str, type[Metric]] = {"chair": Chair, "diversity": Diversity, "naming": Naming}
 _JAVA = {"meteor": meteor_command, "spice": spice_command}
 _NAMES = (*METRICS, *FURTHER, "siglip")
 
@@ -54,10 +56,12 @@ def check_metrics(metrics: Metrics, language: str = ENGLISH) -> None:
             raise SettingsError(f"unknown metric {name!r}; {hint}")
     if "siglip" in metrics:  # It reads pixels, which this package does not.
         raise SettingsError("list captioner.Siglip() among the metrics, in place of its name")
+    if "naming" in metrics:
+        raise SettingsError("naming needs --labels FILE; in Python, list captioner.Naming(FILE)")
     for metric in further_metrics(metrics):
         metric.check(language)
     for name in (metric if isinstance(metric, str) else metric.name for metric in metrics):
-        if name in ("chair", *_JAVA) and not is_english(language):
+        if name in ("chair", "naming", *_JAVA) and not is_english(language):
             raise SettingsError(f"{name} knows English only, and the language is {language}")
         if name in _JAVA:
             _JAVA[name]()
@@ -76,6 +80,13 @@ def _further(metric: str | Metric) -> Metric:
 
 def needs_references(metric: str | Metric) -> bool:
     return all(further.needs_references for further in further_metrics([metric]))
+
+
+def listed_by(metrics: Metrics) -> CaptionFile | None:
+    """The images to score where no captions are given or needed, if a metric lists any."""
+    if any(map(needs_references, metrics)):
+        return None
+    return next(filter(None, (metric.listed() for metric in further_metrics(metrics))), None)
 
 
 def score_captions(

@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-import captioner
 from extract.base.plugins import names_a_file
 from extract.base.settings import comma_separated
 from pipelines.commands import _shared
@@ -16,6 +15,8 @@ SPLIT = click.Choice(["train", "val", "test"])
 
 _SUMMARY = {
     "chair_objects": "CHAIR checked {chair_mentions:,} mentions against the {chair_objects}",
+    "labels": "Named is {named_by_label:.1%} as a mean over the {label_count:,} labels, "
+    "and would be {named_by_chance:.1%} by chance",
     "siglip_model": "SigLIP is {siglip_model}; {siglip_stored:,} image vectors were in the store",
     "vocabulary": "Vocabulary      {vocabulary:,}",
     "distinct": "Distinct        {distinct:.1%}",
@@ -34,14 +35,13 @@ allow_seen_option = click.option(
     is_flag=True,
     help="Score a test split even if the run trained or validated on some of its images.",
 )
-# By name, since taking `Siglip` itself imports torch.
-_CLASSES = {"chair": "Chair", "diversity": "Diversity", "siglip": "Siglip"}
 _FILES = {"type": _shared.PATH, "multiple": True}
 # The metric, the flag, the parameter of the metric's class, the help, and the rest for Click.
 _OPTIONS: list[tuple[str, str, str, str, dict[str, Any]]] = [
     ("chair", "--instances", "instances", "COCO's instances file; repeatable.", _FILES),
     ("diversity", "--training-captions", "training_captions", "What is not novel.", _FILES),
     ("diversity", "--n-best", "n_best", "Cut the lists to this many.", {"type": click.IntRange(2)}),
+    ("naming", "--labels", "labels", "A table with image and label.", {"type": _shared.PATH}),
     ("siglip", "--images", "images", "The images' folder.", {"type": _shared.PATH}),
     ("siglip", "--siglip-model", "model", "OWNER/NAME or a folder.", {"metavar": "NAME"}),
 ]
@@ -121,23 +121,25 @@ def metric_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def with_metrics(metrics: list[str], **options: Any) -> None:
+        from pipelines.siglip.by_name import build_metrics
+
+        source = click.get_current_context().get_parameter_source("metrics")
+        if options["labels"] and source is click.core.ParameterSource.DEFAULT:
+            metrics = [*metrics, "naming"] if options["captions"] else ["naming"]
         values: dict[str, dict[str, Any]] = {name: {} for name in metrics}
         for name, flag, parameter, *_ in _OPTIONS:
             if value := options.pop(parameter):
                 if name not in metrics:
                     raise click.UsageError(f"{flag} is for {name}; add that to --metrics")
                 values[name][parameter] = value
-        if "siglip" in values:
-            values["siglip"]["device"] = options["device"]
-        built = [getattr(captioner, _CLASSES[n])(**own) if own else n for n, own in values.items()]
-        command(metrics=built, **options)
+        command(metrics=build_metrics(values, options["device"]), **options)
 
     for name, flag, parameter, text, rest in reversed(_OPTIONS):
         click.option(flag, parameter, help=f"For {name}. {text}", **rest)(with_metrics)
     return metrics_option(
         with_metrics,
         "Any of bleu, rouge, cider, meteor and spice (these two need Java), chair, diversity, "
-        "siglip, and your own FILE.py.",
+        "naming (the default with --labels), siglip, and your own FILE.py.",
     )
 
 

@@ -65,13 +65,13 @@ def _echo_table(compared: list["captioner.Compared"]) -> None:
 
 
 def _cells(system: "captioner.Compared", key: str) -> str:
-    from captioner.metrics import chair
+    from captioner.metrics.scoring import LOWER_IS_BETTER
 
     if not (score := system.scores.get(key)):
         return "failed"
     text = _interval(score)
     if change := system.differences.get(key):
-        gain = -change.value if key in chair.KEYS else change.value  # CHAIR counts faults
+        gain = -change.value if key in LOWER_IS_BETTER else change.value
         verdict = "within noise" if change.within_noise else "better" if gain > 0 else "worse"
         text += f"  {_interval(change, '+')}  p={change.p_value:.4f}  {verdict}"
     return text

@@ -19,7 +19,7 @@ from captioner.evaluation.evaluator import (
 from captioner.evaluation.leakage import check_leakage
 from captioner.metrics.contract import ImageSet, Scores
 from captioner.metrics.diversity import length_and_endings
-from captioner.metrics.scoring import DEFAULT_METRICS, Metrics, check_metrics
+from captioner.metrics.scoring import DEFAULT_METRICS, Metrics, check_metrics, listed_by
 from captioner.runs import RunFolder
 from captioner.runs.folder import RunPaths
 from captioner.runs.images import fingerprints
@@ -82,16 +82,15 @@ class PictureEvaluator:
         own = [RunFolder(name)] if RunFolder.exists(name) else []
         if run := RunFolder(like) if like else next(iter(own), None):
             features = run.find_input("features", features)
-            captions = run.find_input("captions", captions)
-        if not (features and captions):
+        if not (features and (run or captions or listed_by(metrics))):
             raise SettingsError(f"{name}: comes without data; pass --features and --captions")
         data = run.stored.settings["data"] if run else {}
         usual = _Settings(skip_missing=data.get("skip_missing", False))
         settings = with_changes(usual, {k.removeprefix("data."): v for k, v in ours.items()})
         check_metrics(metrics, language := language or data.get("language", ENGLISH))
 
-        store, file = FeatureStore(features), Path(captions)
-        listed = read_split(run, split, file, Columns(image_column, caption_column))
+        store, columns = FeatureStore(features), Columns(image_column, caption_column)
+        file, listed = read_split(run, split, captions, columns, metrics)
         views = [*run.stored.views] if run and like else [*store.views][:1]
         images = find_features(listed, store, views, file, skip_missing=settings.skip_missing)
         check_references(images.values(), metrics, language, file)
