@@ -110,13 +110,17 @@ def _train_stages(
         with activity(f"Preparing the stage {stage}"):
             if previous:
                 model = run.load_model(previous, group.device)
-            loop = StageLoop(plan, stage, model, _objective(plan, stage, model, mix), callbacks)
+            loop = StageLoop(
+                plan, stage, model, stage_objective(plan, stage, model, mix), callbacks
+            )
         loop.run()
         del loop  # and its optimiser's memory
         previous = stage
 
 
-def _objective(plan: Plan, stage: str, model: CaptionModel, mix: RewardMix | None) -> Objective:
+def stage_objective(
+    plan: Plan, stage: str, model: CaptionModel, mix: RewardMix | None
+) -> Objective:
     run, corpus, settings = plan.run, plan.dataset.corpus, plan.run.settings.stages[stage]
     if mix and isinstance(settings, SelfCriticalSettings):
         reward = mix.against(corpus)

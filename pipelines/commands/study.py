@@ -18,6 +18,8 @@ from pipelines.commands import _scoring, _shared
 @click.option(
     "--input", "others", multiple=True, metavar="NAME=PATH", help="Any other input, such as text."
 )
+@click.option("--seeds", type=click.IntRange(1), help="This many, in place of the plan's.")
+@click.option("--dry-run", is_flag=True, help="Check everything, and project the hours.")
 @click.option("--test", is_flag=True, help="Also score the test split, as validation chose.")
 @click.option(
     "--jobs", type=click.IntRange(1), help="Runs at once.  [default: one for each GPU, or core]"
@@ -35,5 +37,6 @@ def command(plan: Path, out: Path | None, others: tuple[str, ...], **options: An
     keep_freed_memory()
     result = captioner.run_study(plan, out or Path("studies", plan.stem), inputs=inputs, **options)
     _shared.show(result, *result.markdown.split("\n"))
-    click.echo(f"The tables are in {', '.join(map(_shared.printable, result.files))}", err=True)
+    if result.files:
+        click.echo(f"The tables are in {', '.join(map(_shared.printable, result.files))}", err=True)
     _scoring.fail_for(f"{name}: {cause}" for name, cause in result.failures.items())

@@ -3,22 +3,27 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
+from typing import cast
 
-from captioner.data.caption_files import CaptionedImage, Columns
-from captioner.data.caption_files.reader import source_digest
+from captioner.data.caption_files import CaptionedImage, CaptionFile, Columns, Split
+from captioner.data.caption_files.reader import read_captions, source_digest
 from captioner.data.matching import ImagePaths
-from captioner.data.splits import Listing
+from captioner.data.splits import Listing, Overlaps
 from captioner.runs import RunFolder
 from captioner.runs.images import Fingerprint, RunImages
 from captioner.text.codec import WORDS
+from extract.base.errors import CaptionerError
 from extract.base.formats import Json
-from extract.base.settings import flatten
+from extract.base.plugins import names_a_file
+from extract.base.settings import flatten, parse_mix
 from extract.store import FeatureStore, KeyMatcher
 from pipelines.study.plan import Plan, Row
 
 UNKNOWN = "unknown"
+_SCORED_WITH = ("captions", "val_captions", "test_captions", "relations")
 
 
 class Contents:
@@ -26,15 +31,20 @@ class Contents:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._file = cache(source_digest)
+        self.file = cache(source_digest)
         self.view = cache(self._view)
+        self._split_seed = plan.setting("data.split_seed", 0)
         files = [*plan.inputs.values(), *(file for row in plan.rows.values() for file in row.files)]
+        files += [
+            *map(Path, plan.metrics),
+            *(f for r in plan.rows.values() for f in r.results.values()),
+        ]
         self._times = {file: file.stat().st_mtime_ns for file in files if file.is_file()}
 
     def entry(self, row: Row) -> Json:
         """What the plan says of the row, with no path in it."""
         inputs = self._plan.inputs_of(row)
-        files = {name: self._file(path) for name, path in inputs.items() if name != "features"}
+        files = {name: self.file(path) for name, path in inputs.items() if name != "features"}
         model = row.model and Path(row.model).name
         init = self.entry(row.base) if row.base else Path(row.init or "").name
         return {"model": model, "size": row.size, **row.settings, **files, "init": init}
@@ -42,20 +52,45 @@ class Contents:
     def of(self, row: Row) -> Json:
         """All that decides the row's runs, but for the weights that they start from."""
         recipe, codec = row.recipe, Path(row.recipe.settings.data.codec).expanduser()
+        mixes = parse_mix(recipe.settings.scst.reward, "") | parse_mix(recipe.settings.best_by, "")
         return {
+            **{
+                f"file {name}": self.file(Path(name).expanduser())
+                for name in mixes
+                if names_a_file(name)
+            },
             **self.entry(row),
             "model file": recipe.origin.get("sha256"),
             **_of_recipe(flatten(recipe.settings)),
             "recipe file": sorted(recipe.named),  # `train` fills in some keys that it does not name
-            "tokenizer": self._file(codec) if codec.suffix else None,
+            "tokenizer": self.file(codec) if codec.suffix else None,
             "split": self._split,
             **{f"{view} view": self.view(view, test=False) for view in self._store.views},
         }
 
-    def times(self, rows: Sequence[Row]) -> dict[Path, int]:
-        """When the files that they read were written."""
+    def times(self, rows: Sequence[Row], *others: Path) -> dict[Path, int]:
+        """When the files that they read, and `others`, were written."""
         read = [file for row in rows for file in (*self._plan.inputs_of(row).values(), *row.files)]
-        return {file: self._times[file] for file in read if file in self._times}
+        return {file: self._times[file] for file in (*read, *others) if file in self._times}
+
+    @cached_property
+    def whole(self) -> str:
+        """Of the captions and the store, for scores that no run of the study's vouches for."""
+        files = [self.file(at) for name, at in self._plan.inputs.items() if name in _SCORED_WITH]
+        views = [self.view(v, test=test) for v in self._store.views for test in (False, True)]
+        return digest_of([files, self._split, self._split_seed, views])
+
+    def references(self, split: str) -> CaptionFile:
+        """The images that the rows which train are scored on."""
+        path = self._plan.tests.get(split, self._plan.inputs)["captions"]
+        if split in self._plan.tests:
+            file = read_captions(path)
+            images = file.in_split("test" if any(image.split for image in file.images) else None)
+        else:
+            images = self._listing.divide(self._split_seed, Overlaps())[cast(Split, split)]
+        if not (images := [replace(image, split=None) for image in images if image.captions]):
+            raise CaptionerError(f"{path}: has no captioned image in its {split} split")
+        return CaptionFile(path, "study", images)
 
     def shown_by(self, run: RunFolder, row: Row) -> Json:
         """What the run's own files tell of it. A view is left out if it is still the same."""
@@ -90,9 +125,13 @@ class Contents:
     @cached_property
     def _images(self) -> list[tuple[CaptionedImage, list[str]]]:
         """Each with the keys that it may have."""
+        matcher = KeyMatcher(ImagePaths(self._store))
+        return [(i, matcher.match(i.name, i.image_id)) for i in self._listing.images]
+
+    @cached_property
+    def _listing(self) -> Listing:
         files = {name.removesuffix("_captions"): at for name, at in self._plan.inputs.items()}
-        images, matcher = Listing(files, Columns()).images, KeyMatcher(ImagePaths(self._store))
-        return [(image, matcher.match(image.name, image.image_id)) for image in images]
+        return Listing(files, Columns())
 
     @cached_property
     def _split(self) -> str:

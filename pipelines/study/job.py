@@ -4,21 +4,19 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import Any
 
-from captioner.metrics.scoring import check_metrics
-from extract.base.errors import Error, SettingsError
+from extract.base.errors import Error
 from extract.base.files import remove_partial_files
 from extract.base.outputs import claim_output, free_stem, replacing
 from extract.base.paths import PathLike
 from extract.base.progress import counting
-from extract.base.settings import with_changes
 from pipelines.study import tables
 from pipelines.study.folder import StudyFolder
-from pipelines.study.plan import Plan, Row, read_plan
-from pipelines.study.summary import summarise
+from pipelines.study.plan import Row, read_plan
+from pipelines.study.rehearsal import rehearse
+from pipelines.study.summary import detectable_gains, summarise
 from pipelines.study.tasks import Task
 from pipelines.study.workers import Worker, workers
 
@@ -42,7 +40,9 @@ def run_study(
     *,
     rows: Sequence[str] = (),
     inputs: Mapping[str, PathLike | None] | None = None,
+    seeds: int | None = None,
     test: bool = False,
+    dry_run: bool = False,
     jobs: int | None = None,
     device: str = "auto",
     address: str | None = None,
@@ -50,25 +50,26 @@ def run_study(
     """Train and validate the plan's `rows`, by default all, in the folder `out`; or resume there.
 
     With `test`, also score the test split, as validation chose. The tables hold every row that is
-    complete in `out`. `inputs` take the place of the plan's own, such as "features".
+    complete in `out`. `inputs`, such as "features", and a number of `seeds` replace the plan's.
+    With `dry_run`, write nothing: the result's rows are what has yet to train, and its hours.
     """
-    read = read_plan(plan, inputs)
-    if unknown := [name for name in rows if name not in read.rows]:
-        known = ", ".join(read.rows)
-        raise SettingsError(f"{read.path}: has no row {unknown[0]!r}; choose from {known}")
-    wanted, folder = [read.rows[name] for name in rows or read.rows], StudyFolder(read, Path(out))
-    split = "test" if test else "val"
-    check_metrics(read.metrics_of(split))
-    _check_rows(read, wanted)
+    read = read_plan(plan, inputs, seeds)
+    folder, split = StudyFolder(read, Path(out), test), "test" if test else "val"
+    if dry_run:
+        folder.check(saving=False)
+        _, costs = rehearse(folder, rows, device)
+        return StudyResult(split, costs, tables.forecast(costs, detectable_gains(folder)), [], {})
     with claim_output(out, kind="folder", inputs=[read.path, *read.inputs.values()]):
         for place in (folder.path, *(folder.path / "scores" / name for name in read.rows)):
             remove_partial_files(place)
-        folder.check()
-        failures = {}
-        if [task for row in wanted for task in folder.ready(row, test)]:
+        folder.check(saving=True)
+        (wanted, costs), failures = rehearse(folder, rows, None), {}
+        if runs := sum(cost["runs"] for cost in costs):
+            logger.info("%d run(s) to train; --dry-run projects their hours", runs)
+        if any(map(folder.ready, wanted)):
             with workers(jobs, device, address) as idle:
-                failures = _work_through(folder, wanted, test, idle)
-        summary = summarise(folder, split)
+                failures = _work_through(folder, wanted, idle)
+        summary = summarise(folder)
         stem = free_stem(Path(out, "table" if test else "table-val"), _FORMS)
         files = [Path(f"{stem}{suffix}") for suffix in _FORMS]
         for file, form in zip(files, _FORMS.values(), strict=True):
@@ -77,22 +78,7 @@ def run_study(
     return StudyResult(split, summary.rows, tables.markdown(summary), files, failures)
 
 
-def _check_rows(plan: Plan, rows: Sequence[Row]) -> None:
-    """With the rows that they need, so that a slip in the last one is not found days later."""
-    needed = [step for row in rows for other in row.trainers for step in other.lineage]
-    for row in {row.name: row for row in (*needed, *rows)}.values():
-        try:
-            for trainer, choice in product(row.trainers, row.choices):
-                settings = with_changes(trainer.recipe.settings, row.settings | choice)
-                if row.stage == "scst" and not settings.scst.epochs:
-                    raise SettingsError(f"its stage is scst, and {trainer.name} has no scst.epochs")
-        except SettingsError as error:
-            raise SettingsError(f"{plan.path}: rows.{row.name}: {error}") from None
-
-
-def _work_through(
-    folder: StudyFolder, rows: Sequence[Row], test: bool, idle: list[Worker]
-) -> dict[str, str]:
+def _work_through(folder: StudyFolder, rows: Sequence[Row], idle: list[Worker]) -> dict[str, str]:
     """A task that fails holds up only those that need it. A failure of the system ends all."""
     failures: dict[str, str] = {}
     running: dict[Future[list[str]], tuple[Task, Worker]] = {}
@@ -100,7 +86,7 @@ def _work_through(
     warned: set[str] = set()
 
     def waiting() -> Iterator[Task]:
-        return (t for row in rows for t in folder.ready(row, test) if t.result not in started)
+        return (t for row in rows for t in folder.ready(row) if t.result not in started)
 
     with counting("Studying", unit="tasks") as progress:
         while True:

@@ -5,15 +5,16 @@ import re
 import unicodedata
 from csv import DictWriter
 
+from extract.base.formats import Json
 from extract.base.safe_text import spreadsheet_text, terminal_text
-from pipelines.study.summary import Gain, Summary
-
-_COLUMNS = {"Bleu_4": "BLEU-4", "METEOR": "METEOR", "ROUGE_L": "ROUGE-L", "SPICE": "SPICE"}
-_COLUMNS |= {"CHAIRs": "CHAIRs", "CIDEr": "CIDEr-D"}
-_VERDICTS = {1: "Supported", -1: "Contradicted", 0: "Cannot tell"}
+from pipelines.study.layout import Cell, Grid, grids
+from pipelines.study.summary import Summary
 
 # For a character that LaTeX's own fonts lack. XeLaTeX and LuaLaTeX take it from the document's.
 CODE_POINT = r'\providecommand{\codepoint}[1]{\ifdefined\Umathcode\char"#1\relax\else{[U+#1]}\fi}'
+# A table that is too wide shrinks to fit, in a document that has graphicx.
+_FIT = r"\providecommand{\resizebox}[3]{#3}"
+_FIT += r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 
 _NAMES = {"\\": "textbackslash", "~": "textasciitilde", "^": "textasciicircum", "|": "textbar"}
 _NAMES |= {"<": "textless", ">": "textgreater", "§": "S", "ß": "ss", "ø": "o", "ł": "l", "æ": "ae"}
@@ -33,29 +34,29 @@ _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"r
 
 
 def markdown(summary: Summary) -> str:
-    lines = [*_markdown_table(_cells(summary)), "", _markdown_text(_caption(summary))]
-    if summary.claims:
-        rows = [["Claim", "Rows", "CIDEr-D (95% interval)", "By seed", "Verdict"]]
-        for claim, gains in summary.claims.items():
-            for gain in gains:
-                by_seed = ", ".join(f"{100 * value:+.1f}" for value in gain.by_seed)
-                first = claim * (gain is gains[0])
-                rows.append(
-                    [first, " − ".join(gain.rows), _gain(gain), by_seed, _VERDICTS[gain.sign]]
-                )
-        lines += ["", *_markdown_table(rows)]
-    return "\n".join([*lines, ""])
+    return "\n".join(map(_markdown_table, grids(summary).values()))
 
 
 def latex(summary: Summary) -> str:
     """It needs the booktabs package."""
-    cells = _cells(summary)
-    header, *rows = (" & ".join(map(latex_text, row)) + r" \\" for row in cells)
-    lines = [r"\begin{table}", CODE_POINT, r"\centering"]
-    lines += [rf"\caption{{{latex_text(_caption(summary))}}}"]
-    columns = "l" + "r" * (len(cells[0]) - 1)
-    lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+    return "\n".join(_latex_table(*named) for named in grids(summary).items())
+
+
+def forecast(costs: list[Json], gains: dict[str, float]) -> str:
+    """What a dry run found, as Markdown."""
+    lines = []
+    for cost in costs:
+        epochs = ", ".join(f"{stage} {count}" for stage, count in cost["epochs"].items())
+        lines.append(
+            [*map(Cell, [cost["row"], str(cost["runs"]), epochs, f"{cost['hours']:,.2f}"])]
+        )
+    runs, hours = (sum(cost[key] for cost in costs) for key in ("runs", "hours"))
+    said = [f"{runs} run(s) to train: about {hours:,.1f} hours on this device, one after another."]
+    for size, gain in gains.items():
+        said.append(
+            f"With {size}, the smallest gain to be detected is about {100 * gain:.1f} in CIDEr-D."
+        )
+    return _markdown_table(Grid(" ".join(said), ["Row", "Runs", "Epochs", "Hours"], {"": lines}))
 
 
 def csv(summary: Summary) -> str:
@@ -67,52 +68,46 @@ def csv(summary: Summary) -> str:
     return text.getvalue()
 
 
-def _cells(summary: Summary) -> list[list[str]]:
-    rows, gains = summary.rows, [summary.gains.get(row["row"]) for row in summary.rows]
-    columns = {"Model": [row["title"] + " §" * bool(row["leakage"]) for row in rows]}
-    columns["Seeds"] = [str(row["seeds"]) for row in rows]
-    for key, label in _COLUMNS.items():
-        if rows and key in rows[0]:
-            columns[label] = [_figure(row[key], row[f"{key}_deviation"]) for row in rows]
-    if summary.baseline:
-        columns["Gain (95% interval)"] = [_gain(gain) if gain else "" for gain in gains]
-    if summary.split == "test":
-        columns["Validation"] = [_figure(row["validation_CIDEr"], None) for row in rows]
-    columns["Minutes"] = [f"{row['minutes']:.0f}" for row in rows]
-    return [[*columns], *map(list, zip(*columns.values(), strict=True))]
+def _markdown_table(grid: Grid) -> str:
+    def written(cell: Cell) -> str:
+        text = _markdown_text(cell.text)
+        return (f"**{text}**" if cell.bold else text) + f" [@{cell.cite}]" * bool(cell.cite)
 
-
-def _caption(summary: Summary) -> str:
-    split = "test" if summary.split == "test" else "validation"
-    parts = [
-        f"Scores times 100 on the {split} split: the mean ± the standard deviation over seeds."
-    ]
-    if summary.baseline:
-        parts.append(f"A gain is in CIDEr-D, over {summary.baseline}.")
-    if summary.baseline or summary.claims:
-        parts.append(
-            "Its interval counts both images and seeds, and † marks one that leaves out 0. "
-            "With one seed on each side (‡), it counts only the images."
+    lines, width = [[*map(Cell, grid.header)]], len(grid.header)
+    if grid.blocks:
+        rest = [""] * ((width - 1) // len(grid.blocks) - 1)
+        lines.insert(
+            0, [Cell(""), *(Cell(text) for title in grid.blocks for text in (title, *rest))]
         )
-    parts += [f"§ {row['title']}: {row['leakage']}." for row in summary.rows if row["leakage"]]
-    if summary.missing:
-        parts.append(f"Not complete: {', '.join(summary.missing)}.")
-    return " ".join(parts)
+    for title, its in grid.groups.items():
+        lines += [[Cell(title, bold=True), *[Cell("")] * (width - 1)]] * bool(title) + its
+    first, *others = (f"| {' | '.join(map(written, line))} |" for line in lines)
+    return "\n".join([first, "|" + "---|" * width, *others, "", _markdown_text(grid.caption), ""])
 
 
-def _figure(mean: float, deviation: float | None) -> str:
-    return f"{100 * mean:.1f}" + ("" if deviation is None else f" ± {100 * deviation:.1f}")
+def _latex_table(name: str, grid: Grid) -> str:
+    def written(cell: Cell) -> str:
+        text = re.sub(r"(?<![^ (])-(?=\d)", "$-$", latex_text(cell.text))
+        return (rf"\textbf{{{text}}}" if cell.bold else text) + rf"~\cite{{{cell.cite}}}" * bool(
+            cell.cite
+        )
 
-
-def _gain(gain: Gain) -> str:
-    change = gain.difference
-    value, low, high = (f"{100 * x:+.1f}" for x in (change.value, change.low, change.high))
-    return f"{value} ({low} to {high})" + (" †" if gain.sign else "" if gain.counts_seeds else " ‡")
-
-
-def _markdown_table(cells: list[list[str]]) -> list[str]:
-    header, *rows = (f"| {' | '.join(map(_markdown_text, row))} |" for row in cells)
-    return [header, "|" + "---|" * len(cells[0]), *rows]
+    width, body = len(grid.header), []
+    if grid.blocks:
+        each = (width - 1) // len(grid.blocks)
+        spans = (rf" & \multicolumn{{{each}}}{{c}}{{{latex_text(title)}}}" for title in grid.blocks)
+        rules = (rf"\cmidrule(lr){{{n}-{n + each - 1}}}" for n in range(2, width + 1, each or 1))
+        body += ["".join(spans) + r" \\", "".join(rules)]
+    body.append(" & ".join(map(latex_text, grid.header)) + r" \\")
+    for title, its in grid.groups.items():
+        heading = rf"\multicolumn{{{width}}}{{l}}{{\emph{{{latex_text(title)}}}}} \\"
+        body += [r"\midrule", *[heading] * bool(title)]
+        body += [" & ".join(map(written, line)) + r" \\" for line in its]
+    kind = "table*" if grid.blocks else "table"
+    caption = rf"\caption{{{latex_text(grid.caption)}}}" + rf"\label{{tab:{name}}}" * bool(name)
+    start = [rf"\begin{{{kind}}}", CODE_POINT, r"\centering", caption, _FIT]
+    start += [rf"\begin{{tabular}}{{l{'r' * (width - 1)}}}", r"\toprule"]
+    return "\n".join([*start, *body, r"\bottomrule", r"\end{tabular}}", rf"\end{{{kind}}}", ""])
 
 
 def _markdown_text(text: str) -> str:

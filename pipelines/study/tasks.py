@@ -1,22 +1,32 @@
-"""The two kinds of work in a study. Each ends by writing one file, and is then never done again."""
+"""The kinds of work in a study. Each ends by writing one file, and is then never done again."""
 
 import json
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import numpy as np
+
+from captioner.data.caption_files import CaptionFile
+from captioner.evaluation import likelihood
+from captioner.evaluation.evaluator import Evaluator
+from captioner.evaluation.leakage import UNKNOWN_MAKER
 from captioner.metrics.contract import Scores
-from captioner.metrics.results import write_results
+from captioner.metrics.results import ScoredResults, score_results, write_results
+from captioner.metrics.scoring import Metrics
 from captioner.runs.folder import locate_run
 from captioner.runs.tensors import read_note
 from captioner.stages import STAGES
 from captioner.training.job import train
-from extract.base.errors import CaptionerError
+from extract.base.errors import CaptionerError, examples
 from extract.base.files import naming_errors
 from extract.base.formats import Format, Json
 from extract.base.paths import PathLike
 from extract.base.progress import logging_to
-from pipelines.scoring.evaluation import evaluate
+from pipelines.scoring.evaluation import open_evaluator
+from pipelines.siglip.by_name import build_metrics
 
 # Version 1's recipe held only the plan's entry and its files of text.
 _TRAINING = Format("captioner-study-training", [lambda saved: saved | {"weights": {}}])
@@ -27,7 +37,7 @@ _SCORES = Format("captioner-study-scores", remedy="remove it")
 class Task:
     name: str
     result: Path
-    options: Json  # of `train` or of `evaluate`
+    options: Json  # of `train`, `evaluate` or `score_results`
     times: dict[Path, int]  # of the files that it reads, when the study began
 
     def __call__(self, device: str) -> list[str]:
@@ -95,22 +105,72 @@ class Training(Task):
 class Scoring(Task):
     """Its file is named after all that decides the scores, so it is never stale."""
 
-    def scores(self) -> Scores:
-        """Only CIDEr-D is tested. The summary has the other scores, and the whole record."""
-        with _SCORES.reading(self.result) as saved:
-            summary = saved["overall"] | saved["record"]
-            return Scores({"CIDEr": summary["CIDEr"]}, dict(saved["per_image"]), summary=summary)
+    references: CaptionFile | None  # which a row that the study did not train must caption
+
+    def open(self, device: str) -> Callable[[], ScoredResults]:
+        """Make every check that needs no decoding, and give what does the rest."""
+        options: Json = self.options | {"metrics": built(self.options["metrics"], device)}
+        if "results" in options:
+            done = score_results(**options, captions=self.references)
+            self._check_images(done.captions)
+            return lambda: replace(done, record=done.record | {"leakage": UNKNOWN_MAKER})
+        with TemporaryDirectory() as scratch:
+            if self.references:  # The run may know nothing of how the plan's file is divided.
+                options["captions"] = _as_file(self.references, Path(scratch, "references.json"))
+            evaluator = open_evaluator(**options, device=device)
+        self._check_images(image.image_id for image in evaluator.images.values())
+        if not isinstance(evaluator, Evaluator):
+            return evaluator.evaluate
+
+        def evaluate() -> ScoredResults:
+            done = evaluator.evaluate()
+            scores, models = done.scores, evaluator.predictor.models
+            if likelihood.NAME in self.options["metrics"] and done.references:
+                scores |= likelihood.held_out_likelihood(evaluator)
+            size = {"parameters": sum(p.numel() for model in models for p in model.parameters())}
+            return replace(done, scores=scores, record=scores.summary | done.record | size)
+
+        return evaluate
+
+    def _check_images(self, images: Iterable[object]) -> None:
+        if self.references and (apart := {i.image_id for i in self.references.images} ^ {*images}):
+            differing = f"{len(apart):,} ({examples(sorted(apart, key=str))})"
+            raise CaptionerError(f"its images and those of the plan's split differ in {differing}")
 
     def _work(self, device: str) -> None:
-        done = evaluate(**self.options, device=device)
-        if failures := done.scores.failures:
-            raise CaptionerError("; ".join(failures.values()))
-        if "CIDEr" not in done.scores.overall:
+        done = self.open(device)()
+        scores = done.scores
+        if scores.failures:
+            raise CaptionerError("; ".join(scores.failures.values()))
+        if "CIDEr" not in scores.overall:
             raise CaptionerError(f"the {self.options['split']} split has no references")
         write_results(self.result.with_suffix(".captions.json"), done.captions)
-        per_image = [*done.scores.per_image.items()]
-        fields = {"overall": done.scores.overall, "record": done.record, "per_image": per_image}
+        fields: Json = {"overall": scores.overall, "record": done.record}
+        fields["per_image"] = [*scores.per_image.items()]
+        fields["statistics"] = {name: rows.tolist() for name, rows in scores.statistics.items()}
         _SCORES.write(self.result, fields, indent=None)
+
+
+def _as_file(references: CaptionFile, path: Path) -> Path:
+    images = [{"id": image.image_id, "file_name": image.name} for image in references.images]
+    captions = [
+        {"image_id": i.image_id, "caption": c} for i in references.images for c in i.captions
+    ]
+    path.write_text(json.dumps({"images": images, "annotations": captions}))
+    return path
+
+
+def built(metrics: Json, device: str) -> Metrics:
+    """Those that score captions, from their names and options."""
+    return build_metrics({k: v for k, v in metrics.items() if k != likelihood.NAME}, device)
+
+
+def read_scores(path: Path) -> Scores:
+    """What a `Scoring` wrote. The summary has the scores too, and the whole record."""
+    with _SCORES.reading(path) as saved:
+        statistics = {name: np.array(rows) for name, rows in saved["statistics"].items()}
+        summary = saved["overall"] | saved["record"]
+        return Scores(saved["overall"], dict(saved["per_image"]), {}, statistics, summary)
 
 
 def checksums(run: PathLike) -> Json:

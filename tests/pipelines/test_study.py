@@ -1,6 +1,7 @@
 """From a plan to a table."""
 
 import csv
+import itertools
 import json
 import random
 import shutil
@@ -11,12 +12,12 @@ import pytest
 
 import captioner
 from captioner.metrics.contract import Scores
-from captioner.metrics.significance import Difference, bootstrap_intervals, paired_test
+from captioner.metrics.significance import bootstrap_intervals, paired_test
 from captioner.runs import Run
 from extract.base.errors import CaptionerError, SettingsError
-from pipelines.study import job, tasks
+from extract.base.settings import with_changes
+from pipelines.study import tasks
 from pipelines.study.plan import read_plan, shipped_plans
-from pipelines.study.summary import Gain
 from tests.support.commands import error_of, run_command
 from tests.support.processes import CLI, CLUSTER, ROOT, Process, wait_for
 from tests.support.tiny import make_data, tiny_settings
@@ -121,7 +122,7 @@ def test_a_row_that_has_changed_is_not_shown_with_its_old_runs(plan):
 
 
 def test_a_failing_row_does_not_stop_the_others(tmp_path):
-    text = PLAN.replace("[rows.pf]", "[rows.pf]\nsettings = { model.views = 'absent' }")
+    text = PLAN.replace("[rows.pf]", "[rows.pf]\nsettings = { xe.learning_rate = 1e38 }")
     plan = make_plan(tmp_path, text.replace("[0, 1]", "[1]"))
     command = "study", plan, "--out", tmp_path / "out", "--jobs", 1
     assert "pf, seed 1: training" in error_of(*command)
@@ -167,7 +168,8 @@ def test_a_row_is_checked_with_the_rows_that_it_needs(needs, tmp_path):
 
 
 def test_a_sweep_of_training_makes_a_row_for_each_value(tmp_path):
-    sweep = "[rows.m2]\nsweep = { model.width = [8, 16], decode.beam = [1, 2] }"
+    sweep = "inputs = { features = 'a', captions = 'b' }\n"
+    sweep += "[rows.m2]\nsweep = { model.width = [8, 16], decode.beam = [1, 2] }"
     rows = read_plan(make_plan(tmp_path, sweep)).rows
     assert {name: (row.settings, len(row.choices)) for name, row in rows.items()} == {
         f"m2_width={width}": ({"model.width": width}, 2) for width in (8, 16)
@@ -176,9 +178,12 @@ def test_a_sweep_of_training_makes_a_row_for_each_value(tmp_path):
 
 @pytest.mark.parametrize("name", [*shipped_plans(), *(ROOT / "benchmarks/plans").glob("*.toml")])
 def test_our_own_plans_name_only_what_exists(name):
-    plan = read_plan(name)
-    job._check_rows(plan, [*plan.rows.values()])
-    assert len(plan.rows) > 1
+    rows = read_plan(name, {"features": "store", "captions": "file"}).rows.values()
+    for row in rows:
+        for trainer, choice in itertools.product(row.trainers, row.choices):
+            settings = with_changes(trainer.recipe.settings, row.settings | choice)
+            assert row.stage != "scst" or settings.scst.epochs
+    assert len(rows) > 1
 
 
 def made_up(chance, level, images=60):
@@ -255,16 +260,3 @@ def test_on_a_cluster_it_ends_the_same(plan, tmp_path):
             said = next(line for line in process.finish().splitlines() if line.startswith("{"))
     [row] = json.loads(said)["rows"]
     assert row | {"minutes": 0} == study(plan).rows[0] | {"minutes": 0}
-
-
-@pytest.mark.parametrize(
-    ("change", "counts_seeds", "sign"),
-    [
-        ((3, 1, 5, 0.01, False), True, 1),
-        ((-3, -5, -1, 0.01, False), True, -1),
-        ((3, -1, 7, 0.2, True), True, 0),
-        ((3, 1, 5, 0.01, False), False, 0),
-    ],
-)
-def test_a_claim_must_clear_both_kinds_of_noise(change, counts_seeds, sign):
-    assert Gain(("a", "b"), Difference(*change), [], counts_seeds).sign == sign

@@ -17,8 +17,10 @@ from tests.support.processes import Process
 _BLOCK = re.compile(r"(?:Save this as\s+`(\S+)`:\n\n)?```(\w*)\n(.*?)```", re.DOTALL)
 _COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
 _NUMBER = re.compile(r"((?<!\w)[-+])?\d+([.,]\d+)*")  # A hyphen within a name is no sign.
-_VERDICT = re.compile(r"(?<=\| )(Supported|Contradicted|Cannot tell)(?= \|)")
-_SIGNIFICANT = re.compile(r"(?<=\d\)) †")
+_VERDICT = re.compile(
+    r"(?<=\| )(Supported|Contradicted|Cannot tell|Any gain is under [\d.]+)(?= \|)"
+)
+_SIGNIFICANT = re.compile(r"(?<=\d\)) †|(?<=\| )\*\*(?=\d)|(?<=\d)\*\*(?= \|)")
 
 
 class Save(NamedTuple):
