@@ -1,5 +1,6 @@
 """From photographs to a table of docs/results.md: `python -m benchmarks.results`."""
 
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,13 +21,16 @@ PLANS = Path(__file__).parent / "plans"
 class DataSet(NamedTuple):
     captions: str  # the file's name, beside the folder `images`
     extractions: list[dict[str, Any]]  # the options of each
+    all_held_out: bool = False  # see `held_out_together`
 
 
 _MODERN = {"preset": "modern"}
 _MODERN_INT8 = {"preset": "modern", "settings": {"precision": "int8"}}  # for a CPU
 _RESNET = {"views": ["resnet"], "settings": {"resnet.backbone": "resnet50.a1_in1k"}}
 DATA_SETS = {
-    "coco7k": DataSet("dataset_coco7k.json", [_MODERN, _RESNET]),
+    "coco7k": DataSet("dataset_coco7k.json", [_MODERN, _RESNET], all_held_out=True),
+    "coco7k-bitmulv": DataSet("dataset_coco7k.json", [{"preset": "light"}], all_held_out=True),
+    "coco7k-lbpf": DataSet("dataset_coco7k.json", [_MODERN], all_held_out=True),
     "coco7k-text": DataSet("dataset_coco7k.json", [_MODERN]),
     "everyday": DataSet("dataset_coco7k.json", [_MODERN]),
     "flickr8k": DataSet("Flickr8k.token.txt", [{"preset": "light"}]),
@@ -39,19 +43,27 @@ DATA_SETS = {
 @click.argument("data", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.argument("out", type=click.Path(file_okay=False, path_type=Path))
 @click.argument("rows", nargs=-1, metavar="[ROW]...")
+@click.option("--features", type=click.Path(path_type=Path), help="A store with the plan's views.")
+@click.option("--seeds", type=click.IntRange(1), help="This many, in place of the plan's.")
+@click.option("--jobs", type=click.IntRange(1), help="Runs at once.")
+@click.option("--dry-run", is_flag=True, help="Extract, check, and project the hours.")
 @click.option("--test", is_flag=True, help="Also score the test split, once for each row.")
 @click.option("--ship", metavar="ROW", help="Copy its first run to OUT/shipped, for others.")
-def main(plan: str, data: Path, out: Path, rows: tuple[str, ...], test: bool, ship: str) -> None:
+def main(plan: str, data: Path, out: Path, features: Path | None, ship: str, **study: Any) -> None:
     """Extract, train and score the data set in DATA into OUT. Run again, it resumes."""
-    captions, extractions = DATA_SETS[plan]
-    inputs = {"features": out / "features", "captions": data / captions}
+    captions, extractions, all_held_out = DATA_SETS[plan]
+    inputs = {"features": features or out / "features", "captions": data / captions}
     keep_freed_memory()
     try:
         with reporting("Working"):
-            for options in extractions:
+            out.mkdir(parents=True, exist_ok=True)
+            for options in () if features else extractions:
                 extract_features(data / "images", inputs["features"], **options)
-            inputs["text"] = coco_text(out)
-            result = run_study(PLANS / f"{plan}.toml", out, rows=rows, inputs=inputs, test=test)
+            if all_held_out:
+                inputs["captions"] = held_out_together(data / captions, out)
+            else:
+                inputs["text"] = coco_text(out)
+            result = run_study(PLANS / f"{plan}.toml", out, inputs=inputs, **study)
             if ship:
                 copy_for_others(Run(out / "runs" / ship / "seed0"), out / "shipped")
     except Error as error:
@@ -59,6 +71,17 @@ def main(plan: str, data: Path, out: Path, rows: tuple[str, ...], test: bool, sh
     click.echo(result.markdown)
     if result.failures:
         raise click.ClickException(f"{len(result.failures)} task(s) failed")
+
+
+def held_out_together(captions: Path, out: Path) -> Path:
+    """With val as part of test. Training draws its own val, so no scored image picks weights."""
+    if not (path := out / "held-out-together.json").exists():
+        whole = json.loads(captions.read_bytes())
+        for image in whole["images"]:
+            image["split"] = "test" if image["split"] == "val" else image["split"]
+        with atomic_write(path) as file:
+            file.write(json.dumps(whole).encode())
+    return path
 
 
 def coco_text(out: Path) -> Path:

@@ -118,3 +118,13 @@ def test_nothing_of_val2014_reaches_training(shared_data, tmp_path):
 
 def test_the_area_under_the_curve_counts_a_tie_as_half():
     assert area_under_curve(np.array([1, 3]), np.array([2, 3])) == (1 + 1 + 0 + 0.5) / 4
+
+
+def test_the_claims_are_tested_on_every_held_out_image(tmp_path):
+    images = [
+        {"filename": f"{split}.jpg", "split": split, "sentences": [{"raw": "a dog"}]}
+        for split in ("train", "val", "test")
+    ]
+    (given := tmp_path / "given.json").write_text(json.dumps({"images": images}))
+    joined = read_captions(results.held_out_together(given, tmp_path)).images
+    assert [image.split for image in joined] == ["train", "test", "test"]
