@@ -14,6 +14,7 @@ from captioner.data.packing import Packing, Sentences
 from captioner.devices import aligned, launch_bound
 from captioner.models.fast.linear import one_cast
 from captioner.models.interface import CaptionModel, Decoder, State, StepOptions
+from captioner.names.best import BestNames
 from captioner.text.vocabulary import Direction, SpecialIds, TokenIds
 from extract.base.errors import SettingsError
 
@@ -28,10 +29,17 @@ class Ensemble:
     device: torch.device
     models: Sequence[CaptionModel]  # which hold every weight that the decoders read
     weights: tuple[float, ...] = ()  # each member's; none means equal ones
+    names: Sequence[BestNames] = ()  # each image's
 
     @property
     def special(self) -> SpecialIds:
         return self.models[0].special
+
+    def packed(self, by_image: Sequence[Sequence[TokenIds]], limit: int | None = None) -> Sentences:
+        """Each image's sentences, as the decoders read them."""
+        if self.names:
+            by_image = [[*map(n.by_rank, its)] for n, its in zip(self.names, by_image, strict=True)]
+        return Sentences.of(by_image, self.special, self.direction, self.device, limit)
 
     def log_probs(self, sentences: Sequence[Sequence[TokenIds]]) -> Tensor:
         """[sentences]: each one's log-probability under teacher forcing."""
@@ -40,7 +48,7 @@ class Ensemble:
 
     def token_log_probs(self, sentences: Sequence[Sequence[TokenIds]]) -> tuple[Tensor, Sentences]:
         """[tokens], and how they are laid out."""
-        batch = Sentences.of(sentences, self.special, self.direction, self.device)
+        batch = self.packed(sentences)
         by_member = [
             -functional.cross_entropy(
                 decoder(context, batch).logits.float(), batch.targets, reduction="none"
@@ -75,13 +83,14 @@ def encode(
     if launch_bound(device):
         features = {name: _rounded_up(view) for name, view in features.items()}
     ensembles: dict[Direction, Ensemble] = {}
+    names = models[0].namer.best(features) if models[0].namer else ()
     for model in models:
         with one_cast(model):
             memory = model(features)
             for direction, decoder in model.directions.items():
                 pairs = zip(models, weights, strict=bool(weights))
                 theirs = tuple(weight for other, weight in pairs if direction in other.directions)
-                empty = Ensemble(direction, [], packing.groups, device, models, theirs)
+                empty = Ensemble(direction, [], packing.groups, device, models, theirs, names)
                 members = ensembles.setdefault(direction, empty).members
                 members.append((decoder, decoder.prepare(memory)))
     return ensembles

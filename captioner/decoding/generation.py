@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from captioner.data.features import Features
-from captioner.data.packing import Sentences
 from captioner.decoding.cuda_graphs import replay
 from captioner.decoding.ensemble import Ensemble, Ensembles, SearchState, encode
 from captioner.decoding.ranking import Corpus, Hypothesis, in_reading_order, rank
@@ -18,6 +17,7 @@ from captioner.decoding.settings import DecodeSettings
 from captioner.models import CaptionModel
 from captioner.models.fast.linear import repeated_calls
 from captioner.models.interface import StepOptions
+from captioner.names.best import BestNames
 from captioner.text.vocabulary import Direction, oriented
 from extract.base.errors import CaptionerError
 
@@ -62,13 +62,14 @@ def search_all(
 def _finished(writer: Ensemble, tokens: Tensor, logprobs: Tensor) -> list[list[Hypothesis]]:
     """Each image's hypotheses, from [images, k, steps] and [images, k]."""
     direction, end = writer.direction, writer.special.end
+    names = writer.names or [BestNames()] * len(tokens)
     return [
         [
-            Hypothesis(oriented(tuple(row[: row.index(end)]), direction), logprob, direction)
-            for row, logprob in zip(rows, scores, strict=True)
+            Hypothesis(oriented(row[: row.index(end)], direction), logprob, direction).placed(its)
+            for row, logprob in zip(map(tuple, rows), scores, strict=True)
             if logprob > -math.inf
         ]
-        for rows, scores in zip(tokens.tolist(), logprobs.tolist(), strict=True)
+        for rows, scores, its in zip(tokens.tolist(), logprobs.tolist(), names, strict=True)
     ]
 
 
@@ -100,9 +101,7 @@ def attention_weights(
     weights = {}
     for direction in set(readers):
         ensemble = replace(ensembles[direction], members=ensembles[direction].members[:1])
-        sentences = Sentences.of(
-            [[c.ids] for c in captions], model.special, direction, ensemble.device
-        )
+        sentences = ensemble.packed([[c.ids] for c in captions])
         inputs = sentences.tokens_by_sentence.pad(sentences.inputs)  # [images, steps]
         search = SearchState(ensemble, 1, StepOptions(attention=True), inputs.shape[1])
         steps = []

@@ -1,5 +1,6 @@
 """Finished sentences, and the choice among an image's. It needs no torch."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -8,7 +9,8 @@ import numpy as np
 
 from captioner.decoding.settings import DecodeSettings
 from captioner.metrics.cider import CiderD
-from captioner.text.codec import Lexicon
+from captioner.names.best import BestNames
+from captioner.text.codec import Codec, Lexicon
 from captioner.text.vocabulary import Direction, TokenIds
 from extract.base.errors import CaptionerError
 
@@ -19,16 +21,26 @@ class Hypothesis:
     logprob: float  # under the decoder that wrote it, end token included
     direction: Direction
     score: float | None = field(default=None, compare=False)  # by which it was ranked
+    names: BestNames = field(default=BestNames(), compare=False)  # of its picture
 
     @property
     def length(self) -> int:
         """In tokens, with the end token."""
         return len(self.ids) + 1
 
+    def placed(self, names: BestNames) -> "Hypothesis":
+        """As a search found it, but with the ids that a codec can spell."""
+        return replace(self, ids=names.by_place(self.ids), names=names) if names.places else self
+
 
 def in_reading_order(by_token: np.ndarray, direction: Direction) -> np.ndarray:
     """[tokens, ...] as a decoder wrote them. The end token stays last."""
     return by_token if direction == "forward" else np.concatenate([by_token[-2::-1], by_token[-1:]])
+
+
+def confidence(caption: Hypothesis, log_probs: np.ndarray, codec: Codec) -> float:
+    """From 0 to 1: the geometric mean of its tokens' probabilities."""
+    return math.exp(log_probs.mean(dtype=float))
 
 
 class Reader(Protocol):

@@ -38,7 +38,7 @@ class Search(ABC):
         self._back = torch.arange(-2, 0, device=device)  # to the last two tokens
         if not self.state.skips_dead:
             # The host does not know the position, so the device looks the rules up in a table.
-            self._bars = torch.zeros(3, ensemble.models[0].vocabulary_size, device=device)
+            self._bars = torch.zeros(3, ensemble.models[0].written_ids, device=device)
             for row, length in zip(self._bars.split(1), (0, 1, self.steps - 1), strict=True):
                 self._bar(row, length)
             self._row_at = torch.arange(self.steps, device=device).clamp_(max=1)

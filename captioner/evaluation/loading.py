@@ -18,11 +18,14 @@ class LoadOptions(TypedDict, total=False):
     model_file: ModelFiles
     allow_edited: bool  # though that code has changed since training
     relations: PathLike | None  # for a model with a semantic graph; by default, the run's own
+    names: PathLike | None  # a file of the user's own things, for a model that has names
+    only_names: bool  # in place of the run's list, and not beside it
 
 
 def files_named(options: Mapping[str, Any]) -> list[Path]:
     """The files among `LoadOptions`, which no output may replace."""
-    return [*as_paths(options.get("model_file") or ()), *as_paths(options.get("relations") or ())]
+    keys = "model_file", "relations", "names"
+    return [path for key in keys for path in as_paths(options.get(key) or ())]
 
 
 class DataOptions(LoadOptions, total=False):

@@ -58,9 +58,18 @@ class Predictor:
         model_file: ModelFiles = None,
         allow_edited: bool = False,
         relations: PathLike | None = None,
+        names: PathLike | None = None,
+        only_names: bool = False,
     ) -> "Predictor":
         opened = tuple(
-            Run(path, model_file=model_file, allow_edited=allow_edited) for path in run_paths(runs)
+            Run(
+                path,
+                model_file=model_file,
+                allow_edited=allow_edited,
+                names=names,
+                only_names=only_names,
+            )
+            for path in run_paths(runs)
         )
         if relations and not any(map(_relations_read, opened)):
             raise SettingsError(f"{opened[0].path}: reads no relations; drop --relations")
@@ -177,6 +186,8 @@ def _check_alike(runs: Sequence[Run]) -> None:
         alike = type(run.codec) is type(runs[0].codec)
         if not alike or run.vocabulary.words != runs[0].vocabulary.words:
             raise CaptionerError(f"{run.path}: its vocabulary differs from that of {runs[0].path}")
+        if len({(r.settings.model.names, tuple(r.codec.names)) for r in (run, runs[0])}) > 1:
+            raise CaptionerError(f"{run.path}: its names differ from those of {runs[0].path}")
         for view, info in run.record.views.items():
             if differences := info.differences(views.setdefault(view, info)):
                 raise CaptionerError(

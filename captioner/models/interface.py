@@ -44,6 +44,8 @@ class ModelSettings:
     standardise: bool = False  # scale each feature vector, and subtract the training mean
     feature_norm: bool = False  # a LayerNorm after each view's projection
     grid_dropout: Rate = 0.0  # the share of each grid's cells that a training step leaves out
+    names: str = ""  # a SigLIP view, whose pooled vector picks names for the model to read and copy
+    name_hiding: Rate = 0.2  # the share of images, and of names' meanings, that a step hides
 
     def __post_init__(self) -> None:
         if not isinstance(self.views, str) and len(self.views) == 1:
@@ -76,7 +78,8 @@ class ModelSettings:
     @property
     def stored_views(self) -> tuple[str, ...]:
         """Those that a store must have, for `view_names` to be read."""
-        return tuple(dict.fromkeys(name.removesuffix(POOLED) for name in self.view_names))
+        read = filter(None, (*self.view_names, self.names))
+        return tuple(dict.fromkeys(name.removesuffix(POOLED) for name in read))
 
     @property
     def predicate_count(self) -> int:
@@ -198,15 +201,17 @@ class CaptionModel(nn.Module, ABC):
         super().__init__()
         self.views, self.stored_views = settings.view_names, settings.stored_views
         self.special, self.vocabulary_size = sizes.special, sizes.vocabulary
+        self.written_ids = sizes.vocabulary  # that `directions` score; more, if it has names
         self._grid_dropout = settings.grid_dropout
         self.standardisers = nn.ModuleDict()
         if settings.standardise:
             self.standardisers.update({v: Standardiser(sizes.features[v]) for v in self.views})
         self.decoders = nn.ModuleList()  # the forward one first
+        self.namer: Any = None  # with `model.names`; see naming.py. A model itself never uses it.
 
     def forward(self, features: Features) -> Any:
         """The memory that every decoder's `prepare` takes."""
-        return self.encode(self.preprocess(features))
+        return self.namer(self, features) if self.namer else self.encode(self.preprocess(features))
 
     def preprocess(self, features: Features) -> Features:
         """From stored features to those that `encode` gets."""
@@ -241,7 +246,8 @@ class CaptionModel(nn.Module, ABC):
     @property
     def directions(self) -> dict[Direction, Decoder]:
         names: tuple[Direction, ...] = ("forward", "backward")
-        return {n: cast(Decoder, d) for n, d in zip(names, self.decoders, strict=False)}
+        decoders = map(self.namer.decoder, self.decoders) if self.namer else self.decoders
+        return {n: cast(Decoder, d) for n, d in zip(names, decoders, strict=False)}
 
     def saved_weights(self) -> dict[str, Tensor]:
         """The part of the state dict that a run saves. A model that wraps a frozen pretrained

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from captioner.data.caption_files import Columns
 from captioner.data.splits import Listing, Overlaps, Splits
 from captioner.metrics.cider import CiderD
+from captioner.names.lists import NameList, read_names
 from captioner.runs.record import RECORD_NAME, read_record
 from captioner.runs.tensors import read_note
 from captioner.stages import STAGES, Stage
@@ -23,6 +24,7 @@ VOCABULARY_NAME = "vocabulary.json"
 FREQUENCIES_NAME = "frequencies.json"
 SUBWORDS_NAME = "subwords.json"
 OVERLAPS_NAME = "overlaps.json"
+ADDED_NAMES = "names"  # a bundle's folder for the list that --names made
 LOG_NAME = "log.jsonl"
 GRAPHS_NAME = "graphs.jsonl"  # of the training captions, where a stage learns from those
 MIXED_SCORE = "best_by"  # among a validation's scores, where that setting is not just CIDEr-D
@@ -55,9 +57,16 @@ def run_paths(runs: RunPaths) -> list[Path]:
 
 
 class RunFolder:
-    def __init__(self, path: PathLike) -> None:
-        """`path` is a folder, or a bundled run: `everyday` or `starter`."""
-        self.path = locate_run(path)
+    def __init__(
+        self, path: PathLike, *, names: PathLike | None = None, only_names: bool = False
+    ) -> None:
+        """`path` is a folder, or a bundled run: `everyday` or `starter`.
+
+        `names` is a user's list. It joins the run's own, or with `only_names` replaces it.
+        """
+        if only_names and not names:
+            raise SettingsError("--only-names needs --names FILE")
+        self.path, self._user_names = locate_run(path), (names, only_names)
         self.stored = read_record(self.path)
         self._tokens = self._read(VOCABULARY_NAME, _strings)
         self._data = self.stored.settings["data"]
@@ -77,7 +86,26 @@ class RunFolder:
             codec: Codec = WordCodec(self._data["language"], self.stored.keeps_currency)
         else:
             codec = SubwordCodec.read(self.path / SUBWORDS_NAME)
-        return codec.with_tokens(self._tokens)
+        return codec.with_tokens(self._tokens).with_names(self.names.names if self.names else ())
+
+    @cached_property
+    def own_names(self) -> NameList | None:
+        """The list that it was trained with."""
+        return NameList.read(self.path) if self.stored.settings["model"]["names"] else None
+
+    @cached_property
+    def names(self) -> NameList | None:
+        """The list that it writes from."""
+        own, (path, replaces) = self.own_names, self._user_names
+        if path and not own:
+            raise SettingsError(f"{self.path}: was trained without model.names, so it takes none")
+        if not (own and (path or (self.path / ADDED_NAMES).exists())):
+            return own
+        if not path:
+            return NameList.read(self.path / ADDED_NAMES)
+        view = self.stored.views[self.stored.settings["model"]["names"]]
+        theirs = NameList.encoded(read_names(Path(path)), view)
+        return theirs if replaces else theirs.joined(own)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -90,7 +118,7 @@ class RunFolder:
 
     @cached_property
     def lexicon(self) -> Lexicon:
-        if not self.codec.verbatim:
+        if self.codec.writes_words:
             return Lexicon(self.codec)
         words = self._read(FREQUENCIES_NAME, lambda stored: _strings(stored["words"]))
         return Lexicon(self.codec, words, self._data["language"])
@@ -140,6 +168,10 @@ class RunFolder:
             raise CaptionerError(f"{self.path}: has no {wanted} yet; run `train` on it")
         scores = {name: stages[name]["scores"] for name in offered}
         return max(offered, key=lambda name: scores[name].get(MIXED_SCORE, scores[name]["CIDEr"]))
+
+    def review_below(self, stage: str | None = None) -> float | None:
+        """The confidence under which a fifth of its validation captions lay, if it noted that."""
+        return self.stages()[self.choose_stage(stage)].get("review_below")
 
     def log(self) -> list[dict[str, Any]]:
         path = self.path / LOG_NAME

@@ -18,8 +18,10 @@ from captioner.models import (
     load_architecture,
 )
 from captioner.models.fast import speed_up
+from captioner.models.naming import with_names
 from captioner.recipes import TrainSettings
 from captioner.runs.folder import (
+    ADDED_NAMES,
     FREQUENCIES_NAME,
     OVERLAPS_NAME,
     SUBWORDS_NAME,
@@ -41,14 +43,20 @@ from extract.base.settings import flatten, with_changes
 
 class Run(RunFolder):
     def __init__(
-        self, path: PathLike, *, model_file: ModelFiles = None, allow_edited: bool = False
+        self,
+        path: PathLike,
+        *,
+        model_file: ModelFiles = None,
+        allow_edited: bool = False,
+        names: PathLike | None = None,
+        only_names: bool = False,
     ) -> None:
         """`model_file` is the Python file of an outside model that is not installed.
 
         Of several, the run takes its own. A run of one of our models takes none.
         Code that has changed since training is refused, unless `allow_edited`.
         """
-        super().__init__(path)
+        super().__init__(path, names=names, only_names=only_names)
         if (theirs := self.stored.tokenizer_version) != TOKENIZER_VERSION:
             raise CaptionerError(
                 f"{self.path / RECORD_NAME}: its words are from tokenizer {theirs}, and this "
@@ -73,13 +81,13 @@ class Run(RunFolder):
         )
 
     def new_model(self) -> CaptionModel:
-        return speed_up(self._code.module.Model(self.settings.model, self.sizes))
+        return self._with_lists(self._build(self.settings.model, self.sizes))
 
     def outline(self, settings: ModelSettings, sizes: Sizes) -> CaptionModel:
         """A model of this run's architecture, whose weights may have nothing but their shapes."""
         device = torch.device("meta" if self._saves_every_tensor else "cpu")  # meta draws nothing
         with device, _NoDrawsOnMeta(), torch.random.fork_rng([]):
-            return speed_up(self._code.module.Model(settings, sizes))
+            return self._build(settings, sizes)
 
     def load_model(self, stage: str, device: torch.device | None = None) -> CaptionModel:
         model = self.outline(self.settings.model, self.sizes)
@@ -90,7 +98,7 @@ class Run(RunFolder):
         except RuntimeError as error:
             cause = str(error).splitlines()[1].strip()[:200]
             raise CaptionerError(f"{self.weights_path(stage)}: not this run's: {cause}") from error
-        return model.to(device).eval()
+        return self._with_lists(model).to(device).eval()
 
     def recipe_decoding(self, stage: str) -> DecodeSettings:
         """What training validates with."""
@@ -102,6 +110,14 @@ class Run(RunFolder):
         """The recipe's, then a saved sweep's choice, then `changes` (`beam` or `decode.beam`)."""
         changes = {k.removeprefix("decode."): v for k, v in flatten(changes or {}).items()}
         return with_changes(self.recipe_decoding(stage), self.record.tuned.get(stage, {}) | changes)
+
+    def _build(self, settings: ModelSettings, sizes: Sizes) -> CaptionModel:
+        return speed_up(with_names(self._code.module.Model(settings, sizes), settings, sizes))
+
+    def _with_lists(self, model: CaptionModel) -> CaptionModel:
+        if self.names:
+            model.namer.use(self.codec, self.own_names, self.names)
+        return model
 
     @property
     def _saves_every_tensor(self) -> bool:
@@ -151,6 +167,11 @@ def copy_record(run: Run, folder: Path, stage: str, decoding: DecodeSettings) ->
         if (run.path / name).exists():
             shutil.copyfile(run.path / name, folder / name)
     RunImages.read(run.path).write(folder)
+    if run.own_names and run.names:
+        run.own_names.write(folder)
+        if run.names is not run.own_names:
+            (folder / ADDED_NAMES).mkdir()
+            run.names.write(folder / ADDED_NAMES)
     usual = flatten(run.recipe_decoding(stage))
     tuned = {key: value for key, value in flatten(decoding).items() if value != usual[key]}
     record = replace(run.record, inputs={}, command=[], tuned={stage: tuned} if tuned else {})

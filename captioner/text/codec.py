@@ -29,6 +29,17 @@ class Word(NamedTuple):
     tokens: slice  # of the ids that were decoded
 
 
+class Name(NamedTuple):
+    """A thing that is written as one token, whether or not the vocabulary has its words."""
+
+    text: str
+    plural: str
+    article: str  # what stands before one of them: "a", "an", "a pair of", "the" or nothing
+    broader: str = ""  # another name, which is said when this one is unsure
+    gloss: str = ""  # what SigLIP reads, if not the text
+    preferred: bool = False  # as a user's names are
+
+
 class Codec(ABC):
     """Cuts text into tokens, and writes tokens as text. Each token is whole characters."""
 
@@ -36,6 +47,7 @@ class Codec(ABC):
     verbatim: ClassVar[bool]  # it keeps case and punctuation; if not, its tokens are the metrics'
     special: SpecialIds = Vocabulary.special
     vocabulary = Vocabulary(())
+    names: Sequence[Name] = ()  # each has two ids past the vocabulary's: singular and plural
 
     @abstractmethod
     def split(self, text: str) -> list[str]:
@@ -45,9 +57,19 @@ class Codec(ABC):
     def spell(self, token: str) -> str:
         """As it is written, with any space that goes before it."""
 
+    @property
+    def writes_words(self) -> bool:
+        """Whether each id is one of the words that metrics count."""
+        return not (self.verbatim or self.names)
+
     def with_tokens(self, tokens: Sequence[str]) -> Self:
         codec = copy.copy(self)
         codec.vocabulary = Vocabulary(tokens, self.special)
+        return codec
+
+    def with_names(self, names: Sequence[Name]) -> Self:
+        codec = copy.copy(self)
+        codec.names = names
         return codec
 
     def spellings(self) -> dict[int, str]:
@@ -64,18 +86,35 @@ class Codec(ABC):
 
     def decode(self, ids: Iterable[int]) -> str:
         """The ids are in reading order."""
-        return "".join(map(self.spell, self.vocabulary.decode(ids))).lstrip()
+        return "".join(self._spelt(ids)).lstrip()
 
     def words(self, ids: Sequence[int]) -> list[Word]:
         """What stands between spaces. In a script that has none, each token is a word."""
-        spelt = [*map(self.spell, self.vocabulary.decode(ids))]
+        spelt = self._spelt(ids)
         text, position, starts = "".join(spelt), 0, []
         for index, token in enumerate(spelt):
-            if not index or _WORD_START.match(text, position):
+            if token and (not starts or _WORD_START.match(text, position)):
                 starts.append(index)
             position += len(token)
         spans = [slice(*ends) for ends in pairwise([*starts, len(spelt)])]
-        return [Word("".join(spelt[span]).lstrip(), span) for span in spans]
+        # The words of a name share its one token.
+        return [Word(word, s) for s in spans for word in "".join(spelt[s]).lstrip().split(" ")]
+
+    def _spelt(self, ids: Iterable[int]) -> list[str]:
+        """Each id's text. The article before a name is made to agree with it, and may vanish."""
+        spelt: list[str] = []
+        for token in ids:
+            place, plural = divmod(token - len(self.vocabulary), 2)
+            if place < 0:
+                spelt += map(self.spell, self.vocabulary.decode([token]))
+                continue
+            name = self.names[place]
+            before = spelt[-1].strip() if spelt else ""
+            if before.lower() in ("a", "an"):
+                article = "" if plural and name.plural != name.text else name.article
+                spelt[-1] = f" {article.capitalize() if before[0] == 'A' else article}".rstrip()
+            spelt.append(f" {name[plural]}")
+        return spelt
 
 
 class WordCodec(Codec):
@@ -103,7 +142,7 @@ class Lexicon:
     def __init__(self, codec: Codec, words: Sequence[str] = (), language: str = ENGLISH) -> None:
         """`words` are needed only where the codec's own tokens are not words."""
         self.codec, self._language = codec, language
-        self.vocabulary = Vocabulary(words) if codec.verbatim else codec.vocabulary
+        self.vocabulary = codec.vocabulary if codec.writes_words else Vocabulary(words)
 
     def as_words(self, sentences: Sequence[TokenIds]) -> Sequence[TokenIds]:
         """From the codec's ids to those of the words that a metric would find in their text."""

@@ -3,12 +3,13 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
 import numpy as np
 
 from captioner.decoding.settings import MAX_WORDS
+from captioner.names.best import BestNames
 from captioner.recipes.settings import DataSettings
 from captioner.text.codec import WORDS, Codec, Lexicon, WordCodec
 from captioner.text.encoded import EncodedCaptions, SentencesByKey
@@ -80,6 +81,14 @@ class Corpus:
         """What cross-entropy trains on: the codec's ids, trimmed, with rare tokens as `<unk>`."""
         captions, tokens = self.tokens(codec)
         return captions.trimmed(tokens, codec.vocabulary, self.length(codec))
+
+    def named_targets(self, codec: Codec) -> Callable[[str, BestNames], list[TokenIds]]:
+        """`targets`, for a key and its names. A name is found even where its words are too rare."""
+        captions, tokens = self.tokens(codec)
+        sentences, most = self.by_key(captions), self.length(codec)
+        return lambda key, names: [
+            names.find_in([tokens[n] for n in ids], codec)[:most] for ids in sentences[key]
+        ]
 
     def references(self, lexicon: Lexicon) -> EncodedCaptions:
         """What rewards compare with: untrimmed, with the end token, and each rare word distinct."""

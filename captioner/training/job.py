@@ -128,4 +128,5 @@ def stage_objective(
     assert isinstance(settings, TeacherForcingSettings)
     reads_graphs = settings.own_loss and model.own_losses[settings.own_loss].reads_graphs
     graphs = plan.dataset.side_inputs.graphs(run) if reads_graphs else None
-    return CrossEntropy(settings, corpus.by_key(corpus.targets(run.codec)), graphs)
+    named = corpus.named_targets(run.codec) if run.names and not settings.own_loss else None
+    return CrossEntropy(settings, corpus.by_key(corpus.targets(run.codec)), graphs, named)

@@ -211,6 +211,7 @@ class StageLoop:
         if improved:
             progress.best, progress.stalls = found.score, 0
             note = {"step": progress.step, "epoch": epoch, "scores": found.scores}
+            note["review_below"] = found.review_below
             weights = self._model.saved_weights()
             self._group.by_leader(lambda: write_tensors(run.weights_path(stage), weights, note))
         elif progress.stalls >= self._settings.patience:

@@ -1,11 +1,16 @@
 """Scoring the model during training. Each process takes its own share of the images."""
 
+from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from captioner.data.features import load_batches
+from captioner.decoding.ensemble import encode
+from captioner.decoding.generation import token_log_probs
+from captioner.decoding.ranking import Hypothesis, confidence
 from captioner.evaluation.evaluator import Evaluator
 from captioner.evaluation.predictor import Predictor
 from captioner.metrics import bleu, chair
@@ -21,6 +26,7 @@ from extract.base.plugins import names_a_file
 from extract.base.settings import parse_mix
 
 _SAMPLE_CAPTIONS = 8
+_REVIEWED, _REVIEW_SAMPLE = 0.2, 1000  # the share of captions to flag, and the most to go by
 _KEYS = ("CIDEr", *bleu.KEYS, "ROUGE_L", *chair.KEYS)
 
 
@@ -30,6 +36,7 @@ class Validation(NamedTuple):
     scores: dict[str, float]
     summary: str
     captions: dict[str, str]  # of a few images, by key
+    review_below: float | None = None  # the confidence under which the least sure captions lie
 
 
 def validate(plan: Plan, stage: str, model: CaptionModel) -> Validation | None:
@@ -85,7 +92,19 @@ def by_captions(plan: Plan, stage: str, model: CaptionModel) -> Validation | Non
         scores,
         summary,
         {key: predictor.text(best[key][0]) for key in [*images][:_SAMPLE_CAPTIONS]},
+        _review_threshold(plan, predictor, {key: best[key][0] for key in images}),
     )
+
+
+def _review_threshold(plan: Plan, predictor: Predictor, best: dict[str, Hypothesis]) -> float:
+    keys, size = [*best][:: len(best) // _REVIEW_SAMPLE + 1], predictor.batch_size()
+    batches, sure = [keys[start : start + size] for start in range(0, len(keys), size)], []
+    loaded = load_batches(plan.records, batches, [*predictor.views], predictor.device)
+    for batch, features in zip(batches, loaded, strict=True):
+        captions = [best[key] for key in batch]
+        log_probs = token_log_probs(encode(predictor.models, features), captions)
+        sure += map(confidence, captions, log_probs, repeat(plan.run.codec))
+    return round(float(np.quantile(sure, _REVIEWED)), 4)
 
 
 @torch.no_grad()

@@ -14,6 +14,8 @@ OWN_NAMES = {
         "run.json",
         "vocabulary.json",
         "subwords.json",
+        "names.json",
+        "names.npy",
         "frequencies.json",
         "images.json",
         "overlaps.json",

@@ -21,7 +21,7 @@ _SENTENCES = 32  # in a batch
 class TextTower:
     """Sentences to vectors, in the space of the pooled image vectors."""
 
-    def __init__(self, repository: Repository, device: torch.device) -> None:
+    def __init__(self, repository: Repository, device: torch.device | str = "cpu") -> None:
         saved = repository.read_json("config.json")
         if saved.get("model_type") != "siglip":
             raise ExtractError(f"{repository.place}: not a SigLIP model with both of its towers")

@@ -83,6 +83,7 @@ def export_graphs(predictor: Predictor, spec: ExtractorSpec, folder: Path, int8:
         "rows": count,
         "predicts_ahead": ahead,
         "attention_note": model.attention_note,
+        "review_below": run.review_below(predictor.stages[0]),
     }
 
 
@@ -90,19 +91,26 @@ def _extract(network: GridNetwork, view: str, given: Tensors) -> Tensors:
     return dict(zip((f"{view}.cells", f"{view}.pooled"), network(given["pixels"]), strict=False))
 
 
-def _contexts(model: CaptionModel, given: Tensors) -> dict[Direction, Any]:
+def _features(model: CaptionModel, given: Tensors) -> dict[str, View]:
     features = {}
     for view in model.stored_views:
         cells, pooled = given[f"{view}.cells"][0], given.get(f"{view}.pooled")
         packing = Packing.full(1, len(cells), _CPU)
         features[view] = View(cells, packing, "grid", pooled=pooled, image_sizes=given["size"])
-    memory = model(features)
+    return features
+
+
+def _contexts(model: CaptionModel, given: Tensors) -> dict[Direction, Any]:
+    memory = model(_features(model, given))
     return {direction: decoder.prepare(memory) for direction, decoder in model.directions.items()}
 
 
 def _encode(model: CaptionModel, rows: Packing, given: Tensors) -> Tensors:
-    """Features to each decoder's context and first state."""
+    """Features to each decoder's context and first state, and any best names."""
     found: Tensors = {}
+    if model.namer:
+        places, scores, _ = model.namer.rank(_features(model, given))
+        found = {"names": places[0], "scores": scores[0]}
     for direction, context in _contexts(model, given).items():
         found |= {f"{direction}.context.{n}": x for n, x in enumerate(_tensors_in(context))}
         state = model.directions[direction].start(context, rows)

@@ -17,7 +17,13 @@ from extract.base.formats import Format, Json
 
 MANIFEST_NAME = "bundle.json"
 
-BUNDLE = Format("captioner-bundle", [lambda old: old | {"digests": {}}], "make the bundle again")
+
+def _to_version_2(old: Json) -> Json:
+    """Version 1 had no digests, and no threshold for review."""
+    return old | {"digests": {}, "graphs": old["graphs"] and old["graphs"] | {"review_below": None}}
+
+
+BUNDLE = Format("captioner-bundle", [_to_version_2], "make the bundle again")
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class Graphs:
     rows: int  # hypotheses in one step
     predicts_ahead: bool  # so that a search's step is not the plain one
     attention_note: str
+    review_below: float | None
 
 
 @dataclass(frozen=True)

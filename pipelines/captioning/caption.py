@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from captioner.decoding.ranking import Hypothesis
+from captioner.decoding.ranking import Hypothesis, confidence
 from captioner.text.codec import Codec
 from extract.base.formats import Json
 from extract.store import ViewInfo
@@ -37,6 +37,8 @@ class Caption(Candidate):
     words: tuple[str, ...] = ()  # one for each row of the attention's weights
     probabilities: tuple[float, ...] = ()  # of each word, given those that its decoder wrote first
     confidence: float | None = None  # from 0 to 1: the geometric mean over tokens, the end included
+    names: tuple[tuple[str, float], ...] = ()  # the picture's best, each with its probability
+    needs_review: bool | None = None  # whether the confidence is under the run's threshold
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "words", self.words or tuple(self.text.split(" ")))
@@ -52,6 +54,8 @@ class Caption(Candidate):
         ]
         described = candidates[0] | _given(
             confidence=self.confidence,
+            needs_review=self.needs_review,
+            names=[{"name": name, "score": round(p, 4)} for name, p in self.names] or None,
             words=[*self.words],
             probabilities=[round(value, 4) for value in self.probabilities] or None,
             candidates=candidates,
@@ -71,6 +75,7 @@ def make_caption(
     hypotheses: Sequence[Hypothesis],
     log_probs: np.ndarray | None = None,
     attention: Attention | None = None,
+    review_below: float | None = None,
 ) -> Caption:
     """`hypotheses` come best first. The others have a row for each token of the best one."""
     distinct: dict[tuple[str, str], Candidate] = {}
@@ -83,13 +88,17 @@ def make_caption(
         attention = replace(attention, weights=np.stack(by_word))
     known = log_probs is not None
     values = np.asarray(log_probs if known else [], float)
+    best = hypotheses[0]
+    sure = confidence(best, values, codec) if known else None
     return Caption(
         **vars(candidates[0]),
         candidates=candidates,
         attention=attention,
         words=tuple(word.text for word in words),
         probabilities=tuple(math.exp(values[word.tokens].sum()) for word in words if known),
-        confidence=math.exp(values.mean()) if known else None,
+        confidence=sure,
+        names=tuple(best.names.listed(codec)),
+        needs_review=None if sure is None or review_below is None else sure < review_below,
     )
 
 

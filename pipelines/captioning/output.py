@@ -34,6 +34,7 @@ class Layout:
     min_confidence: float | None = None
     has_scores: bool = True
     out: Path | None = None
+    flags_unasked: bool = False  # whether the engine has a threshold of its own
 
     def __post_init__(self) -> None:
         out, flagging = self.out, self.min_confidence is not None
@@ -54,6 +55,7 @@ class Layout:
         details = _DETAILS if self.lists_candidates else _SCORES * (self.format == "csv")
         self.own_keys = {self.image_key, "caption", "needs_review", *details}
         scores = _SCORES if self.has_scores else ()
+        flagging = flagging or self.flags_unasked
         self._columns = ["image", "caption", *scores, *["needs_review"] * flagging]
 
     def check_ids(self, names: Iterable[str]) -> None:
@@ -83,10 +85,16 @@ class Layout:
         best = [*distinct.values()][: (n_best := max(self.n_best, n_before))]
         row, least = {self.image_key: self.image(name)}, self.min_confidence
         flag = {} if least is None else {"needs_review": entry["confidence"] < least}
+        if not flag and "needs_review" in entry:
+            if self.format not in ("text", "coco"):
+                flag = {"needs_review": entry["needs_review"]}
+            elif entry["needs_review"]:  # Other programs read these as two columns.
+                self.flagged.add(name)
         if self.format == "coco":
             return [row | {"caption": entry["caption"]} | flag]
         if self.lists_candidates:
-            row |= {key: entry[key] for key in entry if key not in ("candidates", "figures")}
+            apart = "candidates", "figures", "needs_review"
+            row |= {key: entry[key] for key in entry if key not in apart}
             return [row | ({"candidates": best} if n_best > 1 else {}) | flag]
         return [
             row

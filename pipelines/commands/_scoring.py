@@ -61,7 +61,8 @@ def data_options(command: Callable[..., None]) -> Callable[..., None]:
     """Those of `DataOptions` but for `settings`, and --json."""
     data: list[Any] = [_shared.features_option, _shared.captions_option, _shared.column_options]
     data += [language_option(), _shared.stage_option, _shared.model_file_option]
-    data += [_shared.relations_option, _shared.device_option, _shared.json_option]
+    data += [_shared.names_options, _shared.relations_option]
+    data += [_shared.device_option, _shared.json_option]
     for option in reversed(data):
         command = option(command)
     return command

@@ -74,6 +74,14 @@ def model_file_option(command: Callable[..., None]) -> Callable[..., None]:
     )(command)
 
 
+def names_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command `names` and `only_names`."""
+    only = "Leave out the model's own list of names."
+    own = "Your own things, one a line, which it then prefers to name."
+    command = click.option("--only-names", is_flag=True, help=only)(command)
+    return click.option("--names", type=PATH, metavar="FILE", help=own)(command)
+
+
 def column_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives the command `image_column` and `caption_column`."""
     for role in ("caption", "image"):

@@ -18,6 +18,7 @@ from pipelines.commands import _shared
 )
 @click.option("--int8", is_flag=True, help="For onnx: smaller, faster, and a little less exact.")
 @_shared.model_file_option
+@_shared.names_options
 @_shared.stage_option
 @_shared.preset_option
 @_shared.set_option

@@ -19,6 +19,7 @@ _FOR_A_JOB = ("workers", "address", "gpus_per_worker", "overwrite", "discard")
 @_shared.optional_runs_option
 @_shared.prompt_option
 @_shared.model_file_option
+@_shared.names_options
 @click.option("--out", type=_shared.PATH, help="Write this file. Run again, it resumes.")
 @click.option("--sidecar", is_flag=True, help="Write a .txt beside each image that has none.")
 @click.option(
@@ -39,7 +40,7 @@ _FOR_A_JOB = ("workers", "address", "gpus_per_worker", "overwrite", "discard")
 @click.option(
     "--min-confidence",
     type=click.FloatRange(0, 1),
-    help="Flag captions under this, for a person to check.",
+    help="Flag captions under this, for a person to check.  [default: the run's own]",
 )
 @click.option(
     "--attention",
@@ -74,7 +75,7 @@ def command(paths: tuple[Path, ...], runs: tuple[Path, ...], **options: Any) -> 
         options["format"] = "json" if _shared.wants_json() else options["format"]
     given = [path for named in paths for path in _expanded(named)]
     result = captioner.caption_images(given, run=runs or None, echo=_echo, **options)
-    if options["min_confidence"] is not None:
+    if options["min_confidence"] is not None or result.flagged:
         done = result.captioned + result.unchanged
         click.echo(f"{result.flagged} of {done} caption(s) need review", err=True)
     if options["figures"] and result.captioned:

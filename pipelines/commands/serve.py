@@ -10,6 +10,7 @@ from pipelines.commands import _shared
 @_shared.optional_runs_option
 @_shared.prompt_option
 @_shared.model_file_option
+@_shared.names_options
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
     "--port",

@@ -103,7 +103,7 @@ def test_a_typo_or_another_name_for_the_folder_costs_no_work(run, photos, tmp_pa
 def test_a_csv_has_confidence_and_the_n_best_rows_that_the_user_left(run, photos, tmp_path):
     job(run, "photos", "--out=out.csv", "--n-best=2")
     heading, *lines = (out := tmp_path / "out.csv").read_text().splitlines(keepends=True)
-    assert heading == "image,caption,logprob,confidence\n"
+    assert heading == "image,caption,logprob,confidence,needs_review\n"
     out.write_text(chosen := "".join([heading, lines[0], *lines[2:]]))
     assert job(run, "photos", "--out=out.csv", "--n-best=2")["kept"] == {"corrections": 1}
     assert out.read_text() == chosen

@@ -18,6 +18,10 @@ INPUT_OPTIONS = {
     *("--run", "--features", "--captions", "--val-captions", "--test-captions", "--frequencies"),
     *("--config", "--glove", "--init", "--model", "--images", "--font", "--archive", "--folder"),
     *("--text", "--ids", "--instances", "--training-captions", "--relations", "--graphs"),
+    *(
+        "--names",
+        "--labels",
+    ),
 }
 # For each command that has an output: a call that lacks only that, and the files that it reads.
 CALLS = {

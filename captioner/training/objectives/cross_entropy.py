@@ -13,11 +13,13 @@ from captioner.decoding.search import draw
 from captioner.models import CaptionModel
 from captioner.models.fast.linear import repeated_calls
 from captioner.models.interface import StepOptions
+from captioner.names.best import BestNames
 from captioner.recipes.settings import TeacherForcingSettings
 from captioner.text.vocabulary import TokenIds
 from captioner.training.objectives.loss import MicroBatch
 
 GraphsOf = Callable[[Sequence[str], torch.device], SceneGraphs]  # of the images with those keys
+Named = Callable[[str, BestNames], list[TokenIds]]  # a key's captions, with its names found in them
 
 
 class CrossEntropy:
@@ -28,8 +30,10 @@ class CrossEntropy:
         settings: TeacherForcingSettings,
         captions: Mapping[str, list[TokenIds]],
         graphs: GraphsOf | None = None,
+        named: Named | None = None,
     ) -> None:
-        self._settings, self._captions, self._graphs = settings, captions, graphs
+        self._settings, self._captions = settings, captions
+        self._graphs, self._named = graphs, named
 
     def sampling_probability(self, epoch: int) -> float:
         settings = self._settings
@@ -39,7 +43,10 @@ class CrossEntropy:
     def prepare(
         self, model: CaptionModel, keys: Sequence[str], features: Features, epoch: int
     ) -> MicroBatch:
-        captions = [self._captions[key] for key in keys]
+        if self._named:
+            captions = [*map(self._named, keys, model.namer.best(features))]
+        else:
+            captions = [self._captions[key] for key in keys]
         device = features[model.views[0]].rows.device
         sentences = {
             name: Sentences.of(captions, model.special, name, device) for name in model.directions

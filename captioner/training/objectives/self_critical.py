@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from captioner.data.features import Features
-from captioner.data.packing import Sentences
 from captioner.decoding.ensemble import Ensembles, encode
 from captioner.decoding.generation import search_all
 from captioner.decoding.search import SamplesThenGreedy
@@ -56,9 +55,7 @@ class SelfCritical:
             greedy = {name: [[image.pop()] for image in by] for name, by in drawn.items()}
         # At the length limit the end token is forced, not drawn, so it is left out.
         limit = self._search.max_words
-        sentences = {
-            name: Sentences.of(by, model.special, name, device, limit) for name, by in drawn.items()
-        }
+        sentences = {name: ensembles[name].packed(by, limit) for name, by in drawn.items()}
         flat = self._lexicon.as_words([*chain(*chain(*drawn.values()))])
         sums: dict[str, float] = {
             "sentences": len(flat),

@@ -33,7 +33,7 @@ from captioner.training.setup.dataset import TrainingSet
 from captioner.training.setup.first_weights import check_base, unfit_inputs
 from captioner.training.setup.request import Request
 from captioner.training.setup.settings import refused_changes
-from captioner.training.setup.tokens import new_codec, report_coverage
+from captioner.training.setup.tokens import first_names, new_codec, report_coverage
 from extract.base.bulk import collector_paused
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.files import atomic_write, remove_partial_files
@@ -144,6 +144,10 @@ def _create_run(request: Request, record: RunRecord[TrainSettings], dataset: Tra
                 f"xe.word_prior would be ignored: {base.path} has weights for every token; drop it"
             )
     report_coverage(dataset, codec, record.settings, may_stop=True)
+    names = first_names(record, base)
+    codec = codec.with_names(names.names if names else ())
+    if names:
+        names.write(out)
     labels, sources = dataset.side_inputs.prepare(out, request.recipe, codec, corpus.texts)
     dataset.seen().write(out)
     (out / OVERLAPS_NAME).unlink(missing_ok=True)
@@ -171,8 +175,10 @@ def _codec_files(codec: Codec, corpus: Corpus) -> dict[str, str]:
         frequencies = {"images": images, "ngrams": sorted(references.frequencies())}
     compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
     files = {VOCABULARY_NAME: compact(codec.vocabulary.words)}
+    if not codec.writes_words:
+        frequencies["words"] = corpus.distinct_words
     if cutting := codec.to_json():
-        frequencies["words"], files[SUBWORDS_NAME] = corpus.distinct_words, cutting
+        files[SUBWORDS_NAME] = cutting
     return files | {FREQUENCIES_NAME: compact(frequencies)}
 
 

@@ -13,6 +13,7 @@ from captioner.runs import Run, RunFolder
 from captioner.runs.record import RECORD_NAME
 from captioner.stages import STAGES
 from captioner.text.codec import WORDS
+from captioner.text.languages import is_english
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.settings import flatten, with_changes
 from extract.store import VIEWS, ViewInfo
@@ -46,7 +47,12 @@ def implied(
     length = asked.data.max_words
     if unchanged.data.codec == WORDS != asked.data.codec and "data.max_words" not in named:
         length = 0  # It was a count of words.
-    changes = {"data.max_words": length, "decode.max_words": length or asked.decode.max_words}
+    changes: dict[str, Any] = {
+        "data.max_words": length,
+        "decode.max_words": length or asked.decode.max_words,
+    }
+    if not is_english(asked.data.language):
+        changes["model.names"] = ""  # They are English.
     open_ended = {"decode.max_words": not length, "xe.epochs": asked.xe.min_steps}
     return (
         with_changes(asked, {key: value for key, value in changes.items() if key not in named}),
@@ -143,7 +149,9 @@ def check_views(settings: ModelSettings, offered: Mapping[str, ViewInfo], store:
                     f"{fact}. Choose with --set model.views, or run `extract --views {name}`"
                 )
             raise SettingsError(f"{fact}. Choose with --set model.views")
-        if name + POOLED in settings.view_names and not offered[name].pooled:
+        if (name + POOLED in settings.view_names or name == settings.names) and not offered[
+            name
+        ].pooled:
             raise SettingsError(
                 f"{store}: its {name} view has no pooled vectors; extract one with "
                 f"--set {name}.pooled=true, or choose others with --set model.views"

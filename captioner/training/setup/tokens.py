@@ -6,8 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from captioner.names.lists import NameList, bundled_names
 from captioner.recipes.settings import DataSettings, TrainSettings
-from captioner.runs import Run
+from captioner.runs import Run, RunFolder, RunRecord
+from captioner.runs.folder import DEFAULT_RUN, FOLDERS
 from captioner.text.codec import SUBWORDS, WORDS, Codec
 from captioner.text.subwords import SubwordCodec
 from captioner.training.setup.dataset import TrainingSet
@@ -47,6 +49,17 @@ def new_codec(dataset: TrainingSet, settings: TrainSettings, base: Run | None) -
             logger.info("%s lacks %d words, which leave the vocabulary", dataset.glove, lost)
         found = [word for word in found if word in vectors]
     return codec.with_tokens(found)
+
+
+def first_names(record: RunRecord[TrainSettings], base: Run | None) -> NameList | None:
+    """The list of `base`, or else the bundled one, whose vectors `everyday` has for its SigLIP."""
+    if not (view := record.views.get(record.settings.model.names)):
+        return None
+    for run in filter(None, [base, RunFolder(FOLDERS[DEFAULT_RUN])]):
+        theirs = run.stored.views.get(run.stored.settings["model"]["names"])
+        if theirs and theirs.identity["weights"] == view.identity.get("weights"):
+            return run.own_names
+    return NameList.encoded(bundled_names(), view)
 
 
 def _subwords(dataset: TrainingSet, data: DataSettings, base: Run | None) -> Codec:

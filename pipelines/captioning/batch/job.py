@@ -70,7 +70,9 @@ def caption_images(
         raise SettingsError("--format, --n-best and --min-confidence need --out, beside --sidecar")
     given, runs, target = as_paths(paths), chosen_runs(run), Path(out) if out else None
     engine, tally = open_engine(runs, store_among(given), **options), Tally(discard)
-    layout = Layout(format, n_best, min_confidence, engine.has_scores, target)
+    layout = Layout(
+        format, n_best, min_confidence, engine.has_scores, target, engine.review_below is not None
+    )
     drawn = Path(figures) if figures else None
     worker = Worker(engine, [*filter(Path.exists, runs), *given[:1]], n_best, seed, drawn, font)
     fingerprint = engine.fingerprint() | {"--seed": str(seed)} if is_job else {}

@@ -88,7 +88,7 @@ class Results:
         if found == noted:
             return noted
         # Rows that are not noted yet are known by being what we would write.
-        fresh = self._layout.rows(saved.item.name, saved.entry, len(noted or found))
+        fresh = self._fresh(saved, len(noted or found), noted)
         due = _marks(fresh if noted else fresh[: len(found)], noted)
         if saved.row_digest == UNEDITED and found.keys() == due.keys():
             return found
@@ -105,7 +105,7 @@ class Results:
         """The nth best caption takes the row of the nth best, wherever that has been sorted to."""
         layout, name = self._layout, saved.item.name
         listed = [row.get("candidates", ()) for row in rows.values() if layout.lists_candidates]
-        fresh = layout.rows(name, saved.entry, max(map(len, [ours, *listed])))
+        fresh = self._fresh(saved, max(map(len, [ours, *listed])), ours)
         self._journal.note_row(name, saved.version.digest if fresh else "", _marks(fresh, ours))
         ranks = defaultdict(lambda: len(ours), {text: rank for rank, text in enumerate(ours)})
         numbers = sorted(rows, key=lambda number: ranks[_plain(rows[number]["caption"])])
@@ -121,6 +121,14 @@ class Results:
                 placed[number] = [row | theirs]
         placed[max(placed)] += fresh[len(rows) :]
         return placed
+
+    def _fresh(self, saved: Outcome, n_best: int, ours: Marks) -> list[Row]:
+        """The run's own threshold does not replace a mark that is there."""
+        rows = self._layout.rows(saved.item.name, saved.entry, n_best)
+        for row in rows if self._layout.min_confidence is None else ():
+            if ours.get(_plain(row["caption"])):
+                row.pop("needs_review", None)
+        return rows
 
     def _stamp(self) -> int | None:
         return stamp_of(self._path.stat()) if self._path.exists() else None

@@ -10,6 +10,7 @@ import numpy as np
 from PIL.Image import Image, fromarray
 
 from captioner.evaluation.loading import EvaluateOptions, LoadOptions
+from captioner.names.lists import NAMES_NAME
 from captioner.runs.folder import FREQUENCIES_NAME, SUBWORDS_NAME, VOCABULARY_NAME
 from captioner.runs.record import RECORD_NAME
 from extract.base.errors import SettingsError
@@ -24,7 +25,7 @@ Keep = Callable[[Image], Any]  # makes something small of a picture before it is
 Small = TypeVar("Small")
 
 OTHER_FILES = "record, vocabulary or extractor"
-_NAMES = (RECORD_NAME, MANIFEST_NAME, VOCABULARY_NAME, SUBWORDS_NAME, FREQUENCIES_NAME)
+_NAMES = (RECORD_NAME, MANIFEST_NAME, VOCABULARY_NAME, SUBWORDS_NAME, FREQUENCIES_NAME, NAMES_NAME)
 
 
 class EngineOptions(LoadOptions, total=False):
@@ -55,6 +56,7 @@ class Engine(Protocol):
 
     has_scores: bool = False  # each caption's log-probability and confidence
     can_use_gpu: bool = False
+    review_below: float | None = None  # the confidence under which a person should check
     # The rest is known once it is loaded.
     has_attention: bool = False
     needs_names: bool = False  # whether it looks each picture up in a file, by its name

@@ -15,6 +15,7 @@ from PIL import Image
 from captioner.decoding.ranking import in_reading_order, rank
 from captioner.decoding.settings import DecodeSettings, Rules
 from captioner.decoding.without_torch import search
+from captioner.names.best import BestNames
 from captioner.runs import RunFolder
 from captioner.text.vocabulary import Direction, SpecialIds, TokenIds, oriented
 from extract.base.errors import CaptionerError, SettingsError
@@ -57,6 +58,7 @@ class OnnxEngine(Engine):
         self._chance, self._note = np.random.default_rng(), graphs.attention_note
         self.models, self.stages = [self._run.stored.model], [graphs.stage]
         self.most_candidates = self._settings.hypotheses * len(self._searched)
+        self.review_below = graphs.review_below
 
     def fingerprint(self) -> dict[str, str]:
         """Its backbones are those that its record names."""
@@ -106,19 +108,21 @@ class OnnxEngine(Engine):
             outputs = backbone({"pixels": image.inputs[view][None]})
             features |= {name: x.astype(stored).astype(np.float32) for name, x in outputs.items()}
         encoded = self._encoder(features)
+        best = (encoded[key].tolist() for key in ("names", "scores") if run.names)
+        names = BestNames(*best, first_id=len(run.vocabulary))
         decoders = {
-            direction: OnnxDecoder(direction, run.codec.special, encoded, steps, graphs.rows)
+            direction: OnnxDecoder(direction, run.codec.special, names, encoded, steps, graphs.rows)
             for direction, steps in self._steps.items()
         }
         searched = (decoders[direction] for direction in self._searched)
         rules = Rules(settings, run.codec.special, graphs.predicts_ahead)
-        found = [h for decoder in searched for h in search(decoder, rules, self._chance)]
+        found = [h.placed(names) for way in searched for h in search(way, rules, self._chance)]
         [ranked] = rank([found], decoders, settings, run)
         [(log_probs, weights)] = decoders[ranked[0].direction].read([ranked[0].ids])
         [(view, how), *_] = graphs.views.items()
         info = replace(run.stored.views[view], shape=tuple(how["shape"]))
         placed = place_attention(view, info, weights, None, image.size) if attention else None
-        return make_caption(run.codec, ranked, log_probs, placed)
+        return make_caption(run.codec, ranked, log_probs, placed, self.review_below)
 
 
 class Session:
@@ -153,11 +157,17 @@ class OnnxDecoder:
     """One direction's decoder, `given` the encoder's outputs for one image."""
 
     def __init__(
-        self, direction: Direction, ids: SpecialIds, given: Arrays, steps: list[Session], rows: int
+        self,
+        direction: Direction,
+        ids: SpecialIds,
+        names: BestNames,
+        given: Arrays,
+        steps: list[Session],
+        rows: int,
     ) -> None:
         """The graphs step `rows` hypotheses. A second one mixes in Predict Forward's guess."""
         self.direction, self._plain, self._searching = direction, steps[0], steps[-1]
-        self._ids, self._context, self._rows = ids, given, rows
+        self._ids, self._names, self._context, self._rows = ids, names, given, rows
         self._read: dict[TokenIds, list[np.ndarray]] = {}
 
     def start(self) -> Arrays:
@@ -180,7 +190,7 @@ class OnnxDecoder:
             longest = max(map(len, new))
             targets = np.full((len(new), longest + 1), self._ids.end)  # [sentences, steps]
             for row, words in zip(targets, new, strict=True):
-                row[: len(words)] = oriented(words, self.direction)
+                row[: len(words)] = oriented(self._names.by_rank(words), self.direction)
             rows, steps = np.arange(len(new)), []
             state, parents, tokens = self.start(), 0 * rows, 0 * rows + self._ids.start
             for column in targets.T:

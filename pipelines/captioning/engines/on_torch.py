@@ -43,12 +43,15 @@ class TorchEngine(Engine):
 
     def __init__(self, runs: list[Path], options: EngineOptions) -> None:
         self._runs, self._options, self._settings = runs, options, options.get("settings") or {}
+        self.review_below = RunFolder(runs[0]).review_below(options.get("stage"))
 
     def fingerprint(self) -> dict[str, str]:
         options, found = self._options, fingerprint_of(self._runs, self._settings)
         found["--preset"] = options.get("preset") or ""
         found["--model"] = digests(as_paths(options.get("model_file") or ()))
         found["--relations"] = digests(as_paths(options.get("relations") or ()))
+        if names := options.get("names"):
+            found["--names"] = f"{digests([names])} {bool(options.get('only_names'))}"
         for number, run in enumerate(map(RunFolder, self._runs), 1):
             stage = run.choose_stage(options.get("stage"))
             parts = [digests([run.weights_path(stage)]), str(run.stored.tuned.get(stage))]
@@ -95,7 +98,7 @@ class TorchEngine(Engine):
         for image, own, (found, log_probs, weights) in zip(images, records, explained, strict=True):
             info, boxes, size = self._views[view], own[view].boxes, image.size
             placed = None if weights is None else place_attention(view, info, weights, boxes, size)
-            captions.append(make_caption(codec, found, log_probs, placed))
+            captions.append(make_caption(codec, found, log_probs, placed, self.review_below))
         return captions
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
