@@ -14,4 +14,5 @@ from .report.job import ReportResult as ReportResult, write_report as write_repo
 from .scoring.comparison import compare as compare
 from .scoring.evaluation import evaluate as evaluate
 from .siglip.agreement import Siglip as Siglip
+from .siglip.clip_score import Clip as Clip
 from .study.job import StudyResult as StudyResult, run_study as run_study

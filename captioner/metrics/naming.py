@@ -98,7 +98,7 @@ def _read_column(path: Path, column: str) -> CaptionFile | None:
 
 def _names_in(cells: Sequence[str]) -> list[str]:
     """`Bass_(fish)|sea bass` is two names, of which the first is "bass"."""
-    parts = re.split("[|,;]", re.sub(r"\(.*?\)|_", " ", "|".join(cells)))
+    parts = re.split("[|,;]", re.sub(r"\(.*?\)|[_*]", " ", "|".join(cells)))
     return [" ".join(words_of(part)) for part in parts if re.search(r"(?<!\w)[^\W\d]+\b", part)]
 
 
@@ -160,7 +160,7 @@ def _broader() -> dict[str, list[str]]:
     """For each bundled name, in any of its forms: its gloss, itself, and its broader names."""
     lines = (files("captioner") / "names" / "names.tsv").read_text("utf-8").splitlines()
     table = csv.DictReader((line for line in lines if not line.startswith("#")), delimiter="\t")
-    rows, found = {row["name"]: row for row in table}, {}
+    rows, found = {row["name"]: row for row in table}, dict[str, list[str]]()
     for name, row in rows.items():
         kinds = [row["gloss"], name]
         while (wider := rows.get(kinds[-1], {}).get("broader")) and wider not in kinds:

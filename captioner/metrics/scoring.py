@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,8 @@ FEW_IMAGES_FOR_CIDER = 100
 
 FURTHER: dict[str, type[Metric]] = {"chair": Chair, "diversity": Diversity, "naming": Naming}
 _JAVA = {"meteor": meteor_command, "spice": spice_command}
-_NAMES = (*METRICS, *FURTHER, "siglip")
+READ_PIXELS = ("siglip", "clip")  # which this package does not
+_NAMES = (*METRICS, *FURTHER, *READ_PIXELS)
 
 
 def check_metrics(metrics: Metrics, language: str = ENGLISH) -> None:
@@ -54,8 +56,11 @@ def check_metrics(metrics: Metrics, language: str = ENGLISH) -> None:
             nearest = difflib.get_close_matches(str(name).lower(), _NAMES, n=1)
             hint = f"did you mean {nearest[0]}?" if nearest else f"use {', '.join(_NAMES)}"
             raise SettingsError(f"unknown metric {name!r}; {hint}")
-    if "siglip" in metrics:  # It reads pixels, which this package does not.
-        raise SettingsError("list captioner.Siglip() among the metrics, in place of its name")
+    for name in (name.title() for name in READ_PIXELS if name in metrics):
+        raise SettingsError(f"list captioner.{name}() among the metrics, in place of its name")
+    files = {name for name in metrics if isinstance(name, str) and names_a_file(name)}
+    if len({Path(name).name for name in files}) < len(files):
+        raise SettingsError("two metrics' files have one name, which is their key; rename one")
     if "naming" in metrics:
         raise SettingsError("naming needs --labels FILE; in Python, list captioner.Naming(FILE)")
     for metric in further_metrics(metrics):

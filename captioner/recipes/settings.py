@@ -63,6 +63,7 @@ class StageSettings:
     clip_value: float = 0.0  # of each of its entries; 0 turns clipping off
     validations_per_epoch: int = 1  # each also saves
     text_ratio: float = 3.0  # --text: groups of sentences in an epoch, for each training image
+    drift_penalty: float = 0.0  # times each token's KL divergence from the stage's first weights
     # Layers and weights are named as in the state dict.
     trains: tuple[str, ...] = ()  # only these layers or weights learn; none means all
     frozen: tuple[str, ...] = ()  # these do not learn
@@ -82,6 +83,8 @@ class StageSettings:
         for name in ("epochs", "warmup_steps", "weight_decay", "clip_norm", "clip_value"):
             require(getattr(self, name) >= 0, f"{name} must not be negative")
         require(0 <= self.text_ratio <= 1e6, "text_ratio must be from 0 to a million")
+        require(self.drift_penalty >= 0, "drift_penalty must not be negative")
+        require(not (self.drift_penalty and self.own_loss), "drift_penalty needs the loss captions")
         require(self.learning_rate > 0, "learning_rate must be above 0")
         require(self.unscheduled_rate > 0, "unscheduled_rate must be above 0")
         require(0 < self.decay <= 1, "decay must be above 0 and at most 1")
@@ -125,7 +128,7 @@ class PretrainingSettings(TeacherForcingSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class SelfCriticalSettings(StageSettings):
-    # A weighted sum, such as `cider,invented=0.5`, of cider, bleu, invented and FILE.py
+    # A weighted sum, such as `cider,invented=0.5`, of cider, bleu, invented, agreement and FILE.py
     reward: tuple[str, ...] = ("cider",)
     # greedy: samples against the greedy sentence. beam: a beam against its mean.
     # others: each sample against the mean of the rest.

@@ -180,7 +180,10 @@ def copy_record(run: Run, folder: Path, stage: str, decoding: DecodeSettings) ->
         for name, info in record.views.items()
     }
     origin = {k: Path(v).name if k == "file" else v for k, v in record.origin.items()}
-    settings = with_changes(record.settings, {"data.codec": Path(record.settings.data.codec).name})
+    places = {"best_by": record.settings.best_by, "scst.reward": record.settings.scst.reward}
+    names: dict[str, Any] = {key: [Path(item).name for item in mix] for key, mix in places.items()}
+    names["data.codec"] = Path(record.settings.data.codec).name
+    settings = with_changes(record.settings, names)
     replace(record, views=views, origin=origin, settings=settings).write(folder)
 
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -23,9 +24,9 @@ class EncodedCaptions:
     counts: np.ndarray  # [images], in sentences
 
     @classmethod
-    def of(cls, images: Iterable[Sequence[Sequence[str]]]) -> tuple["EncodedCaptions", list[str]]:
+    def of(cls, images: Iterable[Sequence[Sequence[Any]]]) -> tuple["EncodedCaptions", list[Any]]:
         """With ids that point into the list of distinct tokens that comes with it."""
-        ids: defaultdict[str, int] = defaultdict(count().__next__)
+        ids: defaultdict[Any, int] = defaultdict(count().__next__)
         tokens, lengths, counts = array("i"), array("i"), array("i")
         for sentences in images:
             tokens.fromlist([*map(ids.__getitem__, chain.from_iterable(sentences))])

@@ -12,13 +12,15 @@ from captioner.data.caption_files import Columns
 from captioner.metrics.scoring import FEW_IMAGES_FOR_CIDER
 from captioner.models import CaptionModel
 from captioner.recipes.settings import SelfCriticalSettings, TeacherForcingSettings
+from captioner.runs.tensors import write_tensors
 from captioner.training.log import Callback
 from captioner.training.loop import StageLoop
+from captioner.training.objectives.anchored import Anchored
 from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.objectives.loss import Objective
 from captioner.training.objectives.self_critical import SelfCritical
 from captioner.training.process_group import deferred_signals, join_process_group
-from captioner.training.rewards import RewardMakers, RewardMix
+from captioner.training.rewards import RewardMix
 from captioner.training.setup.first_weights import first_model
 from captioner.training.setup.plan import Plan, open_plan
 from captioner.training.setup.request import Request, resolve_request
@@ -58,7 +60,6 @@ def train(
     relations: PathLike | None = None,
     graphs: PathLike | None = None,
     callbacks: Sequence[Callback] = (),
-    rewards: RewardMakers | None = None,
 ) -> TrainingResult:
     """Train into the folder `out`, or resume there. Under torchrun, call it in every process.
 
@@ -66,7 +67,6 @@ def train(
     of the run `init`, and otherwise to BiTMulV at the paper's size. `text` is a file of
     sentences without images, to learn from as well. `relations` and `graphs` are for models that
     read those. Each of `callbacks` is given every `TrainingEvent`, in the first process alone.
-    `rewards` offers `scst.reward` more names: each makes a reward from the run and the device.
     """
     inputs = {"features": features, "captions": captions, "val": val_captions}
     inputs |= {"test": test_captions, "glove": glove, "init": init, "text": text}
@@ -81,17 +81,15 @@ def train(
         torch.random.fork_rng(devices=[]),
         explaining_memory(advice),
     ):
-        _train_stages(request, plan, callbacks, rewards or {})
+        _train_stages(request, plan, callbacks)
     stages = {str(name): best for name, best in plan.run.stages().items()}
     return TrainingResult(request.out, plan.run.choose_stage(), stages)
 
 
-def _train_stages(
-    request: Request, plan: Plan, callbacks: Sequence[Callback], rewards: RewardMakers
-) -> None:
+def _train_stages(request: Request, plan: Plan, callbacks: Sequence[Callback]) -> None:
     run, dataset, group = plan.run, plan.dataset, plan.group
     validation_metrics(run.settings)
-    mix = RewardMix(run, group.device, rewards) if run.settings.scst.epochs else None
+    mix = RewardMix(run, group.device) if run.settings.scst.epochs else None
     too_large = f"the model does not fit; lower model.width, which is {run.settings.model.width}"
     with activity("Building the model"), explaining_memory(too_large):
         model = first_model(run, dataset, plan.records, request.base, request.base_stage)
@@ -119,6 +117,18 @@ def _train_stages(
 
 
 def stage_objective(
+    plan: Plan, stage: str, model: CaptionModel, mix: RewardMix | None
+) -> Objective:
+    run, name, objective = plan.run, f"{stage}.start", _plain_objective(plan, stage, model, mix)
+    if not (weight := run.settings.stages[stage].drift_penalty):
+        return objective
+    if not run.state_path(stage).exists():  # Once resumed, it has nothing else to make them from.
+        weights = model.saved_weights()
+        plan.group.by_leader(lambda: write_tensors(run.weights_path(name), weights, {}))
+    return Anchored(objective, run.load_model(name, plan.group.device), weight)
+
+
+def _plain_objective(
     plan: Plan, stage: str, model: CaptionModel, mix: RewardMix | None
 ) -> Objective:
     run, corpus, settings = plan.run, plan.dataset.corpus, plan.run.settings.stages[stage]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +39,6 @@ class Samples(NamedTuple):
 
 
 Reward = Callable[[Samples], Sequence[float]]  # a number for each sentence, image after image
-RewardMakers = Mapping[str, Callable[[Run, torch.device], Reward]]  # by their names in the mix
 
 
 class BleuReward:
@@ -67,47 +67,67 @@ class CiderReward:
         return self._cider.score_batch(*words).tolist()
 
 
-class InventedPenalty:
+def invented_penalty(samples: Samples) -> list[float]:
     """Minus the number of mentions of COCO's objects that no reference names, as CHAIR counts."""
+    rewards: list[float] = []
+    for references, texts in zip(samples.references, samples.texts(), strict=True):
+        present = {found for text in references for _, found in objects_in(text)}
+        absent = {t: sum(found not in present for _, found in objects_in(t)) for t in {*texts}}
+        rewards += [-absent[text] for text in texts]
+    return rewards
 
-    def __init__(self, run: Run, _device: torch.device) -> None:
-        if not is_english(language := run.settings.data.language):
-            raise SettingsError(f"scst.reward: invented knows English only, not {language}")
 
-    def __call__(self, samples: Samples) -> list[float]:
-        rewards: list[float] = []
-        for references, texts in zip(samples.references, samples.texts(), strict=True):
-            present = {found for text in references for _, found in objects_in(text)}
-            absent = {t: sum(found not in present for _, found in objects_in(t)) for t in {*texts}}
-            rewards += [-absent[text] for text in texts]
-        return rewards
+def agreement_reward(run: Run, device: torch.device) -> Reward:
+    """The cosine between SigLIP's vector of a sentence and its image's pooled vector."""
+    from extract.networks.hub import Repository
+    from extract.networks.text_tower import TextTower, unit_length
+
+    for name, view in run.record.views.items():
+        if view.pooled and view.identity.get("backbone") == "siglip":
+            repository = Repository.at(view.provenance["backbone"], view.provenance["revision"])
+            if repository.weights().digest == view.identity["weights"]:
+                tower, pooled_view = TextTower(repository, device), name
+                break
+    else:
+        raise SettingsError(
+            "scst.reward: agreement needs the model to read a view with the pooled vectors of a "
+            "SigLIP's own weights, as `extract --preset modern` makes"
+        )
+
+    def reward(samples: Samples) -> list[float]:
+        pooled = samples.features[pooled_view].pooled
+        assert pooled is not None
+        images = unit_length(pooled.cpu().numpy()).repeat([*map(len, samples.ids)], axis=0)
+        return (unit_length(tower([*chain(*samples.texts())])) * images).sum(axis=1).tolist()
+
+    return reward
 
 
 class RewardMix:
     """The weighted sum that `scst.reward` names. A fault in it is found before any stage trains."""
 
-    def __init__(self, run: Run, device: torch.device, offered: RewardMakers) -> None:
+    def __init__(self, run: Run, device: torch.device) -> None:
         self._run, self._weights = run, parse_mix(run.settings.scst.reward, "scst.reward")
-        self._parts: dict[str, Reward] = {}
-        makers = {"invented": InventedPenalty, **offered}
+        self._parts: dict[str, Reward] = {"invented": invented_penalty}
+        if "invented" in self._weights and not is_english(language := run.settings.data.language):
+            raise SettingsError(f"scst.reward: invented knows English only, not {language}")
         for name in self._weights:
             if names_a_file(name):
                 self._parts[name] = partial(_outside, OutsideFunction(name, "reward"))
-            elif name in makers:
-                self._parts[name] = makers[name](run, device)
-            elif name not in ("cider", "bleu"):
+            elif name == "agreement":
+                self._parts[name] = agreement_reward(run, device)
+            elif name not in ("cider", "bleu", "invented"):
                 raise SettingsError(
                     f"scst.reward: no reward is called {name!r}; "
-                    f"choose from cider, bleu, {', '.join(makers)}, or name a .py file"
+                    "choose from cider, bleu, invented, agreement, or name a .py file"
                 )
 
     def against(self, corpus: Corpus) -> Reward:
         """With the tables of n-grams, which are large, and so wait for their stage."""
-        lexicon, parts = self._run.lexicon, dict(self._parts)
+        lexicon, weights = self._run.lexicon, self._weights.items()
         references = corpus.by_key(corpus.references(lexicon))
-        parts.setdefault("bleu", BleuReward(lexicon, references))
-        parts.setdefault("cider", CiderReward(lexicon, references, self._run.cider))
-        weights = self._weights.items()
+        parts: dict[str, Reward] = {"bleu": BleuReward(lexicon, references), **self._parts}
+        parts["cider"] = CiderReward(lexicon, references, self._run.cider)
         return lambda samples: np.sum(
             [np.multiply(weight, parts[name](samples)) for name, weight in weights], axis=0
         ).tolist()
@@ -123,5 +143,5 @@ def _as_words(
 
 
 def _outside(function: OutsideFunction, samples: Samples) -> list[float]:
-    with torch.no_grad():
+    with torch.no_grad():  # It is called during the forward pass.
         return function(sum(map(len, samples.ids)), samples)

@@ -35,7 +35,7 @@ def try_run(request: Request, timed_on: str | None) -> dict[str, tuple[int, floa
     ):
         run, data = plan.run, plan.dataset
         validation_metrics(run.settings)
-        mix = RewardMix(run, group.device, {}) if run.settings.scst.epochs else None
+        mix = RewardMix(run, group.device) if run.settings.scst.epochs else None
         model = first_model(run, data, plan.records, request.base, None).to(group.device)
         share = min(1, _IMAGES / len(data.validation))
         data.validation = dict(islice(data.validation.items(), _IMAGES))

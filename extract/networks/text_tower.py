@@ -1,10 +1,11 @@
-"""SigLIP's text tower, which captioning itself never runs."""
+"""The text tower of SigLIP or of CLIP, which captioning itself never runs."""
 
 import logging
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from tokenizers import Tokenizer
 
 from extract.base.errors import ExtractError
@@ -23,15 +24,18 @@ class TextTower:
 
     def __init__(self, repository: Repository, device: torch.device | str = "cpu") -> None:
         saved = repository.read_json("config.json")
-        if saved.get("model_type") != "siglip":
-            raise ExtractError(f"{repository.place}: not a SigLIP model with both of its towers")
-        kind = quiet_transformers().SiglipTextModel
-        config = kind.config_class.from_dict(saved.get("text_config", {}))
+        if (family := saved.get("model_type")) not in ("siglip", "clip"):
+            raise ExtractError(f"{repository.place}: not a SigLIP or CLIP with both of its towers")
+        library, self.is_clip = quiet_transformers(), family == "clip"
+        kind = library.CLIPTextModelWithProjection if self.is_clip else library.SiglipTextModel
+        config = (whole := library.CONFIG_MAPPING[family].from_dict(saved)).text_config
+        if self.is_clip:
+            config.projection_dim = whole.projection_dim
         self._tokenizer = _read_tokenizer(repository, config.max_position_embeddings)
         self._device = device
         weights = repository.weights()
-        with activity("Loading SigLIP's text tower"):
-            self._network = load_pretrained(kind, config, weights, "siglip", part=True).to(device)
+        with activity("Loading the text tower"):
+            self._network = load_pretrained(kind, config, weights, family, part=True).to(device)
 
     def __call__(self, sentences: Sequence[str]) -> np.ndarray:
         """[sentences, width] float32."""
@@ -40,14 +44,21 @@ class TextTower:
         encoded = self._tokenizer.encode_batch(texts)
         if cut := sum(bool(sentence.overflowing) for sentence in encoded):
             logger.warning(
-                "SigLIP reads only the first %d tokens of %d caption(s)", len(encoded[0]), cut
+                "the model reads only the first %d tokens of %d caption(s)", len(encoded[0]), cut
             )
         ids = torch.tensor([sentence.ids for sentence in encoded])  # [sentences, length]
         distinct, places = ids.unique(dim=0, return_inverse=True)
         batches = counted(distinct.split(_SENTENCES), "Encoding the captions", unit="batches")
         with exact_inference():
-            vectors = [self._network(ids.to(self._device)).pooler_output for ids in batches]
-        return torch.cat(vectors).cpu()[places].numpy()
+            outputs = (self._network(ids.to(self._device)) for ids in batches)
+            vectors = [out.text_embeds if self.is_clip else out.pooler_output for out in outputs]
+        return torch.cat(vectors).float().cpu()[places].numpy()
+
+
+def unit_length(vectors: ArrayLike) -> np.ndarray:
+    """[..., width] float32."""
+    rows = np.asarray(vectors, np.float32)
+    return rows / np.linalg.norm(rows, axis=-1, keepdims=True)
 
 
 def _read_tokenizer(repository: Repository, length: int) -> Tokenizer:

@@ -18,6 +18,7 @@ _SUMMARY = {
     "labels": "Named is {named_by_label:.1%} as a mean over the {label_count:,} labels, "
     "and would be {named_by_chance:.1%} by chance",
     "siglip_model": "SigLIP is {siglip_model}; {siglip_stored:,} image vectors were in the store",
+    "clip_model": "Agreement is judged by {clip_model}",
     "vocabulary": "Vocabulary      {vocabulary:,}",
     "distinct": "Distinct        {distinct:.1%}",
     "novel": "Novel           {novel:.1%}",
@@ -42,8 +43,9 @@ _OPTIONS: list[tuple[str, str, str, str, dict[str, Any]]] = [
     ("diversity", "--training-captions", "training_captions", "What is not novel.", _FILES),
     ("diversity", "--n-best", "n_best", "Cut the lists to this many.", {"type": click.IntRange(2)}),
     ("naming", "--labels", "labels", "A table with image and label.", {"type": _shared.PATH}),
-    ("siglip", "--images", "images", "The images' folder.", {"type": _shared.PATH}),
+    ("siglip or clip", "--images", "images", "The images' folder.", {"type": _shared.PATH}),
     ("siglip", "--siglip-model", "model", "OWNER/NAME or a folder.", {"metavar": "NAME"}),
+    ("clip", "--clip-model", "model", "Any CLIP or SigLIP.", {"metavar": "NAME"}),
 ]
 
 
@@ -98,7 +100,7 @@ def images_of(record: Mapping[str, Any]) -> str:
 
 def echo_scores(scores: Mapping[str, float], record: Mapping[str, Any]) -> None:
     for key, value in scores.items():
-        click.echo(f"{key:<8} {points(value):>5}")
+        click.echo(f"{key:<{max(8, *map(len, scores))}} {points(value):>5}")
     for line in summary_lines(record):
         click.echo(line)
 
@@ -129,18 +131,19 @@ def metric_options(command: Callable[..., None]) -> Callable[..., None]:
             metrics = [*metrics, "naming"] if options["captions"] else ["naming"]
         values: dict[str, dict[str, Any]] = {name: {} for name in metrics}
         for name, flag, parameter, *_ in _OPTIONS:
-            if value := options.pop(parameter):
-                if name not in metrics:
+            if value := options.pop(flag[2:].replace("-", "_")):
+                if not (takers := values.keys() & name.split(" or ")):
                     raise click.UsageError(f"{flag} is for {name}; add that to --metrics")
-                values[name][parameter] = value
+                for taker in takers:
+                    values[taker][parameter] = value
         command(metrics=build_metrics(values, options["device"]), **options)
 
-    for name, flag, parameter, text, rest in reversed(_OPTIONS):
-        click.option(flag, parameter, help=f"For {name}. {text}", **rest)(with_metrics)
+    for name, flag, _, text, rest in reversed(_OPTIONS):
+        click.option(flag, help=f"For {name}. {text}", **rest)(with_metrics)
     return metrics_option(
         with_metrics,
         "Any of bleu, rouge, cider, meteor and spice (these two need Java), chair, diversity, "
-        "naming (the default with --labels), siglip, and your own FILE.py.",
+        "naming (the default with --labels), siglip, clip, and your own FILE.py.",
     )
 
 

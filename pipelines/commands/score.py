@@ -23,7 +23,7 @@ from pipelines.commands._shared import PATH
 @click.option("--split", type=SPLIT, help="Score only this split of the caption file.")
 @language_option("en")
 @metric_options
-@click.option("--features", type=PATH, help="For siglip. A store of the images.")
+@click.option("--features", type=PATH, help="For siglip or clip. A store of the images.")
 @_shared.device_option
 @click.option("--frequencies", type=PATH, help="Stored CIDEr-D frequencies, for a small set.")
 @click.option("--per-image", type=PATH, help="Also write each image's scores to this JSON file.")
@@ -43,12 +43,13 @@ def command(per_image: Path | None, **options: Any) -> None:
     Scores are printed times 100; in JSON they are not.
     """
     from captioner.metrics.results import write_results
+    from captioner.metrics.scoring import READ_PIXELS
     from extract.base.outputs import claim_results, replacing
 
     del options["device"]  # which the metric that needs it has taken
     metrics = options["metrics"]
-    if options["features"] and "siglip" not in [getattr(m, "name", m) for m in metrics]:
-        raise click.UsageError("--features is for siglip; add that to --metrics")
+    if options["features"] and not any(getattr(m, "name", m) in READ_PIXELS for m in metrics):
+        raise click.UsageError("--features is for siglip or clip; add that to --metrics")
     files = [options[name] for name in ("results", "captions", "frequencies")]
     with claim_results(per_image, inputs=[*files, *inputs_of(metrics)]):
         scored = captioner.score_results(**options)

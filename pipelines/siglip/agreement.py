@@ -1,14 +1,15 @@
 """How well captions fit their images in SigLIP's eyes (Zhai et al. 2023), without references."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-import numpy as np
+from PIL.Image import Image
 
 from captioner.data.caption_files import CaptionedImage
 from captioner.data.matching import ImagePaths
@@ -21,17 +22,16 @@ from extract.base.errors import CaptionerError, SettingsError, examples
 from extract.base.paths import PathLike
 from extract.base.progress import counted
 from extract.base.threads import read_ahead
-from extract.extractor import Extractor, Prepared
+from extract.extractor import Extractor
 from extract.images.decoding import load_image
 from extract.images.finding import find_images
 from extract.networks.hub import Repository
-from extract.networks.text_tower import TextTower
+from extract.networks.text_tower import TextTower, unit_length
 from extract.settings import DEFAULT_BATCH_SIZES
 from extract.spec import ExtractorSpec
 from extract.store import FeatureStore, KeyMatcher, ViewInfo
 from extract.store.matching import as_key
 
-DEFAULT_MODEL = "google/siglip-base-patch16-224"
 KEY = "SigLIP"
 _VIEW = "siglip"
 _READERS = 2
@@ -46,42 +46,52 @@ class Siglip(Metric):
     from the picture, which is in the folder `images`, or else where the store extracted it from.
     """
 
-    name = "siglip"
+    name, default_model = "siglip", "google/siglip-base-patch16-224"
 
     def __init__(
         self, images: PathLike | None = None, *, model: PathLike | None = None, device: str = "auto"
     ) -> None:
         self.inputs = [Path(images)] if images else []
-        self._model, self._device = os.fspath(model or DEFAULT_MODEL), pick_device(device)
+        self._model, self._device = os.fspath(model or self.default_model), pick_device(device)
         self._encoded: dict[Picture, Any] = {}  # kept, since `compare` asks once for each system
 
     def check(self, language: str) -> None:
-        if self._model == DEFAULT_MODEL and not is_english(language):
+        if self._model == self.default_model and not is_english(language):
             raise SettingsError(
-                f"{DEFAULT_MODEL} knows English only, and the language is {language}; "
-                "name a multilingual one with --siglip-model"
+                f"{self._model} knows English only, and the language is {language}; "
+                f"name a multilingual one with --{self.name}-model"
             )
 
     def prepare(self, scored: ImageSet) -> Scorer:
+        vectors, stored = self._image_vectors(scored)
+        about = {
+            "siglip_model": self._model,
+            "siglip_weights": self._spec.views[_VIEW].identity["weights"],
+            "siglip_stored": stored,
+        }
+        return partial(_score, self._text_tower, vectors, about)
+
+    def _image_vectors(self, scored: ImageSet) -> tuple[dict[Any, Any], int]:
+        """At unit length, and how many of them were in the store."""
         if not (scored.features or self.inputs):
-            raise SettingsError("siglip needs the images: give --images, or a store as --features")
+            raise SettingsError(f"{self.name} needs the images: give --images, or --features STORE")
         store = FeatureStore(scored.features) if scored.features else None
         keys = _match(ImagePaths(store), scored.images) if store is not None else {}
-        tower = self._text_tower  # first, since it checks that the model is a SigLIP
+        if self._text_tower.is_clip and self.name == "siglip":
+            raise SettingsError(f"{self._model}: is no SigLIP; score with --metrics clip")
         stored = self._stored_vectors(store, keys) if store is not None else {}
         vectors = dict(stored)
         if rest := [image for image in scored.images if image.image_id not in stored]:
             vectors |= self._encode(self._locate(rest, store, keys))
-        about = {
-            "siglip_model": self._model,
-            "siglip_weights": self._spec.views[_VIEW].identity["weights"],
-            "siglip_stored": len(stored),
-        }
-        return partial(_score, tower, vectors, about)
+        return {image: unit_length(vector) for image, vector in vectors.items()}, len(stored)
+
+    @cached_property
+    def _repository(self) -> Repository:
+        return Repository.at(self._model, "")
 
     @cached_property
     def _text_tower(self) -> TextTower:
-        return TextTower(Repository.at(self._model, ""), self._device)
+        return TextTower(self._repository, self._device)
 
     @cached_property
     def _spec(self) -> ExtractorSpec:
@@ -120,20 +130,29 @@ class Siglip(Metric):
 
     def _encode(self, pictures: Mapping[Any, Picture]) -> dict[Any, Any]:
         if new := sorted({*pictures.values()} - self._encoded.keys(), key=_place):
-            extractor = Extractor(self._spec, self._device)
-            extractor.load(_VIEW)
-            size = DEFAULT_BATCH_SIZES[self._device.type]
-            prepared = counted(_read(new, extractor, size), "Encoding the images", len(new))
+            (prepare, run), size = self._image_tower(), DEFAULT_BATCH_SIZES[self._device.type]
+            prepared = counted(_read(new, prepare, size), "Encoding the images", len(new))
             vectors = []
-            while batch := {str(n): image for n, image in enumerate(islice(prepared, size))}:
-                vectors += [record.pooled for record in extractor.run(_VIEW, batch)]
+            while batch := [*islice(prepared, size)]:
+                vectors += [*run(batch)]
             self._encoded.update(zip(new, vectors, strict=True))
         return {image: self._encoded[picture] for image, picture in pictures.items()}
 
+    def _image_tower(self) -> tuple[Callable[[Image], Any], Callable[[Sequence[Any]], Any]]:
+        """What prepares a picture, and what gives a batch of those their vectors."""
+        extractor = Extractor(self._spec, self._device)
+        extractor.load(_VIEW)
+        return partial(extractor.prepare, _VIEW), lambda batch: [
+            record.pooled
+            for record in extractor.run(_VIEW, {str(n): p for n, p in enumerate(batch)})
+        ]
 
-def _read(pictures: Sequence[Picture], extractor: Extractor, ahead: int) -> Iterator[Prepared]:
-    def decode(named: tuple[Path | bytes, str]) -> Prepared:
-        return load_image(named[0], partial(extractor.prepare, _VIEW), named[1])
+
+def _read(
+    pictures: Sequence[Picture], prepare: Callable[[Image], Any], ahead: int
+) -> Iterator[Any]:
+    def decode(named: tuple[Path | bytes, str]) -> Any:
+        return load_image(named[0], prepare, named[1])
 
     with closing(MemberReader()) as reader:
         sources = (
@@ -152,14 +171,9 @@ def _place(picture: Picture) -> tuple[Path, int]:
 def _score(
     tower: TextTower, vectors: Mapping[Any, Any], about: dict[str, Any], captions: NBest
 ) -> Scores:
-    texts = tower([best for best, *_ in captions.values()])  # [images, width]
-    pictures = np.stack([vectors[image] for image in captions]).astype(np.float32)
-    norms = np.linalg.norm(texts, axis=1) * np.linalg.norm(pictures, axis=1)
-    cosines = (texts * pictures).sum(axis=1) / norms  # [images]
-    per_image = {
-        image: {KEY: value} for image, value in zip(captions, cosines.tolist(), strict=True)
-    }
-    return Scores({KEY: float(cosines.mean(dtype=float))}, per_image, summary=about)
+    texts = unit_length(tower([best for best, *_ in captions.values()]))  # [images, width]
+    rows = {i: {KEY: float(text @ vectors[i])} for i, text in zip(captions, texts, strict=True)}
+    return Scores({KEY: fmean(row[KEY] for row in rows.values())}, rows, summary=about)
 
 
 def _pooled_identity(view: ViewInfo) -> dict[str, Any]:

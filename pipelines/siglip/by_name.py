@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from captioner.metrics.contract import Metric
-from captioner.metrics.scoring import FURTHER
-
-READ_PIXELS = ("siglip",)
+from captioner.metrics.scoring import FURTHER, READ_PIXELS
 
 
 def build_metrics(options: Mapping[str, Mapping[str, Any]], device: str) -> list[str | Metric]:
@@ -17,6 +15,6 @@ def build_metrics(options: Mapping[str, Mapping[str, Any]], device: str) -> list
 def _build(name: str, options: Mapping[str, Any], device: str) -> str | Metric:
     if name not in READ_PIXELS:
         return FURTHER[name](**options) if options else name
-    from pipelines.siglip.agreement import Siglip  # It imports torch.
+    from pipelines.siglip import agreement, clip_score  # They import torch.
 
-    return Siglip(**options, device=device)
+    return (clip_score.Clip if name == "clip" else agreement.Siglip)(**options, device=device)

@@ -7,13 +7,17 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from captioner import Siglip, extract_features, score_results
+from captioner import Clip, Siglip, extract_features, score_results
+from captioner.data.features import load_batches
 from captioner.metrics.results import write_results
-from tests.extract.test_backbones import saved
+from captioner.runs import Run
+from captioner.training.rewards import Samples, agreement_reward
+from extract.store import FeatureStore
+from tests.extract.test_backbones import CROPPED, TEXT, VISION, pillow_processor, saved
 from tests.support.commands import error_of, run_command
-from tests.support.tiny import make_image_run, make_images, make_run
+from tests.support.tiny import make_image_run, make_images, make_run, train_tiny
 
 CHINESE = {1: "一只狗在草地上跑。", 2: "两个男人在打篮球。"}
 
@@ -120,6 +124,84 @@ def test_agreement_is_the_librarys_own_cosine_from_pictures_or_a_store(siglip, t
     shutil.rmtree("images")
     found = printed(*line, "--features", "store")
     assert (found["SigLIP"], found["siglip_stored"]) == (pytest.approx(expected, abs=1e-3), 2)
+
+
+def test_the_agreement_reward_is_the_metric_and_trains_with_text(siglip, tmp_path):
+    paths, settings = make_images(tmp_path / "images"), {"siglip.backbone": str(siglip[0])}
+    extract_features("images", "store", preset="modern", settings=settings, workers=0, device="cpu")
+    texts = {path.name: ("a red dog", "a cat")[n % 2] for n, path in enumerate(paths)}
+    rows = (f"{k},{text},{'train' if k < '008' else 'val'}" for k, text in texts.items())
+    (tmp_path / "all.csv").write_text("\n".join(["image,caption,split", *rows]))
+    (text := tmp_path / "text.txt").write_text("a red cat")
+    changes = {"scst__epochs": 1, "scst__reward": "agreement", "runtime__precision": "bfloat16"}
+    changes["scst__drift_penalty"] = 0.1
+    run = Run(train_tiny("store", "all.csv", "run", options={"text": text}, **changes).run)
+    assert 0 < max(abs(entry.get("reward", 0)) for entry in run.log()) < 1
+
+    write_results("found.json", texts)
+    metrics = [Siglip(model=siglip[0], device="cpu"), Clip(model=siglip[0], device="cpu")]
+    rows = score_results("found.json", metrics=metrics, features="store").scores.per_image.values()
+    cosines, cpu = [row["SigLIP"] for row in rows], torch.device("cpu")
+    assert all(row.keys() == {"SigLIP", "Agreement"} for row in rows)
+    [features] = load_batches(FeatureStore("store"), [[*texts]], ["siglip"], cpu)
+    ids = [[run.codec.encode(text)] * 2 for text in texts.values()]
+    found = agreement_reward(run, cpu)(Samples([*texts], (), features, ids, run.codec))
+    assert found == pytest.approx(np.repeat(cosines, 2), abs=1e-5)
+
+
+def test_clipscore_follows_its_paper_and_only_its_model_has_its_name(tmp_path, monkeypatch):
+    from transformers import CLIPConfig, CLIPModel
+
+    torch.manual_seed(3)
+    text = TEXT | {"bos_token_id": 2, "eos_token_id": 0, "pad_token_id": 0}
+    model = CLIPModel(CLIPConfig(text_config=text, vision_config=VISION, projection_dim=3)).eval()
+    model.visual_projection.weight.data[0] *= -1  # so that some cosines are negative
+    processor = pillow_processor("CLIPImageProcessor")(**CROPPED)
+    words = ["<end>", "<unk>", "a", "photo", "depicts", "red", "dog", "cat"]
+    tokenizer = Tokenizer(models.WordLevel({w: n for n, w in enumerate(words)}, unk_token="<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.post_processor = processors.TemplateProcessing("$A <end>", None, [("<end>", 0)])
+    model.save_pretrained(folder := tmp_path / "clip")
+    processor.save_pretrained(folder)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"pad_token": "<end>"}))
+
+    paths, truths = make_images(tmp_path / "images"), ["a red cat", "dog"]
+    texts = {p.name: ("red dog", "cat", "a dog cat")[n % 3] for n, p in enumerate(paths)}
+    write_results("found.json", texts)
+    (tmp_path / "truth.json").write_text(json.dumps(dict.fromkeys(texts, truths)))
+    tokenizer.enable_padding()
+    prompts = [f"a photo depicts {text}" for text in (*texts.values(), *truths)]
+    ids = torch.tensor([sentence.ids for sentence in tokenizer.encode_batch(prompts)])
+    with torch.no_grad():
+        pixels = processor(images=[*map(Image.open, paths)], return_tensors="pt")
+        output = model(input_ids=ids, **pixels)
+    own, theirs = output.text_embeds[:-2], output.text_embeds[-2:]
+    alone = 2.5 * (own * output.image_embeds).sum(1).clamp(min=0)
+    nearest = (own @ theirs.T).amax(1).clamp(min=0)
+    assert 0 < (alone > 0).sum() < len(paths)
+
+    line = "score", "found.json", "--metrics", "clip", "--images", "images", "--device", "cpu"
+    found = printed(*line, "--clip-model", folder, "--captions", "truth.json")
+    assert (
+        found["Agreement"] == pytest.approx(alone.mean().item(), abs=1e-4)
+        and "CLIPScore" not in found
+    )
+    both = (2 * alone * nearest / (alone + nearest)).nan_to_num()
+    assert found["RefAgreement"] == pytest.approx(both.mean().item(), abs=1e-4)
+    monkeypatch.setattr(Clip, "default_model", str(folder))
+    assert printed(*line)["CLIPScore"] == found["Agreement"]
+
+
+def test_a_metric_of_ones_own_is_scored_and_compared(tmp_path):
+    source = "needs_references = False\ndef metric(captions, images): return map(len, captions)"
+    (tmp_path / "Long.py").write_text(source)
+    write_results("short.json", {1: "a", 2: "a b"})
+    write_results("long.json", {1: "a dog", 2: "a b c"})
+    assert printed("score", "short.json", "--metrics", "Long.py")["Long.py"] == 2
+    systems = printed("compare", "short.json", "long.json", "--metrics", "Long.py")["systems"]
+    assert systems[1]["differences"]["Long.py"]["value"] == 3
+    assert "one name" in error_of("score", "short.json", "--metrics", "Long.py,b/Long.py", status=2)
 
 
 @pytest.mark.slow

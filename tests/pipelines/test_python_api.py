@@ -22,7 +22,7 @@ NAMES = """
     draw_attention evaluate export_features extract_features import_features list_contents
     read_captions save_evaluation score_captions score_results sweep train verify_store
     write_frequencies write_report Chair Diversity Siglip StudyResult TrainingEvent run_study
-    Naming
+    Clip Naming
     BundleResult CaptioningResult caption_images write_bundle
 """
 

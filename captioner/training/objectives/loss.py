@@ -18,7 +18,7 @@ from captioner.data.graphs.scene_graphs import SceneGraphs
 from captioner.data.packing import Sentences
 from captioner.models import CaptionModel
 from captioner.models.fast.linear import one_cast
-from captioner.models.interface import Examples
+from captioner.models.interface import Examples, Prediction
 from captioner.text.vocabulary import Direction, SpecialIds
 
 
@@ -38,6 +38,8 @@ class MicroBatch:
     sums: Mapping[str, float] = field(default_factory=dict)
     own_loss: str = ""  # its name
     graphs: SceneGraphs | None = None
+    start_logits: Mapping[Direction, Tensor] = field(default_factory=dict)  # see anchored.py
+    drift_penalty: float = 0.0
 
 
 class Objective(Protocol):
@@ -78,13 +80,7 @@ class BatchLoss(nn.Module):
             examples = Examples(features, batch.sentences["forward"], batch.graphs)
             with one_cast(self.model):
                 return self.model.own_loss(batch.own_loss, examples) / counts["own"]
-        directions = self.model.directions
-        with one_cast(self.model):
-            memory = self.model(batch.features)
-            predictions = {
-                direction: decoder(decoder.prepare(memory), batch.sentences[direction])
-                for direction, decoder in directions.items()
-            }
+        directions, predictions = self.model.directions, predict(self.model, batch)
         # CUDA's autocast would leave the loss's log-softmax in half precision.
         nll = {
             direction: _nll(logits.float(), batch.sentences[direction], batch, self.model.special)
@@ -92,12 +88,29 @@ class BatchLoss(nn.Module):
         }
         if batch.advantages:
             nll = {name: (gains * nll[name]).sum() for name, gains in batch.advantages().items()}
+        for name, start in batch.start_logits.items():
+            nll[name] = nll[name] + batch.drift_penalty * _drift(predictions[name].logits, start)
         parts = [total / (counts[name] * len(directions)) for name, total in nll.items()]
         for direction, (_, auxiliary) in predictions.items():
             if auxiliary is not None:
                 terms = max(1, counts[f"{direction} auxiliary"]) * len(directions)
                 parts.append(auxiliary * (batch.auxiliary_weight / terms))
         return sum(parts[1:], parts[0])
+
+
+def predict(model: CaptionModel, batch: MicroBatch) -> dict[Direction, Prediction]:
+    with one_cast(model):
+        memory = model(batch.features)
+        return {
+            direction: decoder(decoder.prepare(memory), batch.sentences[direction])
+            for direction, decoder in model.directions.items()
+        }
+
+
+def _drift(logits: Tensor, start: Tensor) -> Tensor:
+    """KL(start ‖ model), summed over [tokens, vocabulary]. This way round, new words are cheap."""
+    now, then = (x.float().log_softmax(-1).clamp(min=-1e4) for x in (logits, start))  # no -inf
+    return functional.kl_div(now, then, reduction="sum", log_target=True)
 
 
 def _nll(logits: Tensor, sentences: Sentences, batch: MicroBatch, special: SpecialIds) -> Tensor:

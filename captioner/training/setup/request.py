@@ -151,5 +151,9 @@ def _check_use(settings: TrainSettings, paths: Mapping[str, Path], base_stage: s
         raise SettingsError(
             "xe.epochs is 0, so there are no weights to start from; raise it, or pass --init RUN"
         )
+    if "init" not in paths and next(iter(settings.stages.values())).drift_penalty:
+        raise SettingsError(
+            "drift_penalty would hold the first stage to random weights; pass --init"
+        )
     if "text" in paths and not any(s.epochs and s.text_ratio for s in settings.stages.values()):
         raise SettingsError("--text would not be used: raise xe.text_ratio or scst.text_ratio")

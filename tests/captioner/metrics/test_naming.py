@@ -14,7 +14,7 @@ from tests.support.tiny import ANIMALS, make_run
 CASES = [
     ("goldfish", "", "Two goldfish in a bowl.", 1, []),
     ("goldfish", "", "a small white bird", 0, ["bird"]),
-    ("wrench", "", "some wrenches", 1, []),
+    ("**wrench**", "", "some wrenches", 1, []),
     ("wrench", "", "some wrenchs", 0, []),
     ("cactus", "", "cacti in a desert", 1, []),
     ("headphones", "", "a headphone", 1, []),

@@ -63,16 +63,17 @@ def test_a_frozen_part_is_in_no_file_and_yet_in_every_model(data, tmp_path):
     assert captions[0] == captions[1]
 
 
-def test_a_reward_gets_texts_references_and_features_and_picks_no_checkpoint(data, tmp_path):
+def test_a_reward_gets_texts_references_and_features_and_picks_no_checkpoint(
+    data, tmp_path, monkeypatch
+):
     batches = []
 
     def minus_length(samples):
         batches.append(samples)
         return [-len(text) for image in samples.texts() for text in image]
 
-    options = {"rewards": {"short": lambda _run, _device: minus_length}}
-    changes = {"scst__epochs": 1, "scst__reward": "short"}
-    run = Run(train_tiny(*data, tmp_path / "run", "att2in", options=options, **changes).run)
+    monkeypatch.setattr("captioner.training.rewards.CiderReward", lambda *_: minus_length)
+    run = Run(train_tiny(*data, tmp_path / "run", "att2in", scst__epochs=1).run)
     references = {k: r for s in batches for k, r in zip(s.keys, s.references, strict=True)}
     assert len(references) == 24 and references["000.jpg"] == ("a red dog runs",)
     assert all(len(s.features["grid"].padded()) == len(s.ids) == len(s.keys) for s in batches)

@@ -4,7 +4,12 @@ import pytest
 import torch
 
 from captioner import evaluate, score_captions
+from captioner.data.features import load_batches
 from captioner.runs import Run
+from captioner.runs.tensors import read_tensors
+from captioner.training.objectives.anchored import Anchored
+from captioner.training.objectives.cross_entropy import CrossEntropy
+from captioner.training.objectives.loss import BatchLoss, count_terms, predict
 from captioner.training.rewards import RewardMix, Samples
 from extract.base.errors import CaptionerError, SettingsError
 from tests.support.tiny import dataset_of, make_data, train_tiny
@@ -44,7 +49,7 @@ def rewards(trained, mix, sentences, key="001.jpg"):
     object.__setattr__(run.settings.scst, "reward", tuple(mix.split(",")))
     ids = [[tuple(run.codec.encode(text)) for text in sentences]]
     samples = Samples([key], [corpus.texts[key]], {}, ids, run.codec)
-    return RewardMix(run, torch.device("cpu"), {}).against(corpus)(samples)
+    return RewardMix(run, torch.device("cpu")).against(corpus)(samples)
 
 
 def test_each_part_has_its_value_and_the_mix_is_their_weighted_sum(trained, own):
@@ -86,6 +91,50 @@ def test_a_mix_trains_with_text_and_another_picks_the_weights(data, tmp_path, ow
     train_tiny(*data, run.path, "att2in", **options, **mixes)
 
 
+def test_drift_costs_its_weight_times_the_mean_divergence_from_the_start(trained):
+    run = Run(trained)
+    dataset, start, model = dataset_of(run), run.load_model("xe"), run.new_model().eval()
+    keys, corpus = dataset.keys[:4], dataset.corpus
+    [features] = load_batches(dataset.store, [keys], model.stored_views, torch.device("cpu"))
+    plain = CrossEntropy(run.settings.xe, corpus.by_key(corpus.targets(run.codec)))
+    with torch.no_grad():
+        batches = [o.prepare(model, keys, features, 0) for o in (plain, Anchored(plain, start, 3))]
+        without, held = (BatchLoss(model)(b, count_terms(model, [b])) for b in batches)
+        then, now = (predict(m, batches[0])["forward"].logits.softmax(1) for m in (start, model))
+    divergence = (then * (then / now).log()).sum(1).mean().item()
+    assert (held - without).item() == pytest.approx(3 * divergence, rel=1e-4)
+
+
+@pytest.mark.parametrize("stage", ["xe", "scst"])
+def test_a_stage_held_to_its_start_drifts_less_and_resumes_exactly(data, trained, tmp_path, stage):
+    def last_model(name, penalty, *epochs):
+        for count in epochs:
+            changes = {"epochs": count, "drift_penalty": penalty, "learning_rate": 2e-3}
+            changes |= {"schedule": "step", "warmup_steps": 0}
+            changes = {"xe__epochs": 0, "scst__baseline": "others"} | {
+                f"{stage}__{key}": value for key, value in changes.items()
+            }
+            train_tiny(*data, tmp_path / name, "att2in", options={"init": trained}, **changes)
+        run = Run(tmp_path / name)
+        state, model = read_tensors(run.state_path(stage))[0], run.new_model().eval()
+        model.load_state_dict({key: state[f"model/{key}"] for key in model.state_dict()})
+        return model
+
+    run = Run(trained)
+    dataset = dataset_of(run)
+    models = last_model("free", 0, 4), last_model("held", 50, 4), last_model("resumed", 50, 2, 4)
+    [features] = load_batches(dataset.store, [dataset.keys], ["grid"], torch.device("cpu"))
+    objective = CrossEntropy(
+        run.settings.xe, dataset.corpus.by_key(dataset.corpus.targets(run.codec))
+    )
+    with torch.no_grad():
+        batch = objective.prepare(start := run.load_model("xe"), dataset.keys, features, 0)
+        then, free, held, resumed = (
+            predict(model, batch)["forward"].logits.softmax(1) for model in (start, *models)
+        )
+    assert torch.equal(held, resumed) and 0 < (held - then).norm() < (free - then).norm() / 2
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -95,6 +144,8 @@ def test_a_mix_trains_with_text_and_another_picks_the_weights(data, tmp_path, ow
         ({"scst__reward": "cider=0"}, "other than 0"),
         ({"scst__reward": "absent.py"}, "absent.py: no such file"),
         ({"scst__reward": "invented", "data__language": "de"}, "English only"),
+        ({"scst__reward": "agreement"}, "needs the model to read a view with the pooled"),
+        ({"xe__drift_penalty": 1}, "to random weights; pass --init"),
         ({"best_by": "chair"}, "no score is called 'chair'; choose from CIDEr"),
     ],
 )
