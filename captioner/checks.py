@@ -29,6 +29,7 @@ from extract.store import ViewInfo, ViewRecord
 
 _VOCABULARY = 12
 _SPECIAL = SpecialIds(start=11, end=1, unknown=0)  # Not our codecs', which no model may assume.
+_SPELLINGS = {token: f" {letter}" for token, letter in enumerate("abcdefghi", 2)}
 _CAPTIONS: list[list[TokenIds]] = [
     [(2, 3, 4), (5,)],
     [(6, 7, 8, 9, 10, 2)],
@@ -89,7 +90,8 @@ class _Trial:
     def model(self, seed: int = 0) -> CaptionModel:
         """Shaken, so that it has opinions and no branch is shut by starting at zero."""
         torch.manual_seed(seed)
-        model = self._recipe.new_model(Sizes(_VOCABULARY, self.views, labels=1, special=_SPECIAL))
+        sizes = Sizes(_VOCABULARY, self.views, labels=1, special=_SPECIAL, spellings=_SPELLINGS)
+        model = self._recipe.new_model(sizes)
         saved = model.saved_weights()
         for name, weights in model.named_parameters():
             if name in saved:

@@ -6,7 +6,7 @@ is built as `Model(settings, sizes)`. `captioner.checks.check_model` tests what 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, cast, get_type_hints
 
 import torch
@@ -86,6 +86,11 @@ class ModelSettings:
         """How many predicates the model tells apart in `View.relations`; 0 if it reads none."""
         return 0
 
+    @property
+    def pretrained(self) -> str:
+        """The hub's name, or the folder, of any language model that the model is built on."""
+        return ""
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -97,6 +102,8 @@ class Sizes:
     word_vectors: int = 0  # the width of the GloVe vectors, if any
     labels: int = 0  # of sentence graphs, besides those that are tokens; see `SceneGraphs`
     special: SpecialIds = Vocabulary.special  # the codec's start, end and unknown ids
+    spellings: Mapping[int, str] = field(default_factory=dict)  # of the others, with any space
+    pretrained: str = ""  # the very version of `ModelSettings.pretrained` that the run began with
 
     def __post_init__(self) -> None:
         pooled = {

@@ -7,7 +7,7 @@ from typing import Literal
 from captioner.decoding.settings import MAX_WORDS, DecodeSettings
 from captioner.models import ModelSettings
 from captioner.stages import STAGES
-from captioner.text.codec import SUBWORDS, WORDS
+from captioner.text.codec import OF_MODEL, SUBWORDS, WORDS
 from captioner.text.languages import ENGLISH
 from extract.base.settings import parse_mix, require
 
@@ -16,7 +16,7 @@ CAPTIONS = "captions"  # the loss of every model: cross-entropy, and any of its 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
-    codec: str = WORDS  # or "subwords", or the path of a tokenizer.json
+    codec: str = WORDS  # or "subwords", a tokenizer.json's path, or "model" for a language model's
     language: str = ENGLISH  # or a tokenizer's name: how rewards and validation count words
     max_words: int = 18  # the longest caption, in words or subwords; 0 suits the captions
     min_word_count: int = 6  # of a word, or of two pieces that are to be learned as one
@@ -30,7 +30,7 @@ class DataSettings:
 
     def __post_init__(self) -> None:
         require(
-            self.codec in (WORDS, SUBWORDS) or self.codec.lower().endswith(".json"),
+            self.codec in (WORDS, SUBWORDS, OF_MODEL) or self.codec.lower().endswith(".json"),
             f"codec is {self.codec!r}; choose {WORDS}, {SUBWORDS} or the path of a tokenizer.json",
         )
         require(0 <= self.max_words <= MAX_WORDS, f"max_words must be from 0 to {MAX_WORDS}")
@@ -180,6 +180,10 @@ class TrainSettings:
 
     def __post_init__(self) -> None:
         require(self.seed >= 0, "seed must not be negative")
+        require(
+            self.data.codec != OF_MODEL or bool(self.model.pretrained),
+            f"data.codec is {OF_MODEL}, and this model is built on no language model",
+        )
         parse_mix(self.best_by, "best_by")
         for name, stage in self.pretrain.items():
             require(

@@ -25,6 +25,7 @@ FREQUENCIES_NAME = "frequencies.json"
 SUBWORDS_NAME = "subwords.json"
 OVERLAPS_NAME = "overlaps.json"
 ADDED_NAMES = "names"  # a bundle's folder for the list that --names made
+PRETRAINED = "language_model"  # among a record's sources, and a bundle's folder for its copy
 LOG_NAME = "log.jsonl"
 GRAPHS_NAME = "graphs.jsonl"  # of the training captions, where a stage learns from those
 MIXED_SCORE = "best_by"  # among a validation's scores, where that setting is not just CIDEr-D

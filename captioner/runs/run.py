@@ -24,6 +24,7 @@ from captioner.runs.folder import (
     ADDED_NAMES,
     FREQUENCIES_NAME,
     OVERLAPS_NAME,
+    PRETRAINED,
     SUBWORDS_NAME,
     VOCABULARY_NAME,
     ModelFiles,
@@ -39,6 +40,7 @@ from extract.base.formats import Json
 from extract.base.paths import PathLike, as_paths, sha256_of
 from extract.base.plugins import Plugin, names_a_file
 from extract.base.settings import flatten, with_changes
+from extract.networks.pretrained import Pretrained
 
 
 class Run(RunFolder):
@@ -76,9 +78,17 @@ class Run(RunFolder):
     @property
     def sizes(self) -> Sizes:
         record, labels = self.record, len(self.record.labels.get("graphs", ()))
-        return Sizes(
-            len(self.vocabulary), record.views, record.word_vectors, labels, self.codec.special
-        )
+        of_tokens = self.codec.special, self.codec.spellings(), self.pretrained
+        return Sizes(len(self.vocabulary), record.views, record.word_vectors, labels, *of_tokens)
+
+    @property
+    def pretrained(self) -> str:
+        """Where any language model is: in the bundle, or where training found it."""
+        if not (name := self.settings.model.pretrained):
+            return ""
+        if (copy := self.path.absolute() / PRETRAINED).is_dir():
+            return str(copy)
+        return Pretrained.pinned(name, self.record.sources[PRETRAINED])
 
     def new_model(self) -> CaptionModel:
         return self._with_lists(self._build(self.settings.model, self.sizes))
@@ -183,6 +193,8 @@ def copy_record(run: Run, folder: Path, stage: str, decoding: DecodeSettings) ->
     places = {"best_by": record.settings.best_by, "scst.reward": record.settings.scst.reward}
     names: dict[str, Any] = {key: [Path(item).name for item in mix] for key, mix in places.items()}
     names["data.codec"] = Path(record.settings.data.codec).name
+    if (place := Path(record.settings.model.pretrained)).is_absolute() and not record.origin:
+        names["model.language_model"] = place.name
     settings = with_changes(record.settings, names)
     replace(record, views=views, origin=origin, settings=settings).write(folder)
 

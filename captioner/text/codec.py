@@ -16,6 +16,7 @@ from captioner.text.tokenizer.rules import BRACKETS
 from captioner.text.vocabulary import SpecialIds, TokenIds, Vocabulary
 
 WORDS, SUBWORDS = "words", "subwords"
+OF_MODEL = "model"  # subwords, as the model's own language model cuts them
 
 _BRACKET_OF = {name: bracket for bracket, name in BRACKETS.items()}
 _BRACKET_NAME = re.compile("|".join(_BRACKET_OF))

@@ -16,7 +16,7 @@ from extract.base.progress import activity
 from extract.networks.hub import Repository
 from extract.networks.weights import Weights, quiet_transformers
 
-_DESCRIPTIONS = (".json", ".jinja", ".model")  # configuration, chat template and tokenizer
+_DESCRIPTIONS = ("*.json", "*.jinja", "*.model", "vocab.txt", "merges.txt")
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,26 @@ class Pretrained(Repository):
         place, _, revision = name.partition("@")
         return cls(place, cls(place, revision).file("config.json").parent.name)
 
+    @classmethod
+    def pinned(cls, name: str, version: str) -> str:
+        """A name for just the model that had this `version`."""
+        if not Path(name).is_absolute():
+            return f"{name.partition('@')[0]}@{version}"
+        if cls.named(name).version() != version:
+            raise ExtractError(f"{name}: has changed since the run began; restore that model")
+        return name
+
     def version(self) -> str:
         """The hub's commit, or a digest of a folder's model."""
-        if self.revision:
-            return self.revision
-        folder = Path(self.place)
-        files = [path for path in folder.iterdir() if path.suffix in _DESCRIPTIONS]
-        files += filter(Path.is_file, [folder / "vocab.txt", folder / "merges.txt"])
-        digests = [self.weights().digest, *(Weights.named(path).digest for path in sorted(files))]
-        return hashlib.sha256(" ".join(digests).encode()).hexdigest()
+        digests = (Weights.named(file).digest for file in self.files()) if not self.revision else ()
+        return self.revision or hashlib.sha256(" ".join(digests).encode()).hexdigest()
+
+    def files(self) -> list[Path]:
+        """Its weights, configuration, tokenizer and chat template."""
+        weights = self.weights().files
+        return sorted(
+            {*weights, *(p for kind in _DESCRIPTIONS for p in weights[0].parent.glob(kind))}
+        )
 
     def open(self, kind: str, **options: Any) -> Any:
         """What one of transformers' classes makes of it, such as `AutoTokenizer`."""

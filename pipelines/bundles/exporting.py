@@ -42,6 +42,8 @@ def export_graphs(predictor: Predictor, spec: ExtractorSpec, folder: Path, int8:
     [run], [model], settings = predictor.runs, predictor.models, predictor.settings
     if regions := [view for view, info in spec.views.items() if info.kind != "grid"]:
         raise CaptionerError(f"{run.path}: reads {regions[0]}, and only grids can go to ONNX")
+    if run.pretrained:
+        raise CaptionerError(f"{run.path}: its language model cannot go to ONNX; drop --format")
     if predictor.relating:
         raise CaptionerError(f"{run.path}: reads relations from a file, so it cannot go to ONNX")
     views, features = {}, {"size": torch.tensor([[640.0, 480.0]])}

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from captioner.runs.folder import FOLDERS, RunFolder
+from captioner.runs.folder import FOLDERS, PRETRAINED, RunFolder
 from captioner.runs.images import RunImages
 from captioner.stages import Stage
 
@@ -64,5 +64,7 @@ def _terms(run: RunFolder) -> str:
 def _networks(run: RunFolder) -> list[str]:
     """A network that came from a folder is named without its path."""
     facts = ({**view.identity, **view.provenance} for view in run.stored.views.values())
-    names = (Path(its.get("backbone") or its.get("detector") or "unnamed") for its in facts)
+    names = [Path(its.get("backbone") or its.get("detector") or "unnamed") for its in facts]
+    if PRETRAINED in run.stored.sources:
+        names.append(Path(run.stored.settings["model"].get(PRETRAINED, "a language model")))
     return [*dict.fromkeys(name.name if name.is_absolute() else name.as_posix() for name in names)]

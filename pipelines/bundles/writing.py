@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
+from captioner.runs.folder import PRETRAINED
 from captioner.runs.run import copy_record
 from extract import grid, regions
 from extract.base.errors import CaptionerError, SettingsError
@@ -16,6 +17,7 @@ from extract.base.outputs import claim_output
 from extract.base.paths import PathLike
 from extract.base.progress import activity
 from extract.base.settings import flatten
+from extract.networks.pretrained import Pretrained
 from extract.spec import ExtractorSpec
 from pipelines.bundles.notes import write_notes
 from pipelines.captioning.bundle_manifest import write_manifest
@@ -23,7 +25,7 @@ from pipelines.captioning.captioner import chosen_runs, open_engine
 from pipelines.captioning.engines.interface import EngineOptions
 from pipelines.captioning.engines.on_torch import TorchEngine
 
-_NOT_FOR_ONNX = {"h5py", "ray", "timm", "torch", "torchvision", "transformers"}
+_NOT_FOR_ONNX = {"h5py", "peft", "ray", "timm", "torch", "torchvision", "transformers"}
 _CONFIGURATIONS = ("config.json", "preprocessor_config.json")
 
 
@@ -77,6 +79,10 @@ def write_bundle(
             (folder / "requirements.txt").write_text(_onnx_requirements(), "utf-8")
         else:
             shutil.copyfile(weights := opened.weights_path(chosen), folder / weights.name)
+            if opened.pretrained:
+                (folder / PRETRAINED).mkdir()
+                for file in Pretrained.named(opened.pretrained).files():
+                    shutil.copyfile(file, folder / PRETRAINED / file.name)
             _copy_extractor(spec, folder)
     return BundleResult(out, format, sum(p.stat().st_size for p in out.rglob("*") if p.is_file()))
 

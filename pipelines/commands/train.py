@@ -18,7 +18,7 @@ from pipelines.commands._scoring import points
 @click.option(
     "--model",
     help="bitmulv, lbpf, lb, pf, updown, aoanet, att2in, att2all, transformer, m2, lstm-a, "
-    "gcn-lstm, sgae, rfnet, arnet, an installed "
+    "gcn-lstm, sgae, rfnet, arnet, prefix, an installed "
     "model, a model's FILE.py or a recipe's FILE.toml.  [default: that of --init, or bitmulv]",
 )
 @click.option("--out", type=_shared.PATH, help="The run's folder.  [default: runs/MODEL]")

@@ -8,6 +8,7 @@ from captioner.models import ModelSettings
 from captioner.recipes import load_recipe, model_names
 from extract.base.errors import SettingsError
 from extract.base.settings import flatten, parse_assignments, read_settings_file, with_changes
+from tests.support.models import FROM_SCRATCH
 
 SETTINGS = load_recipe("bitmulv", "paper").settings
 FILE = '# réglages\nseed = 3\n[xe]\nlearning_rate = 1\n[model]\nviews = "grid"\n'
@@ -76,7 +77,7 @@ def test_broken_files(tmp_path, text, message):
         read_settings_file(tmp_path / "my.toml")
 
 
-@pytest.mark.parametrize("model", model_names())
+@pytest.mark.parametrize("model", FROM_SCRATCH)
 def test_paper_recipes_keep_the_papers_decoding(model):
     decode = load_recipe(model, "paper").settings.decode
     assert (decode.ranking, decode.length_penalty, decode.normalise_lookahead) == (

@@ -14,7 +14,7 @@ from captioner.decoding.generation import decode, generate
 from captioner.decoding.settings import DecodeSettings
 from captioner.metrics.cider import CiderD
 from captioner.models.layers.embedding import WordScores
-from captioner.recipes import load_recipe, model_names
+from captioner.recipes import load_recipe
 from captioner.recipes.settings import CrossEntropySettings, SelfCriticalSettings, StageSettings
 from captioner.runs import Run
 from captioner.training.objectives.cross_entropy import CrossEntropy
@@ -22,7 +22,7 @@ from captioner.training.process_group import ProcessGroup
 from captioner.training.updater import Updater
 from extract.store import FeatureStore
 from pipelines.scoring.evaluation import evaluate
-from tests.support.models import CPU, END, build, random_features
+from tests.support.models import CPU, END, FROM_SCRATCH, build, random_features
 from tests.support.objectives import self_critical_on
 from tests.support.tiny import make_data, train_tiny
 
@@ -59,14 +59,14 @@ def losses(model, device, objectives, precision="float32"):
     return torch.stack([updater.step(objective, pieces, 5, 1e-3).loss for objective in objectives])
 
 
-@pytest.mark.parametrize("name", model_names())
+@pytest.mark.parametrize("name", FROM_SCRATCH)
 def test_both_stages_give_the_losses_of_the_cpu(name, device):
     objectives = [cross_entropy(label_smoothing=0.1), self_critical("beam"), cross_entropy()]
     found, expected = (losses(steady(name), where, objectives) for where in (device, CPU))
     assert_close(found.cpu(), expected, rtol=2e-3, atol=2e-4)
 
 
-@pytest.mark.parametrize("name", model_names())
+@pytest.mark.parametrize("name", FROM_SCRATCH)
 def test_both_stages_draw_and_learn_in_mixed_precision(name, cuda):
     objectives = [cross_entropy(sampling_increase=0.25), self_critical("greedy")]
     model = build(name).to(cuda)

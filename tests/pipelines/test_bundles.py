@@ -12,11 +12,11 @@ import pytest
 
 import captioner
 from captioner import Captioner, SettingsError, extract_features, write_bundle
-from captioner.recipes import model_names
 from extract.base.errors import ExtractError
 from pipelines.captioning.engines.on_onnx import Session
 from tests.extract.test_backbones import saved
 from tests.support.commands import error_of, run_command
+from tests.support.models import FROM_SCRATCH
 from tests.support.tiny import make_image_run, make_images, train_tiny
 
 HEAVY = ("torch", "ray", "transformers", "timm")
@@ -205,7 +205,7 @@ main(["caption", "--run", *sys.argv[1:]])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", sorted(set(model_names()) - {"bitmulv", "lb", "pf", "att2in"}))
+@pytest.mark.parametrize("model", sorted(set(FROM_SCRATCH) - {"bitmulv", "lb", "pf", "att2in"}))
 def test_every_architecture_exports(data, tmp_path, model):
     views = "siglip,grid" if model == "rfnet" else "siglip"
     run = train_tiny(*data, tmp_path / "run", model, model__views=views).run

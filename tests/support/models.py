@@ -29,8 +29,9 @@ def usual_views(name):
     return "both" if name in ("bitmulv", "rfnet") else "regions"
 
 
-# Every model, and each of BiTMulV's ablations.
-VARIANTS = {n: (n, {"views": usual_views(n)}) for n in model_names() if n != "bitmulv"} | {
+FROM_SCRATCH = [name for name in model_names() if name != "prefix"]  # which has tests of its own
+# Every such model, and each of BiTMulV's ablations.
+VARIANTS = {n: (n, {"views": usual_views(n)}) for n in FROM_SCRATCH if n != "bitmulv"} | {
     f"bitmulv-{views}-{directions}": ("bitmulv", {"views": views, "directions": directions})
     for views in ("grid", "regions", "both")
     for directions in (1, 2)

@@ -83,6 +83,8 @@ def tiny_settings(model="bitmulv", **changes):
     }
     if model in ("bitmulv", "transformer"):
         settings["model.decoder_layers"] = 1
+    if model == "prefix":
+        del settings["data.min_word_count"]
     if model == "rfnet":
         settings["model.views"] = "both"
     return settings | {key.replace("__", "."): value for key, value in changes.items()}

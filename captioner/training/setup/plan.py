@@ -19,6 +19,7 @@ from captioner.runs.folder import (
     FREQUENCIES_NAME,
     OVERLAPS,
     OVERLAPS_NAME,
+    PRETRAINED,
     SUBWORDS_NAME,
     VOCABULARY_NAME,
 )
@@ -43,6 +44,7 @@ from extract.base.own_files import OWN_NAMES
 from extract.base.paths import PathLike, sha256_of
 from extract.base.progress import activity
 from extract.base.settings import with_changes
+from extract.networks.pretrained import Pretrained
 
 logger = logging.getLogger(__name__)
 
@@ -149,6 +151,9 @@ def _create_run(request: Request, record: RunRecord[TrainSettings], dataset: Tra
     if names:
         names.write(out)
     labels, sources = dataset.side_inputs.prepare(out, request.recipe, codec, corpus.texts)
+    if name := record.settings.model.pretrained:
+        version = base.record.sources[PRETRAINED] if base else Pretrained.named(name).version()
+        sources = sources | {PRETRAINED: version}
     dataset.seen().write(out)
     (out / OVERLAPS_NAME).unlink(missing_ok=True)
     if dataset.overlaps != Overlaps():

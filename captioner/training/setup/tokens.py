@@ -7,14 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from captioner.names.lists import NameList, bundled_names
-from captioner.recipes.settings import DataSettings, TrainSettings
+from captioner.recipes.settings import TrainSettings
 from captioner.runs import Run, RunFolder, RunRecord
 from captioner.runs.folder import DEFAULT_RUN, FOLDERS
-from captioner.text.codec import SUBWORDS, WORDS, Codec
+from captioner.text.codec import OF_MODEL, SUBWORDS, WORDS, Codec
 from captioner.text.subwords import SubwordCodec
 from captioner.training.setup.dataset import TrainingSet
 from extract.base.errors import CaptionerError
 from extract.base.progress import activity
+from extract.networks.pretrained import Pretrained
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def new_codec(dataset: TrainingSet, settings: TrainSettings, base: Run | None) -
         codec: Codec = corpus.word_codec
         least, barred = data.min_word_count, {"<end>", "<unk>"}
     else:  # A piece is kept however rare it is, or some caption could not be written.
-        codec, least, barred = _subwords(dataset, data, base), 1, set()
+        codec, least, barred = _subwords(dataset, settings, base), 1, set()
     captions, tokens = corpus.tokens(codec)
     counts = dict(zip(tokens, np.bincount(captions.tokens).tolist(), strict=True))
     found = [token for token in counts if counts[token] >= least and token not in barred]
@@ -62,7 +63,10 @@ def first_names(record: RunRecord[TrainSettings], base: Run | None) -> NameList 
     return NameList.encoded(bundled_names(), view)
 
 
-def _subwords(dataset: TrainingSet, data: DataSettings, base: Run | None) -> Codec:
+def _subwords(dataset: TrainingSet, settings: TrainSettings, base: Run | None) -> Codec:
+    if (data := settings.data).codec == OF_MODEL:
+        source = Pretrained.named(base.pretrained if base else settings.model.pretrained)
+        return SubwordCodec(source.open("AutoTokenizer").backend_tokenizer, source.place)
     if data.codec != SUBWORDS:
         path = Path(data.codec).expanduser()
         inherited = base is not None and base.settings.data.codec == data.codec

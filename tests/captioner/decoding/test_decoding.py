@@ -14,10 +14,9 @@ from captioner.decoding.ranking import Hypothesis, consensus_scores, rank
 from captioner.decoding.search import draw, truncated
 from captioner.decoding.settings import DecodeSettings
 from captioner.metrics.cider import CiderD
-from captioner.recipes import model_names
 from captioner.text.vocabulary import oriented
 from extract.base.errors import CaptionerError, SettingsError
-from tests.support.models import END, UNKNOWN, build, random_features, stepwise
+from tests.support.models import END, FROM_SCRATCH, UNKNOWN, build, random_features, stepwise
 
 
 def words_of(found):
@@ -31,7 +30,7 @@ def logprob_of(models, features, words, direction="forward", **options):
     )
 
 
-@pytest.mark.parametrize("name", model_names())
+@pytest.mark.parametrize("name", FROM_SCRATCH)
 def test_a_beam_of_one_is_greedy(name):
     models, features = [build(name, sharpen=3)], random_features()
     beam = generate(models, features, DecodeSettings(beam=1, max_words=6))

@@ -13,9 +13,15 @@ from captioner.decoding.search import begin
 from captioner.decoding.settings import DecodeSettings
 from captioner.models.layers.attention import MultiHeadAttention
 from captioner.models.layers.recurrent_decoder import Recurrence, RecurrentDecoder
-from captioner.recipes import model_names
 from extract.base.errors import SettingsError
-from tests.support.models import END, build, random_features, teacher_forced, usual_views
+from tests.support.models import (
+    END,
+    FROM_SCRATCH,
+    build,
+    random_features,
+    teacher_forced,
+    usual_views,
+)
 
 BEAM = {"max_words": 6, "block_trigrams": True, "length_penalty": 0.7}
 METHODS = {
@@ -109,7 +115,7 @@ def test_a_layer_that_cannot_be_stacked_must_not_say_so(as_on_an_accelerator):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "method"),
-    [*((name, "beam") for name in model_names()), ("bitmulv", "greedy"), ("lbpf", "sample")],
+    [*((name, "beam") for name in FROM_SCRATCH), ("bitmulv", "greedy"), ("lbpf", "sample")],
 )
 @torch.no_grad()
 def test_the_step_traces_whole_and_once(name, method, as_on_an_accelerator):
@@ -135,7 +141,7 @@ def test_the_step_traces_whole_and_once(name, method, as_on_an_accelerator):
     assert_close(search.result(), expected)
 
 
-@pytest.mark.parametrize("name", model_names())
+@pytest.mark.parametrize("name", FROM_SCRATCH)
 def test_a_captured_search_follows_new_batches_and_new_weights(name, cuda):
     model = opinionated(name).to(cuda)
     for regions in [(3, 7, 1), (9, 2, 4)]:

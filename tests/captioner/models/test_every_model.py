@@ -8,13 +8,12 @@ from captioner.checks import check_model
 from captioner.data.packing import Sentences
 from captioner.decoding.generation import generate
 from captioner.decoding.settings import DecodeSettings
-from captioner.recipes import model_names
 from captioner.runs import Run
 from captioner.runs.tensors import read_tensors, write_tensors
 from captioner.text.vocabulary import Vocabulary
 from captioner.training.objectives.loss import BatchLoss, MicroBatch, count_terms
 from pipelines.scoring.evaluation import evaluate
-from tests.support.models import AS_PUBLISHED, VARIANTS, build, random_features
+from tests.support.models import AS_PUBLISHED, FROM_SCRATCH, VARIANTS, build, random_features
 from tests.support.tiny import make_run
 
 CAPTIONS = [[(2, 3, 4), (5,)], [(6, 7, 8, 9, 10, 2)], [(3, 3), (4, 5, 6, 7), (8, 2, 9)]]
@@ -59,7 +58,7 @@ def test_linear_layers_do_no_work_on_padding(model):
     "name",
     [
         n if n in ("bitmulv", "lbpf") else pytest.param(n, marks=pytest.mark.slow)
-        for n in model_names()
+        for n in FROM_SCRATCH
     ],
 )
 def test_a_tiny_set_is_memorised_and_survives_saving(name, tmp_path):

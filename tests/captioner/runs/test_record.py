@@ -12,16 +12,17 @@ import pytest
 
 from captioner.data.caption_files import Columns
 from captioner.models import architecture
-from captioner.recipes import TrainSettings, load_recipe, model_names, settings as declared
+from captioner.recipes import TrainSettings, load_recipe, settings as declared
 from captioner.runs import Run, RunFolder
 from captioner.runs.folder import FOLDERS
 from captioner.runs.record import RUN, read_record
 from extract.base.errors import CaptionerError
 from extract.base.settings import flatten, with_changes
+from tests.support.models import FROM_SCRATCH
 from tests.support.tiny import make_run
 
 ROOT = Path(__file__).parents[3]
-ARCHITECTURES = sorted({load_recipe(name, "paper").architecture for name in model_names()})
+ARCHITECTURES = sorted({load_recipe(name, "paper").architecture for name in FROM_SCRATCH})
 
 
 @pytest.fixture

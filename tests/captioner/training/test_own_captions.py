@@ -12,7 +12,6 @@ from tokenizers import implementations
 from captioner.data.features import load_batches
 from captioner.evaluation.predictor import Predictor
 from captioner.metrics.cider import CiderD
-from captioner.recipes import model_names
 from captioner.runs import Run
 from captioner.runs.tensors import read_tensors
 from captioner.text.tokenizer import tokenize
@@ -23,7 +22,7 @@ from extract.store import FeatureStore
 from pipelines.captioning.caption import Attention, make_caption
 from pipelines.scoring.evaluation import evaluate
 from tests.support.commands import error_of
-from tests.support.models import END
+from tests.support.models import END, FROM_SCRATCH
 from tests.support.tiny import dataset_of, make_data, tiny_settings, train_tiny, with_captions
 
 SUBWORDS = {"data__codec": "subwords", "data__subwords": 45}
@@ -106,7 +105,7 @@ def test_attention_is_by_word(learned):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", model_names())
+@pytest.mark.parametrize("model", FROM_SCRATCH)
 def test_every_model_trains_on_subwords_in_both_stages(tmp_path, model):
     data = with_captions(make_data(tmp_path), product)
     changes = {"xe__epochs": 1, "scst__epochs": 1, **SUBWORDS}
