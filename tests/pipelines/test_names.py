@@ -25,6 +25,7 @@ from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord
 from tests.extract.test_backbones import saved
 from tests.pipelines.test_bundles import assert_same_captions
 from tests.support.commands import error_of, run_command
+from tests.support.pretrained import save_pretrained
 from tests.support.tiny import make_images, side_files, train_tiny
 
 SEEN = ["dog", "cat", "horse", "cow", "apple", "chair", "lamp", "boat", "kite", "owl", "bus", "cup"]
@@ -106,6 +107,13 @@ def test_a_model_writes_things_that_no_caption_held(named, run, stage, direction
         "two ocelots on grass",
         "two sea lions on grass",
     ]
+
+
+def test_a_language_model_writes_them_too(named, tmp_path):
+    language = {"model__language_model": str(save_pretrained("language", tmp_path))}
+    run = named.train("prefix", "prefix", xe__epochs=4, xe__warmup_steps=5, **language)
+    ocelot, lion = named.captions(run, "ocelot 0", "sea lion 1")
+    assert "ocelot" in ocelot and "sea lion" in lion
 
 
 def test_an_unsure_name_gives_way_to_its_broader_one(named, run):
