@@ -14,7 +14,7 @@ from typing import Any
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.formats import Json
 from extract.base.paths import printable
-from extract.base.safe_text import spreadsheet_text
+from extract.base.safe_text import from_spreadsheet, spreadsheet_text
 from extract.base.text_files import parse_json, read_text
 from extract.store.matching import coco_id
 
@@ -22,8 +22,10 @@ Row = dict[str, Any]  # a record, or a line's cells, as the file has them
 
 FORMATS = ("text", "jsonl", "json", "csv", "coco")
 _BY_SUFFIX = {".txt": "text", ".tsv": "text", ".jsonl": "jsonl", ".json": "json", ".csv": "csv"}
+_METADATA = ("metadata.jsonl", "metadata.csv")  # of an `imagefolder`, for `datasets`
 _SCORES = ("logprob", "confidence")
 _DETAILS = (*_SCORES, "direction", "score", "words", "probabilities", "candidates", "names")  # JSON
+_IN_QUOTES = re.compile(r'"([^"]|"")*"')
 _NUMBER = re.compile(r"[-\d.e]*")
 
 
@@ -51,12 +53,14 @@ class Layout:
             raise SettingsError("--n-best is above the 1 on offer; COCO results hold one")
         self.flagged: set[str] = set()  # images, of the rows written
         self.image_key = "image_id" if self.format == "coco" else "image"
+        if out and out.name in _METADATA and out.suffix == f".{self.format}":
+            self.image_key = "file_name"
         self.lists_candidates = self.format in ("json", "jsonl")
         details = _DETAILS if self.lists_candidates else _SCORES * (self.format == "csv")
         self.own_keys = {self.image_key, "caption", "needs_review", *details}
         scores = _SCORES if self.has_scores else ()
         flagging = flagging or self.flags_unasked
-        self._columns = ["image", "caption", *scores, *["needs_review"] * flagging]
+        self._columns = [self.image_key, "caption", *scores, *["needs_review"] * flagging]
 
     def check_ids(self, names: Iterable[str]) -> None:
         [(image, count)] = Counter(map(self.image, names)).most_common(1)
@@ -74,6 +78,16 @@ class Layout:
             text = spreadsheet_text(printable(text)) if self.out else printable(text)
             return _quoted(text) if self.out and text.startswith('"') else text
         return spreadsheet_text(text) if self.format == "csv" else text
+
+    def text(self, cell: object) -> str:
+        """The inverse of `cell`."""
+        text = "" if cell is None else str(cell)
+        if self.format == "text" and _IN_QUOTES.fullmatch(text):
+            text = text[1:-1].replace('""', '"')
+        return from_spreadsheet(text) if self.format in ("text", "csv") else text
+
+    def add_columns(self, headings: Iterable[str]) -> None:
+        self._columns = [*dict.fromkeys([*self._columns, *filter(None, headings)])]
 
     def rows(self, name: str, entry: Json | None, n_before: int = 1) -> list[Row]:
         """`entry` is from `Caption.to_json`. A table has a row for each of the n best."""
@@ -146,10 +160,17 @@ class Layout:
             listed = parse_json(text.strip() or "[]", path)
             rows = enumerate(listed if isinstance(listed, list) else [None], 1)
         for number, row in rows:
+            if isinstance(row, dict) and self.image_key not in row:
+                row = dict(zip(self._respelt([*row]), row.values(), strict=True))
             if not (isinstance(row, dict) and row.keys() >= {self.image_key, "caption"}):
                 cause = f"has no {self.image_key} and caption as {self.format}"
                 raise _unreadable(path, number, cause)
             yield row
+
+    def _respelt(self, keys: list[str]) -> list[str]:
+        """A metadata file may have been written with `image`, like any other."""
+        is_due = self.image_key == "file_name" and "file_name" not in keys
+        return ["file_name" if is_due and key == "image" else key for key in keys]
 
     def _csv_rows(self, text: str, path: Path) -> Iterator[tuple[int, Row]]:
         delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
@@ -159,7 +180,7 @@ class Layout:
             headings = [heading.strip() for heading in next(filled, [])]
             respelt = self.own_keys.difference(headings)
             headings = [h.lower() if h.lower() in respelt else h for h in headings]
-            self._columns = [*dict.fromkeys([*self._columns, *filter(None, headings)])]
+            self.add_columns(headings := self._respelt(headings))
             for cells in filled:
                 named = [pair for pair in zip_longest(headings, cells, fillvalue="") if any(pair)]
                 if "" in (row := dict(named)) or len(row) < len(named):
@@ -167,6 +188,10 @@ class Layout:
                 yield reader.line_num, row
         except csv.Error as error:
             raise _unreadable(path, reader.line_num, str(error)) from error
+
+
+def is_marked(row: Row, key: str) -> bool:
+    return str(row.get(key) or "").strip().lower() not in ("", "0", "false", "no")
 
 
 def _unreadable(path: Path, number: int, cause: str) -> CaptionerError:

@@ -22,6 +22,7 @@ _FOR_A_JOB = ("workers", "address", "gpus_per_worker", "overwrite", "discard")
 @_shared.names_options
 @click.option("--out", type=_shared.PATH, help="Write this file. Run again, it resumes.")
 @click.option("--sidecar", is_flag=True, help="Write a .txt beside each image that has none.")
+@click.option("--xmp", is_flag=True, help="Write it as alt text, in each image's XMP sidecar.")
 @click.option(
     "--overwrite", is_flag=True, help="Replace our captions from another model or other settings."
 )
@@ -66,7 +67,7 @@ def command(paths: tuple[Path, ...], runs: tuple[Path, ...], **options: Any) -> 
 
     With - as a path, it reads a list of them from standard input.
     """
-    out, is_job = options["out"], options["out"] or options["sidecar"]
+    out, is_job = options["out"], options["out"] or options["sidecar"] or options["xmp"]
     if options["font"] and not options["figures"]:
         raise click.UsageError("--font is for the figures of --attention")
     if not is_job:

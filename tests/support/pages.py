@@ -29,14 +29,14 @@ def report_data(path):
 
 
 @contextlib.contextmanager
-def serving(app):
-    """The app's URL, on a free loopback port."""
+def serving(app, port=0):
+    """The app's URL, on a loopback port, by default a free one."""
     import uvicorn
 
     from pipelines.server import listen, url_of
 
     server = uvicorn.Server(uvicorn.Config(app, log_config=None))
-    with listen("127.0.0.1", 0) as listener:
+    with listen("127.0.0.1", port) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
@@ -61,16 +61,19 @@ def chromium():
 
 
 @contextlib.contextmanager
-def visit(browser, url, **options):
-    """A page that must raise no error, open no dialog and ask for nothing from elsewhere."""
+def visit(browser, url, tolerated="responded with a status", **options):
+    """A page that must raise no error, open no dialog and ask for nothing from elsewhere.
+
+    With no `url` it is blank, and may go to any server on loopback.
+    """
     faults = []
 
     def on_request(request):
-        if not request.url.startswith((url, "data:")):
+        if not request.url.startswith((url or "http://127.0.0.1:", "data:")):
             faults.append(request.url)
 
     def on_console(message):
-        if message.type == "error" and "responded with a status" not in message.text:
+        if message.type == "error" and tolerated not in message.text:
             faults.append(message.text)
 
     with browser.new_context(**options) as context:
@@ -80,6 +83,6 @@ def visit(browser, url, **options):
         page.on("console", on_console)
         page.on("pageerror", lambda error: faults.append(error))
         page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        page.goto(url)
+        page.goto(url or "about:blank")
         yield page
     assert not faults

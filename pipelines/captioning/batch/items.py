@@ -9,7 +9,7 @@ from typing import NamedTuple
 from extract.archives.reading import MemberReader
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.formats import Json
-from extract.base.paths import printable
+from extract.base.paths import printable, stamp_of
 from extract.base.progress import Task
 from extract.images.finding import FoundImage, each_image
 from extract.store import FeatureStore
@@ -22,7 +22,7 @@ Marks = dict[str, str]  # what a person corrects: an image's captions, each with
 NOT_NAMED = -1  # the position of an image that only an earlier call named
 KINDS = {
     "other-rows": "row(s) of images that were not named",
-    "corrections": "corrected or deleted row(s)",
+    "corrections": "corrected, accepted or deleted row(s)",
     "sidecars": "sidecar(s) that may be your own",
 }
 
@@ -84,6 +84,10 @@ class Tally:
             yield outcome
 
 
+def stamp_if_any(path: Path) -> int:
+    return stamp_of(path.stat()) if path.exists() else 0
+
+
 def store_among(paths: Sequence[Path]) -> Path | None:
     stores = [path for path in paths if os.path.isfile(path / MANIFEST_NAME)]  # noqa: PTH113 (never raises)
     if stores and len(paths) > 1:
@@ -101,3 +105,15 @@ def list_items(paths: Sequence[Path]) -> Iterator[Item]:
         raise CaptionerError(f"{path}: holds no images")
     digests = sorted(store.digests(store).items())
     yield from (Item(position, key, None, digest) for position, (key, digest) in enumerate(digests))
+
+
+def named_from(out: Path, item: Item) -> Item:
+    """As `datasets` wants it in a metadata file: a plain file, by its path within that folder."""
+    paths = ((item.name, out.parent), (item.path, out.parent.resolve()))  # Either may be a link.
+    inside = (name for pair in paths if not (name := os.path.relpath(*pair)).startswith("../"))
+    if not item.image or item.image.member or not (name := next(inside, "")):
+        raise SettingsError(
+            f"{item.name}: a {out.name} lists image files within its own folder; "
+            "write it there, or name another --out"
+        )
+    return item._replace(name=name)

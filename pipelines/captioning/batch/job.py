@@ -15,10 +15,10 @@ from extract.base.outputs import OutputError, claim_output
 from extract.base.paths import PathLike, as_paths
 from extract.base.progress import Task, counted, counting
 from pipelines.captioning.attention_figure import load_font
-from pipelines.captioning.batch.items import Outcome, Tally, list_items, store_among
+from pipelines.captioning.batch.items import Outcome, Tally, list_items, named_from, store_among
 from pipelines.captioning.batch.journal import Journal, open_journal
 from pipelines.captioning.batch.results import Results
-from pipelines.captioning.batch.sidecars import Sidecars
+from pipelines.captioning.batch.sidecars import Folder, Sidecars
 from pipelines.captioning.batch.worker import Worker, place_on_ray, run_on_ray
 from pipelines.captioning.captioner import chosen_runs, open_engine
 from pipelines.captioning.engines.interface import EngineOptions
@@ -48,6 +48,7 @@ def caption_images(
     n_best: int = 1,
     min_confidence: float | None = None,
     sidecar: bool = False,
+    xmp: bool = False,
     overwrite: bool = False,
     discard: str | Iterable[str] = (),
     figures: PathLike | None = None,
@@ -63,11 +64,16 @@ def caption_images(
 
     With neither, `echo` gets the text as it comes. `options` are those of `Captioner.load`.
     """
-    is_job = bool(out or sidecar)
+    kinds: list[type[Folder]] = [Folder] * sidecar
+    if xmp:
+        from pipelines.captioning.batch.xmp import XmpFolder
+
+        kinds.append(XmpFolder)
+    is_job = bool(out or kinds)
     if not (is_job or echo):
-        raise SettingsError("a batch job needs --out or --sidecar")
-    if sidecar and not out and (format or n_best > 1 or min_confidence is not None):
-        raise SettingsError("--format, --n-best and --min-confidence need --out, beside --sidecar")
+        raise SettingsError("a batch job needs --out, --sidecar or --xmp")
+    if kinds and not out and (format or n_best > 1 or min_confidence is not None):
+        raise SettingsError("--format, --n-best and --min-confidence need --out, beside sidecars")
     given, runs, target = as_paths(paths), chosen_runs(run), Path(out) if out else None
     engine, tally = open_engine(runs, store_among(given), **options), Tally(discard)
     layout = Layout(
@@ -89,8 +95,10 @@ def caption_images(
                 "another file, or pass --overwrite to caption again all that nobody has corrected"
             )
         results = Results(target, layout, journal, tally) if target else None
-        sidecars = Sidecars(fingerprint, overwrite, tally) if sidecar else None
+        sidecars = Sidecars(kinds, fingerprint, overwrite, tally) if kinds else None
         items = counted(list_items(given), "Finding the images")
+        if target and layout.image_key == "file_name":
+            items = (named_from(target, item) for item in items)
         if sidecars:
             items = sidecars.checked(items, None if target else journal)
         journal.take(items, worker.lacks_figure)
@@ -100,6 +108,7 @@ def caption_images(
         if results and todo:
             results.recognise()
         if sidecars:
+            sidecars.corrections = results.corrections() if results else {}
             sidecars.write(journal.saved())
 
         if todo:

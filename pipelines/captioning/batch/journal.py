@@ -107,6 +107,16 @@ def open_journal(out: Path | None, fingerprint: Json) -> Iterator["Journal"]:
         yield Journal(database, fingerprint if out else {}, (out or Path()).resolve().parent)
 
 
+def written_rows(out: Path) -> Iterator[tuple[str, Path, Version, Json]]:
+    """Of each image: its name in the file, its place, and its entry."""
+    query = "SELECT ifnull(row_name, name), path, size, stamp, digest, entry FROM outcomes"
+    with open_database(journal_path(out), JOURNAL, _SCHEMA) as database:
+        folder = out.resolve().parent
+        for name, path, *version, entry in database.execute(query):
+            described = json.loads(entry or "{}")
+            yield fsdecode(name), folder / fsdecode(path), Version(*version), described
+
+
 class Journal:
     def __init__(self, database: sqlite3.Connection, fingerprint: Json, folder: Path) -> None:
         """Work that has another `fingerprint` goes only when some new is saved."""

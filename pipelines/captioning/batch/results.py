@@ -7,12 +7,11 @@ from pathlib import Path
 
 from extract.base.files import atomic_write
 from extract.base.outputs import OutputError
-from extract.base.paths import stamp_of
 from extract.base.progress import counted
 from extract.base.safe_text import from_spreadsheet
-from pipelines.captioning.batch.items import NOT_NAMED, Marks, Outcome, Tally
+from pipelines.captioning.batch.items import NOT_NAMED, Marks, Outcome, Tally, stamp_if_any
 from pipelines.captioning.batch.journal import UNEDITED, Journal
-from pipelines.captioning.output import Layout, Row
+from pipelines.captioning.output import Layout, Row, is_marked
 
 
 class Results:
@@ -29,14 +28,23 @@ class Results:
                 if saved and saved.item.position != NOT_NAMED and (ours := self._ours(saved, rows)):
                     self._journal.note_row(name, saved.version.digest, ours)
 
+    def corrections(self) -> dict[str, str]:
+        """By image, the caption that a person has settled on; "" if they have taken it away."""
+        journal, text = self._journal, self._layout.text
+        if "corrections" in self._tally.discard or not (earlier := self._earlier()):
+            return {}
+        found = {saved.item.name: "" for saved in journal.saved(but=earlier) if _had_row(saved)}
+        for name, rows in earlier.items():
+            if not (saved := journal.find(name)) or self._ours(saved, rows) is None:
+                texts = filter(None, (text(row["caption"]).strip() for row in rows.values()))
+                ours = saved.row_marks if saved else {}  # which come last, among the n best
+                found[name] = min(texts, key=ours.__contains__, default="")
+        return found
+
     def write(self) -> None:
-        before = self._stamp()
         # The rows are noted after the rename. Until then they are known by their captions.
-        with self._journal.database, atomic_write(self._path) as file:
-            rows = counted(self._merged(), "Writing", unit="rows")
-            file.writelines(line.encode(errors="replace") for line in self._layout.lines(rows))
-            if self._stamp() != before:
-                raise OutputError(f"{self._path}: was edited as it was being written; run again")
+        with self._journal.database:
+            write_rows(self._path, self._layout, counted(self._merged(), "Writing", unit="rows"))
 
     def _merged(self) -> Iterator[Row]:
         earlier, placed = self._earlier(), dict[int, list[Row]]()
@@ -45,8 +53,9 @@ class Results:
         for number in sorted(placed):
             yield from placed[number]
         for saved in self._journal.saved(but=earlier):
-            deleted = earlier and saved.row_digest == saved.version.digest
-            if saved.entry and not (deleted and self._tally.keeps("corrections")):
+            if saved.entry and not (
+                earlier and _had_row(saved) and self._tally.keeps("corrections")
+            ):
                 yield from self._renewed(saved, {}, {})[0]
 
     def _earlier(self) -> dict[str, dict[int, Row]]:
@@ -76,6 +85,7 @@ class Results:
         if not tally.keeps("corrections"):
             for row in rows.values():
                 row.pop("needs_review", None)
+                row.pop("reviewed", None)
             return self._renewed(saved, rows, dict.fromkeys(saved.row_marks, ""))
         if saved.row_digest not in (None, "", UNEDITED, saved.version.digest):
             tally.outdated.add(name)
@@ -83,7 +93,9 @@ class Results:
         return {n: [row | {layout.image_key: layout.image(name)}] for n, row in rows.items()}
 
     def _ours(self, saved: Outcome, rows: dict[int, Row]) -> Marks | None:
-        """What we wrote in these rows, unless a person has changed it."""
+        """What we wrote in these rows, unless a person has changed or accepted it."""
+        if any(is_marked(row, "reviewed") for row in rows.values()):
+            return None
         found, noted = _marks(rows.values()), saved.row_marks
         if found == noted:
             return noted
@@ -130,8 +142,18 @@ class Results:
                 row.pop("needs_review", None)
         return rows
 
-    def _stamp(self) -> int | None:
-        return stamp_of(self._path.stat()) if self._path.exists() else None
+
+def write_rows(path: Path, layout: Layout, rows: Iterable[Row]) -> None:
+    """`rows` reads the file only as it is consumed, so that no edit goes unnoticed."""
+    before = stamp_if_any(path)
+    with atomic_write(path) as file:
+        file.writelines(line.encode(errors="replace") for line in layout.lines(rows))
+        if stamp_if_any(path) != before:
+            raise OutputError(f"{path}: was edited as it was being written; run again")
+
+
+def _had_row(saved: Outcome) -> bool:
+    return bool(saved.entry) and saved.row_digest == saved.version.digest
 
 
 def _marks(rows: Iterable[Row], noted: Marks = {}) -> Marks:  # noqa: B006 (only read)
