@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,17 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 
-def render(package: str, data: Any, **values: Any) -> bytes:
-    """The `page.html` of a subpackage, with its `page.css` and `page.js` inside it.
+def render(package: str, data: Any, scripts: Sequence[str] = ("page.js",), **values: Any) -> bytes:
+    """The `page.html` of a subpackage, with its `page.css` and its `scripts` inside it.
 
     The template sees `values`, and the script sees `data`. The page's content security policy
     names the script by its digest, so that no other can run.
     """
     here, there = Path(__file__).parent, Path(__file__).parents[1] / package
     style = (here / "base.css").read_text("utf-8") + (there / "page.css").read_text("utf-8")
-    script = (here / "viewer.js").read_text("utf-8") + (there / "page.js").read_text("utf-8")
+    script = "".join(
+        p.read_text("utf-8") for p in [here / "viewer.js", *map(there.joinpath, scripts)]
+    )
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     page = _TEMPLATES.get_template(f"{package}/page.html").render(
         style=style, script=script, script_digest=digest, data=data, **values

@@ -9,6 +9,7 @@ if not all(map(find_spec, ("fastapi", "python_multipart", "uvicorn"))):
 
 from pipelines.server.app import create_app
 from pipelines.server.listening import listen, serve, url_of
+from pipelines.server.review import create_review_app
 from pipelines.server.schema import Limits
 
-__all__ = ["Limits", "create_app", "listen", "serve", "url_of"]
+__all__ = ["Limits", "create_app", "create_review_app", "listen", "serve", "url_of"]

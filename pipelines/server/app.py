@@ -22,7 +22,7 @@ from pipelines.server.schema import REFUSALS, UPLOAD_BODY, CaptionReply, Extras,
 
 logger = logging.getLogger(__name__)
 
-_PREVIEW_SIDE = 1024
+PREVIEW_SIDE = 1024
 _MOST_CONNECTIONS = 6  # that a browser opens to one host
 
 Upload = tuple[bytes, Extras]
@@ -48,7 +48,8 @@ def create_app(
         "at_once": min(engine.batch_size, limits.queue, _MOST_CONNECTIONS),
         "patience_seconds": 3 * limits.upload_seconds,  # to arrive, to wait and to be computed
     }
-    page = render("server", for_script, models=engine.models, limits=limits)
+    scripts = ["cards.js", "uploads.js"]
+    page = render("server", for_script, scripts, job="", models=engine.models, limits=limits)
     uploads = app.state.uploads = Uploads(limits)
     queued = 0
 
@@ -105,7 +106,7 @@ def create_app(
 def caption_uploads(captioner: Captioner, uploads: list[Upload]) -> list[CaptionReply | Exception]:
     """Images are decoded only now: a queue of pixels could be a hundred times one of files."""
     asked = [extras for _, extras in uploads]
-    preview = functools.partial(thumbnail, side=_PREVIEW_SIDE)
+    preview = functools.partial(thumbnail, side=PREVIEW_SIDE)
     outcomes = captioner.outcomes(
         [("the upload", content) for content, _ in uploads],
         attention=any(extras.attention for extras in asked),

@@ -163,8 +163,8 @@ def test_a_photograph_is_chosen_by_keyboard_and_captioned(browser, url, captione
         expect(page.get_by_role("status")).to_have_text("1 of 1 captioned")
         expect(page.locator("h3")).to_have_text(named.name)
         expect(page.get_by_role("img")).to_have_js_property("naturalWidth", 80)
-        for _ in ("the folder", "Save", "the first word"):
-            page.keyboard.press("Tab")
+        expect(page.get_by_role("textbox")).to_be_focused()
+        page.keyboard.press("Shift+Tab")
         expect(words.first).to_have_class("lit")
         expect(page.locator("canvas")).to_be_visible()
 
@@ -182,10 +182,12 @@ def test_files_dropped_together_each_get_a_caption_or_a_reason(browser, url, pho
         page.evaluate(DROP, [["a.png", [1, 2]]])
         expect(page.get_by_role("status")).to_have_text("2 of 6 captioned · 4 failed")
         said = [*(text for _, text in files.values()), "another photograph has this name"]
+        page.get_by_label("Order").select_option("arrival")
         expect(page.locator("article")).to_contain_text(said)
     with visit(browser, url, viewport={"width": 1366, "height": 650}) as page:
         page.locator("#file").set_input_files(photo)
-        expect(page.get_by_role("toolbar")).to_be_in_viewport(ratio=1)
+        expect(page.get_by_role("toolbar")).to_be_visible()
+        expect(page.locator("article")).to_be_in_viewport(ratio=1)
 
 
 def test_a_folder_is_captioned_corrected_and_trained_on(browser, url, run, captioner, tmp_path):
@@ -195,12 +197,12 @@ def test_a_folder_is_captioned_corrected_and_trained_on(browser, url, run, capti
         page.locator("#folder").set_input_files(folder)
         status = page.get_by_role("status")
         expect(status).to_have_text("12 of 12 captioned · 1 passed over as not images")
-        page.get_by_role("textbox").nth(0).fill(f"=a zebra\n{MARKUP}")
-        page.get_by_role("textbox").nth(1).fill(" ")
+        page.get_by_label("Caption of images/000.png").fill(f"=a zebra\n{MARKUP}")
+        page.get_by_label("Caption of images/001.png").fill(" ")
         with page.expect_download() as download:
-            page.get_by_role("button", name="Save").click()
+            page.get_by_role("button", name="Download").click()
         download.value.save_as(saved := tmp_path / download.value.suggested_filename)
-        expect(status).to_contain_text("saved 11, and left out 1")
+        expect(status).to_contain_text("download 11, and left out 1")
     first, *others = read_captions(saved).images
     assert (first.name, [*first.captions]) == ("images/000.png", [f"=a zebra {MARKUP}"])
     assert [image.captions[0] for image in others] == [

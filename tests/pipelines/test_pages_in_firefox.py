@@ -73,8 +73,10 @@ def test_photographs_are_captioned_corrected_and_saved(firefox, run, downloads):
         find(firefox, "#file")[0].send_keys("\n".join(map(str, photos)))
         [status] = find(firefox, "#status")
         Wait(firefox, PATIENCE).until(lambda _: status.text == "2 of 2 captioned")
+        Wait(firefox, PATIENCE).until(lambda _: find(firefox, "textarea:focus"))
+        Wait(firefox, PATIENCE).until(lambda _: len(find(firefox, "[role=toolbar]")) == 2)
     assert_that_keys_light_words(firefox)
-    editor = find(firefox, "textarea")[0]
+    editor = find(firefox, f"textarea[aria-label$='{photos[0].name}']")[0]
     editor.clear()
     editor.send_keys(MARKUP)
     find(firefox, "#save")[0].click()
