@@ -11,12 +11,6 @@ from tests.support.pages import MARKUP
 NAMES = ["violin", "music stand", MARKUP]
 
 
-class _Named(Caption):
-    def to_json(self, **options):
-        names = [{"name": name, "score": 0.9 - n / 10} for n, name in enumerate(NAMES)]
-        return super().to_json(**options) | {"names": names}
-
-
 class Guesser(Reader):
     """Of picture n it says "a thing n", and the higher n is, the less sure it is."""
 
@@ -28,7 +22,8 @@ class Guesser(Reader):
     def _caption(self, n):
         texts = [f"{self._opening}a thing {n}", f"an item {n}", f"some object {n}"]
         found = tuple(Candidate(text, -1.0 - rank) for rank, text in enumerate(texts))
-        return _Named(texts[0], -1.0, candidates=found, confidence=0.9 - n / 300)
+        names = tuple((name, 0.9 - rank / 10) for rank, name in enumerate(NAMES))
+        return Caption(texts[0], -1.0, candidates=found, confidence=0.9 - n / 300, names=names)
 
 
 def paint_photos(count, folder="photos"):

@@ -36,7 +36,10 @@ class Review:
         self._known = {layout.text(layout.image(w[0])): w[1:] for w in written_rows(self.path)}
         return [
             {"image": image, "caption": layout.text(first["caption"])}
-            | {key: is_marked(first, key) for key in ("reviewed", "needs_review")}
+            | {
+                key: is_marked(self._entry(image) | first, key)
+                for key in ("reviewed", "needs_review")
+            }
             | {key: self._entry(image).get(key) for key in ("confidence", "candidates", "names")}
             for image, (first, *_) in _by_image(layout.read(self.path), layout).items()
         ]
