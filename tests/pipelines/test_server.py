@@ -218,7 +218,8 @@ def test_the_schema_describes_the_whole_reply(url, photos):
     operation = schema["paths"]["/api/caption"]["post"]
     assert set(operation["responses"]) == {"200", "400", "403", "408", "413", "422", "500", "503"}
     reply = post(url, photos[0].read_bytes(), params={"attention": True, "preview": True}).json()
-    assert reply.keys() == schema["components"]["schemas"]["CaptionReply"]["properties"].keys()
+    described = schema["components"]["schemas"]["CaptionReply"]["properties"]
+    assert described.keys() == reply.keys() | {"names"}  # which this model has none of
 
 
 def test_a_busy_port_is_refused_in_one_line(run, url):
