@@ -14,6 +14,7 @@ from captioner.data.caption_files import CaptionFile
 from captioner.data.caption_files.reader import read_captions
 from captioner.evaluation.comparison import Compared, check_alike, for_each_run, side_by_side
 from captioner.evaluation.leakage import UNKNOWN_MAKER
+from captioner.evaluation.loading import LoadOptions
 from captioner.metrics.results import ScoredResults, read_results, score_results
 from captioner.metrics.scoring import DEFAULT_METRICS, check_metrics, needs_references
 from captioner.metrics.significance import (
@@ -99,7 +100,7 @@ def _evaluate_all(
     for_runs = {key: value for key, value in options.items() if key not in ("prompt", "like")}
     for_engines = {"like": runs[0] if runs else None, **options}
     if runs:
-        for_engines |= dict.fromkeys(["stage", "model_file", "allow_edited", "relations"])
+        for_engines |= dict.fromkeys(LoadOptions.__optional_keys__ - {"device", "settings"})
     waiting = [PictureEvaluator.open(name, split, **for_engines) for name in engines]
     found = for_each_run(runs, split, _evaluate, **for_runs)
     while waiting:  # Two models may not fit in memory.
