@@ -1,6 +1,7 @@
 """A run as far as its first steps: whether it can start, and how long it would take."""
 
 from contextlib import suppress
+from copy import deepcopy
 from itertools import islice
 from time import perf_counter
 
@@ -41,7 +42,7 @@ def try_run(request: Request, timed_on: str | None) -> dict[str, tuple[int, floa
         data.validation = dict(islice(data.validation.items(), _IMAGES))
         costs = {}
         for name, stage in run.settings.stages.items() if timed_on else ():
-            step, validation = _time(plan, name, model, mix)
+            step, validation = _time(plan, name, deepcopy(model), mix)  # It may freeze layers.
             epoch = (
                 Epochs(data.corpus, stage).steps * step
                 + stage.validations_per_epoch * validation / share

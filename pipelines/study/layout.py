@@ -51,7 +51,8 @@ def grids(summary: Summary) -> dict[str, Grid]:
             ]
             lines.append([*map(Cell, [*texts, gain.verdict])])
     header = ["Claim", "Rows", "Score", "Difference (95% interval)", "By seed", "Verdict"]
-    caption = " ".join(["Differences times 100.", *_legend(lines)])
+    compared = [name for its in summary.plan.claims.values() for claim in its for name in claim[:2]]
+    caption = " ".join(["Differences times 100.", *_legend(lines), *summary.notes(compared)])
     return found | ({"Claims": Grid(caption, header, {"": lines})} if lines else {})
 
 
@@ -89,7 +90,7 @@ def _grid(table: Table, summary: Summary) -> Grid:
     parts += _legend([one for its in cells.values() for one in its])
     parts += [f"§ {row['title']}: {row['leakage']}." for row in shown if row.get("leakage")]
     return Grid(
-        " ".join(dict.fromkeys([*parts, *summary.notes])),
+        " ".join(dict.fromkeys([*parts, *summary.notes(table.rows)])),
         [
             "Model",
             *(_LABELS.get(key, key) for _ in product(splits, table.sides) for key in columns),

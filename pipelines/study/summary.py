@@ -1,6 +1,7 @@
 """The figures of a study's tables: means over seeds, their spread, and what is significant."""
 
 import math
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from statistics import fmean, stdev
@@ -49,7 +50,13 @@ class Summary:
     scores: list[str]  # the keys of those that are scores
     gains: dict[tuple[str, str], Gain]  # over the baseline, by row and split
     claims: dict[str, list[Gain]]  # where both rows are complete
-    notes: list[str]  # on what the tables lack
+    lacking: dict[str, list[str]]  # rows and metrics, by what a caption says of them
+
+    def notes(self, rows: Collection[str]) -> Iterator[str]:
+        """For the caption of a table of those rows."""
+        for why, names in self.lacking.items():
+            if its := [n for n in dict.fromkeys(names) if n in rows or n not in self.plan.rows]:
+                yield f"{why}: {', '.join(its)}."
 
 
 def direction(score: str) -> int:
@@ -95,19 +102,11 @@ def summarise(folder: StudyFolder) -> Summary:
     lacking = {"Left out": folder.left_out, "Not complete": missing}
     lacking["Of another vocabulary, and so without a likelihood"] = [name for name, _ in unlike]
     for read in (name for name in plan.optional if name not in plan.inputs):
-        lacking[f"Trained without {read}"] = [n for n in results if read in plan.rows[n].reads]
-    return Summary(
-        plan,
-        folder.test,
-        rows,
-        [key for key in dict.fromkeys(keys) if key != "parameters"],
-        over,
-        {
-            text: [gain for claim in its for gain in gains(claim)]
-            for text, its in plan.claims.items()
-        },
-        [f"{why}: {', '.join(dict.fromkeys(names))}." for why, names in lacking.items() if names],
-    )
+        readers = [n for n in results if any(read in its.reads for its in plan.rows[n].needs)]
+        lacking[f"Without the input {read}"] = readers
+    keys = [key for key in dict.fromkeys(keys) if key != "parameters"]
+    claims = {text: [g for claim in its for g in gains(claim)] for text, its in plan.claims.items()}
+    return Summary(plan, folder.test, rows, keys, over, claims, lacking)
 
 
 def detectable_gains(folder: StudyFolder) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 import statistics
 import subprocess
@@ -239,7 +240,11 @@ def test_what_is_optional_is_left_out_aloud(monkeypatch, caplog):
     with pytest.raises(Error, match=r"metrics\.meteor"):
         study()
     edit("plan.toml", "seeds =", "optional = ['meteor', 'rfnet']\nseeds =")
-    assert "Left out: meteor, rfnet, next." in study().markdown
+    edit("plan.toml", 'XE = "xe"', 'XE = "xe", Next = "next"')
+    assert re.findall("Left out: .*?[.]", study().markdown)[:2] == [
+        "Left out: meteor.",
+        "Left out: meteor, next.",
+    ]
     assert "rfnet is left out: " in caplog.text
     with pytest.raises(Error, match=r"rows\.rfnet"):
         study(rows=["next"])
@@ -269,6 +274,12 @@ def test_a_dry_run_writes_nothing_and_projects_the_hours(monkeypatch):
         "0 run(s) to train"
         in run_command("study", "plan.toml", "xe", "--out", "out", "--dry-run").stdout
     )
+
+
+def test_a_dry_run_times_stages_that_train_different_layers():
+    edit("plan.toml", "[rows]", "[rows]\nlstm-a = {}")
+    [row] = study(rows=["lstm-a"], dry_run=True).rows
+    assert row["epochs"] == {"attributes": 2, "xe": 2}
 
 
 def test_an_existing_run_is_scored_on_the_split_that_the_plan_draws():
@@ -351,6 +362,6 @@ def test_a_paper_s_plan_runs_whole_on_a_store_and_its_captions(name, monkeypatch
     lines = [[line for line in table if "| – |" in line or "| 0." in line] for table in tables]
     assert [(len(its), its[0].count("|") - 2) for its in lines] == shapes
     assert left_out in done.markdown
-    assert ("Trained without glove: bitmulv" in done.markdown) == (name == "bitmulv-paper")
+    assert ("Without the input glove: bitmulv" in done.markdown) == (name == "bitmulv-paper")
     if shutil.which("pdflatex"):
         assert "Overfull \\hbox" not in compiled("new/table", "booktabs,graphicx")
