@@ -26,6 +26,7 @@ _METADATA = ("metadata.jsonl", "metadata.csv")  # of an `imagefolder`, for `data
 _SCORES = ("logprob", "confidence")
 _DETAILS = (*_SCORES, "direction", "score", "words", "probabilities", "candidates", "names")  # JSON
 _IN_QUOTES = re.compile(r'"([^"]|"")*"')
+_NO = re.compile(r"[0.,]*(e[-+]0+)?|false|no", re.IGNORECASE)  # as a spreadsheet may save it
 _NUMBER = re.compile(r"[-\d.e]*")
 
 
@@ -178,7 +179,7 @@ class Layout:
         filled = (cells for cells in reader if any(map(str.strip, cells)))
         try:
             headings = [heading.strip() for heading in next(filled, [])]
-            respelt = self.own_keys.difference(headings)
+            respelt = {*self.own_keys, "reviewed"}.difference(headings)
             headings = [h.lower() if h.lower() in respelt else h for h in headings]
             self.add_columns(headings := self._respelt(headings))
             for cells in filled:
@@ -191,7 +192,7 @@ class Layout:
 
 
 def is_marked(row: Row, key: str) -> bool:
-    return str(row.get(key) or "").strip().lower() not in ("", "0", "false", "no")
+    return not _NO.fullmatch(str(row.get(key) or "").strip())
 
 
 def _unreadable(path: Path, number: int, cause: str) -> CaptionerError:

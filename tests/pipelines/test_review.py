@@ -11,7 +11,7 @@ from fastapi.testclient import TestClient
 from captioner import caption_images, read_captions
 from extract.base.outputs import claim_output
 from pipelines.server import create_review_app
-from tests.support.commands import error_of
+from tests.support.commands import error_of, run_command
 from tests.support.jobs import NAMES, paint_photos, use_guesser
 
 OTHER = {"settings": {"opening": "see "}, "overwrite": True}
@@ -131,6 +131,18 @@ def test_pictures_are_found_in_an_archive_and_after_the_project_has_moved(monkey
     monkeypatch.chdir(Path("project").rename("moved"))
     reply = opened().get("/api/picture", params={"image": "project/0.tar/a.bmp"})
     assert reply.json()[0].startswith("data:image/jpeg")
+
+
+def test_the_command_opens_a_file_as_a_spreadsheet_saved_it(monkeypatch):
+    caption_images("photos", "out.csv")
+    cells = ["1.0", "0.0", "FALSE"]
+    rows = "".join(f"photos/0{n}.bmp;a thing {n};{cell}\r\n" for n, cell in enumerate(cells))
+    Path("out.csv").write_text(f"Image;Caption;Reviewed\r\n{rows}", "utf-8-sig")
+    apps = []
+    monkeypatch.setattr("pipelines.server.serve", lambda app, _: apps.append(app))
+    run_command("serve", "--port=0", "--review=out.csv")
+    cards = TestClient(apps[0], "http://localhost").get("/api/captions").json()
+    assert [card["reviewed"] for card in cards] == [True, False, False]
 
 
 def test_what_is_no_finished_job_is_refused_by_name():
