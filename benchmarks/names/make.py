@@ -38,6 +38,7 @@ class Row(NamedTuple):
     broader: str
     gloss: str
     also: str
+    sources: str = ""  # how many have it; a kind of picture that none has counts as common
 
     @property
     def synonyms(self) -> list[str]:
@@ -49,12 +50,11 @@ def spelling(word: str) -> str:
     return re.sub(r"\(.*\)|[^a-z0-9]", "", unicodedata.normalize("NFKD", word.lower()))
 
 
-def source_names(folder: Path) -> set[str]:
+def source_names(folder: Path) -> list[set[str]]:
     with (folder / "lvis.csv").open(encoding="utf-8") as file:
         names = [name for row in csv.DictReader(file) for name in row["synonyms"].split("|")]
-    for source in PLAIN_SOURCES:
-        names += (folder / source).read_text(encoding="utf-8").splitlines()
-    return {spelling(name) for name in names}
+    plain = [(folder / source).read_text(encoding="utf-8").splitlines() for source in PLAIN_SOURCES]
+    return [{*map(spelling, listed)} for listed in (names, *plain)]
 
 
 def selection() -> Iterator[tuple[Row, bool]]:
@@ -103,11 +103,13 @@ def faults(entries: list[tuple[Row, bool]], sources: set[str]) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sources", type=Path)
-    sources = source_names(parser.parse_args().sources)
+    lists = source_names(parser.parse_args().sources)
+    sources = set().union(*lists)
     entries = list(selection())
     if found := list(faults(entries, sources)):
         sys.exit("\n".join(f"{SELECTION.name}: {fault}" for fault in found))
     rows = sorted((row for row, _ in entries), key=lambda row: (row.name.lower(), row.gloss))
+    rows = [r._replace(sources=str(sum(in_sources(r, its) for its in lists) or 3)) for r in rows]
     lines = ["\t".join(row) + "\n" for row in [Row._fields, *rows]]
     OUTPUT.write_text(CREDIT + "".join(lines), encoding="utf-8")
     print(

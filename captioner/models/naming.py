@@ -26,12 +26,12 @@ from captioner.models.interface import (
 )
 from captioner.names.best import BestNames
 from captioner.names.lists import NameList
-from captioner.text.codec import Codec
+from captioner.text.codec import Codec, Name
 
 BEST = 6  # names of each picture
 
-_SHARPNESS = 100.0  # from a cosine to a logit, about as SigLIP learned it
-_SURE = 0.5  # a fine name's share of its broader one's probability, under which it gives way
+_SHARPNESS = 110.0  # from a cosine to a logit, about as SigLIP learned it
+_SURE = 0.6  # a fine name's share of its broader one's probability, under which it gives way
 _PREFERENCE = 3.0  # added to a user's name's logit, both among the names and against a word
 _BONUS = 0.0
 _HIDDEN, _KEY = 128, 32
@@ -41,8 +41,9 @@ _FACTS = 4  # of each name, besides its vector and its rank
 class Offer(NamedTuple):
     """What a decoder needs of a batch's names. A *form* is a name's singular or its plural."""
 
-    odds: Tensor  # [images, forms, vocabulary]: of writing the form where the word was thought
-    stand_ins: Tensor  # [images, forms]
+    nouns: Tensor  # [nouns]: the ids of the words that a name can replace
+    odds: Tensor  # [images, forms, nouns]: of writing the form where that word was thought
+    stand_ins: Tensor  # [images, forms], as ids
 
 
 class Namer(nn.Module):
@@ -52,8 +53,10 @@ class Namer(nn.Module):
     broader: Tensor  # [names]: its place; a name that has none is its own
     preferred: Tensor  # [names], 0 or 1
     countable: Tensor  # [names], 0 or 1
-    words: Tensor  # [names, 3]: the singular's stand-in, the plural's, and the name's first word
-    kinds: Tensor  # [vocabulary]: 1 for a name's singular, 2 for its plural, and otherwise 0
+    priors: Tensor  # [names], as logits
+    nouns: Tensor  # [nouns]: the ids of the unknown word, and of each that is or begins a name
+    kinds: Tensor  # [nouns]: 1 for a name's singular, 2 for its plural, and otherwise 0
+    words: Tensor  # [names, 3], among those: the singular's stand-in, the plural's, its first word
 
     def __init__(self, settings: ModelSettings, sizes: Sizes) -> None:
         super().__init__()
@@ -73,18 +76,21 @@ class Namer(nn.Module):
         """Offer `names`. Stand-ins are always among those that it was `trained` with."""
         ids = {spelt.strip(): n for n, spelt in codec.spellings().items() if spelt[0] == " "}
         vectors, old = (torch.from_numpy(its.vectors).float() for its in (names, trained))
-        kinds, words = torch.zeros(self.first_id, dtype=torch.long), []
+        begun = {
+            word for name in trained.names for word in (_first_word(name), name.plural.lower())
+        }
+        nouns = {word: n for n, word in enumerate(sorted(begun & ids.keys()), 1)}
+        kinds, words = torch.zeros(1 + len(nouns), dtype=torch.long), []
         for plural in (1, 0):
             forms = {n: name[plural].lower() for n, name in enumerate(trained.names)}
-            known = {n: ids[form] for n, form in forms.items() if form in ids}
-            tokens = torch.tensor([*known.values(), self._unknown])
+            known = {n: nouns[form] for n, form in forms.items() if form in nouns}
+            tokens = torch.tensor([*known.values(), 0])
             kinds[tokens[:-1]] = 1 + plural
             likeness = functional.pad(vectors @ old[[*known]].T, (0, 1), value=-1)
             words.insert(0, tokens[likeness.argmax(1)])
-        firsts = (name.text.lower().split()[0] for name in names.names)
+        words.append(torch.tensor([nouns.get(_first_word(name), 0) for name in names.names]))
         places = {it.text.casefold(): n for n, it in enumerate(names.names) if not it.broader}
         broader = [places.get(name.broader.casefold(), n) for n, name in enumerate(names.names)]
-        words.append(torch.tensor([ids.get(word, self._unknown) for word in firsts]))
         for name, value in {
             "vectors": vectors,
             "centre": old.mean(0),
@@ -92,6 +98,8 @@ class Namer(nn.Module):
             "preferred": torch.tensor([float(name.preferred) for name in names.names]),
             "countable": torch.tensor([float(bool(name.article)) for name in names.names]),
             "words": torch.stack(words, 1),
+            "priors": torch.tensor([name.prior for name in names.names]),
+            "nouns": torch.tensor([self._unknown, *(ids[word] for word in nouns)]),
             "kinds": kinds,
         }.items():
             self.register_buffer(name, value, persistent=False)
@@ -102,7 +110,7 @@ class Namer(nn.Module):
         assert pooled is not None
         with torch.autocast(pooled.device.type, enabled=False):
             cosines = functional.normalize(pooled.float()) @ self.vectors.T  # [images, names]
-        own = (_SHARPNESS * cosines + _PREFERENCE * self.preferred).softmax(1)
+        own = (_SHARPNESS * cosines + self.priors + _PREFERENCE * self.preferred).softmax(1)
         broader = self.broader.expand_as(own)
         family = torch.zeros_like(own).scatter_add(1, broader, own).gather(1, broader)
         unsure = own * ((own < _SURE * family) | (self.preferred[self.broader] > 0))
@@ -124,7 +132,7 @@ class Namer(nn.Module):
         if self.training and self._hiding:
             # It must learn to trust a name that it does not know, in a picture that it cannot read.
             shown = torch.rand(len(places), BEST + 1, 1, device=places.device) >= self._hiding
-            vectors, words = vectors * shown[:, 1:], words.where(shown[:, 1:], self._unknown)
+            vectors, words = vectors * shown[:, 1:], words * shown[:, 1:]
             seen = {n: v.with_rows(v.rows * shown[v.packing.group, 0]) for n, v in seen.items()}
         log_scores = scores.clamp_min(1e-30).log()
         facts = [3 * scores, log_scores.clamp_min(-10) / 3, 20 * cosines, self.countable[places]]
@@ -138,12 +146,13 @@ class Namer(nn.Module):
 
         keys = self.keys(hidden).float().unflatten(2, (2, -1))  # [images, names, 2, key + 3]
         keys, (level, own, opening) = keys[..., :_KEY], keys[..., _KEY:].split(1, 3)
-        logits = (keys @ (self.by_word.weight + self.by_kind(self.kinds)).T).float()
+        logits = (keys @ (self.by_word(self.nouns) + self.by_kind(self.kinds)).T).float()
         logits = logits.scatter_add(3, words[..., :2, None], 7 + own)
         logits = logits.scatter_add(3, words[..., 2:, None].expand_as(opening), 2 + opening)
         extra = (_BONUS + _PREFERENCE * self.preferred[places]) * scores - 100.0 * (scores == 0)
-        odds = (logits + (level - 6 + extra[..., None, None])).clamp(-50, 20).exp()
-        return model.encode(seen), Offer(odds.flatten(1, 2), words[..., :2].flatten(1))
+        odds = (logits + (level - 6 + extra[..., None, None])).clamp(-30, 20).exp()
+        stand_ins = self.nouns[words[..., :2].flatten(1)]
+        return model.encode(seen), Offer(self.nouns, odds.flatten(1, 2), stand_ins)
 
     def decoder(self, inner: Decoder) -> Decoder:
         return _NamingDecoder(inner, self.first_id)
@@ -172,8 +181,7 @@ class _NamingDecoder(Decoder):
         logits, auxiliary = self.inner(own, replace(sentences, inputs=inputs, targets=targets))
         by_sentence = sentences.tokens_by_sentence
         said = by_sentence.pack(by_sentence.pad(self._names_in(sentences.inputs)).cumsum(1))
-        log_probs = _with_names(logits.float().log_softmax(1), offer, said, by_image)
-        return Prediction(log_probs, auxiliary)
+        return Prediction(_with_names(logits.float(), offer, said, by_image), auxiliary)
 
     def start(self, context: tuple[Any, Offer], rows: Packing) -> State:
         said = context[1].odds.new_zeros(len(rows), BEST)
@@ -198,14 +206,21 @@ class _NamingDecoder(Decoder):
         return ((tokens[:, None] == singular) | (tokens[:, None] == singular + 1)).float()
 
 
-def _with_names(log_probs: Tensor, offer: Offer, said: Tensor, by_image: Packing) -> Tensor:
-    """[rows, vocabulary] to [rows, vocabulary + forms]. Each word shares its probability with the
+def _with_names(logits: Tensor, offer: Offer, said: Tensor, by_image: Packing) -> Tensor:
+    """[rows, vocabulary] to [rows, vocabulary + forms]. Each noun shares its probability with the
     forms, by their odds. The sum stays what it was, which Predict Forward needs."""
-    with torch.autocast(log_probs.device.type, enabled=False):
+    with torch.autocast(logits.device.type, enabled=False):
         unsaid = (said == 0).float().repeat_interleave(2, 1)  # [rows, forms]
-        kept = log_probs - by_image.pack(by_image.pad(unsaid) @ offer.odds).log1p()
-        forms = by_image.pack(by_image.pad(kept.exp()) @ offer.odds.mT) * unsaid
-        return torch.cat([kept, forms.clamp_min(1e-30).log()], 1)
+        lost = by_image.pack(by_image.pad(unsaid) @ offer.odds).log1p()  # [rows, nouns]
+        kept = logits.index_select(1, offer.nouns) - lost
+        top = kept.detach().amax(1, keepdim=True)
+        forms = by_image.pack(by_image.pad((kept - top).clamp_min(-30).exp()) @ offer.odds.mT)
+        forms = (forms * unsaid).clamp_min(1e-30).log() + top
+        return torch.cat([logits, forms], 1).scatter_(1, offer.nouns.expand_as(kept), kept)
+
+
+def _first_word(name: Name) -> str:
+    return name.text.lower().split()[0]
 
 
 def with_names(model: CaptionModel, settings: ModelSettings, sizes: Sizes) -> CaptionModel:

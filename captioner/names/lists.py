@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 NAMES_NAME, VECTORS_NAME = "names.json", "names.npy"
 NAMES = Format("captioner-names")
 
+_PER_SOURCE = 0.6  # of a name's prior; the more of the four lists have it, the more everyday it is
 _LONGEST = 100  # characters; SigLIP reads 64 tokens
 
 
@@ -51,7 +52,8 @@ class NameList:
     @classmethod
     def encoded(cls, names: Sequence[Name], view: ViewInfo) -> "NameList":
         """By the text tower that belongs to the view's network. It runs once for each list."""
-        prompts = [" ".join(f"a photo of {n.article} {n.gloss or n.text}.".split()) for n in names]
+        phrases = (f"a photo of {name.article} {name.gloss or name.text}." for name in names)
+        prompts = [" ".join(phrase.replace("-", " ").split()) for phrase in phrases]
         digest = hashlib.sha256(ascii([view.identity.get("weights"), prompts]).encode())
         kept = cache_folder() / "names-1" / f"{digest.hexdigest()}.npy"
         try:
@@ -76,7 +78,8 @@ class NameList:
 def bundled_names() -> list[Name]:
     lines = Path(__file__).with_name("names.tsv").read_text("utf-8").splitlines()
     rows = csv.DictReader((line for line in lines if not line.startswith("#")), delimiter="\t")
-    return [Name(r["name"], r["plural"], r["article"], r["broader"], r["gloss"]) for r in rows]
+    columns = "name", "plural", "article", "broader", "gloss"
+    return [Name(*map(row.__getitem__, columns), _PER_SOURCE * int(row["sources"])) for row in rows]
 
 
 def read_names(path: Path) -> list[Name]:
@@ -119,7 +122,7 @@ def _inflected(text: str, gloss: str, known: dict[str, Name]) -> Name:
     plural = text
     if article in ("a", "an") and text.islower() and not any(map(str.isdigit, text)):
         plural = listed.plural if listed else english.plural_noun(text)
-    return Name(text, plural, article, gloss=gloss, preferred=True)
+    return Name(text, plural, article, gloss=gloss, prior=4 * _PER_SOURCE, preferred=True)
 
 
 def _encode(prompts: Sequence[str], view: ViewInfo) -> np.ndarray:

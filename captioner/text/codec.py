@@ -38,6 +38,7 @@ class Name(NamedTuple):
     article: str  # what stands before one of them: "a", "an", "a pair of", "the" or nothing
     broader: str = ""  # another name, which is said when this one is unsure
     gloss: str = ""  # what SigLIP reads, if not the text
+    prior: float = 0.0  # a logit, by which an everyday word is chosen before a rare one
     preferred: bool = False  # as a user's names are
 
 

@@ -158,12 +158,14 @@ def test_every_model_steps_as_it_reads_with_names(named, world, model):
         for image, h in enumerate(found):
             read = ensembles[h.direction].log_probs([[other.ids] for other in found])
             assert read[image].item() == pytest.approx(h.logprob, abs=1e-3)
-    # After a name, the chances still add up to 1, and that name has none.
+    # Names take only what words give up, and one that has been written has no chance.
     forward = ensembles["forward"]
     [(decoder, context)] = forward.members
     sentences = forward.packed([[(first + 2 * names.places[0],)] for names in forward.names])
-    chances = decoder(context, sentences).logits.exp().detach()
-    np.testing.assert_allclose(chances.sum(1), 1, atol=1e-5)
+    chances = decoder(context, sentences).logits.detach()
+    inner = decoder.inner(context[0], forward.packed([[(2,)]] * 3)).logits.detach()
+    np.testing.assert_allclose(chances[::2].logsumexp(1), inner[::2].logsumexp(1), atol=1e-4)
+    chances = chances.softmax(1)
     assert chances[1::2, first : first + 2].max() < 1e-20 < chances[::2, first].min()
 
 
