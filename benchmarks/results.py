@@ -8,9 +8,6 @@ import click
 
 from benchmarks.coco_text import coco_captions
 from captioner import Error, extract_features, run_study
-from captioner.runs import Run
-from captioner.runs.run import copy_record
-from captioner.runs.tensors import read_tensors, write_tensors
 from extract.base.files import atomic_write
 from extract.base.memory import keep_freed_memory
 from extract.base.progress import reporting
@@ -32,7 +29,6 @@ DATA_SETS = {
     "coco7k-bitmulv": DataSet("dataset_coco7k.json", [{"preset": "light"}], all_held_out=True),
     "coco7k-lbpf": DataSet("dataset_coco7k.json", [_MODERN], all_held_out=True),
     "coco7k-text": DataSet("dataset_coco7k.json", [_MODERN]),
-    "everyday": DataSet("dataset_coco7k.json", [_MODERN]),
     "flickr8k": DataSet("Flickr8k.token.txt", [{"preset": "light"}]),
     "flickr8k-modern": DataSet("Flickr8k.token.txt", [_MODERN_INT8]),
 }
@@ -48,8 +44,7 @@ DATA_SETS = {
 @click.option("--jobs", type=click.IntRange(1), help="Runs at once.")
 @click.option("--dry-run", is_flag=True, help="Extract, check, and project the hours.")
 @click.option("--test", is_flag=True, help="Also score the test split, once for each row.")
-@click.option("--ship", metavar="ROW", help="Copy its first run to OUT/shipped, for others.")
-def main(plan: str, data: Path, out: Path, features: Path | None, ship: str, **study: Any) -> None:
+def main(plan: str, data: Path, out: Path, features: Path | None, **study: Any) -> None:
     """Extract, train and score the data set in DATA into OUT. Run again, it resumes."""
     captions, extractions, all_held_out = DATA_SETS[plan]
     inputs = {"features": features or out / "features", "captions": data / captions}
@@ -64,8 +59,6 @@ def main(plan: str, data: Path, out: Path, features: Path | None, ship: str, **s
             else:
                 inputs["text"] = coco_text(out)
             result = run_study(PLANS / f"{plan}.toml", out, inputs=inputs, **study)
-            if ship:
-                copy_for_others(Run(out / "runs" / ship / "seed0"), out / "shipped")
     except Error as error:
         raise click.ClickException(str(error)) from error
     click.echo(result.markdown)
@@ -90,15 +83,6 @@ def coco_text(out: Path) -> Path:
         with atomic_write(path) as file:
             file.write(coco_captions("train2014"))
     return path
-
-
-def copy_for_others(run: Run, folder: Path) -> None:
-    """With float16 weights, no optimiser state, and no path of this machine."""
-    folder.mkdir(exist_ok=True)
-    copy_record(run, folder, stage := run.choose_stage(), run.decoding(stage))
-    weights, note = read_tensors(path := run.weights_path(stage))
-    halved = {name: w.half() if w.is_floating_point() else w for name, w in weights.items()}
-    write_tensors(folder / path.name, halved, note)
 
 
 if __name__ == "__main__":

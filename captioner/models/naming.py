@@ -33,7 +33,9 @@ BEST = 6  # names of each picture
 _SHARPNESS = 110.0  # from a cosine to a logit, about as SigLIP learned it
 _SURE = 0.6  # a fine name's share of its broader one's probability, under which it gives way
 _PREFERENCE = 3.0  # added to a user's name's logit, both among the names and against a word
-_BONUS = 0.0
+_BONUS = (
+    4.0  # for a certain name against a word, in a search: references are vaguer than users want
+)
 _HIDDEN, _KEY = 128, 32
 _FACTS = 4  # of each name, besides its vector and its rank
 
@@ -149,7 +151,8 @@ class Namer(nn.Module):
         logits = (keys @ (self.by_word(self.nouns) + self.by_kind(self.kinds)).T).float()
         logits = logits.scatter_add(3, words[..., :2, None], 7 + own)
         logits = logits.scatter_add(3, words[..., 2:, None].expand_as(opening), 2 + opening)
-        extra = (_BONUS + _PREFERENCE * self.preferred[places]) * scores - 100.0 * (scores == 0)
+        bonus = 0 if self.training else _BONUS + _PREFERENCE * self.preferred[places]
+        extra = bonus * scores - 100.0 * (scores == 0)
         odds = (logits + (level - 6 + extra[..., None, None])).clamp(-30, 20).exp()
         stand_ins = self.nouns[words[..., :2].flatten(1)]
         return model.encode(seen), Offer(self.nouns, odds.flatten(1, 2), stand_ins)
