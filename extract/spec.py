@@ -14,7 +14,7 @@ from extract.base.progress import activity
 from extract.base.settings import flatten, with_changes
 from extract.grid.from_timm import proper_name
 from extract.interface import Description, ExtractorModule
-from extract.settings import PAPERS_GRID, PRESETS, ExtractSettings, preset_views
+from extract.settings import FORMER_MODERN, PAPERS_GRID, PRESETS, ExtractSettings, preset_views
 from extract.store import VIEWS, ViewInfo
 from extract.store.manifest import check_view_name
 
@@ -129,6 +129,8 @@ def _choose(
 ) -> tuple[str, ExtractorModule, Origin, Any]:
     """The extractor's name, module and origin, and its settings."""
     made = _settings_of(record) if record else {}
+    if made.get("backbone") == FORMER_MODERN and preset == PRESETS["modern"].get(view):
+        preset = None  # A store goes on as it began.
     start, changes = preset or made or preset_views("paper").get(view, {}), dict(changes)
     implied = next((name for name in _BUILT_IN if name in start or name in changes), None)
     if start is made and "extractor" not in changes:

@@ -21,7 +21,7 @@ MODEL = "--model bitmulv --size medium --processes 2"
 STAGES = {
     "pairs": "model.views=siglip,siglip:pooled model.heads=8 model.names=siglip "
     "xe.epochs=5 scst.epochs=0",
-    "text": "data.min_word_count=40 xe.epochs=3 xe.text_ratio=2.5 scst.epochs=0",
+    "text": "data.min_word_count=40 xe.epochs=2 xe.text_ratio=3 scst.epochs=0",
     "self-critical": "xe.epochs=0 scst.epochs=1 scst.learning_rate=1e-4 "
     "scst.validations_per_epoch=4 scst.reward=cider,invented=0.3 best_by=CIDEr,CHAIRs=-0.5 "
     "decode.block_trigrams=true",

@@ -39,8 +39,15 @@ def in_reading_order(by_token: np.ndarray, direction: Direction) -> np.ndarray:
 
 
 def confidence(caption: Hypothesis, log_probs: np.ndarray, codec: Codec) -> float:
-    """From 0 to 1: the geometric mean of its tokens' probabilities."""
-    return math.exp(log_probs.mean(dtype=float))
+    """From 0 to 1: the geometric mean of its tokens' probabilities.
+
+    A model can be fluent about what is not there. So with names, half of that must be earned by
+    saying what SigLIP sees.
+    """
+    fluency = math.exp(log_probs.mean(dtype=float))
+    if not caption.names.places:
+        return fluency
+    return fluency * (1 + caption.names.share_in(codec.decode(caption.ids), codec)) / 2
 
 
 class Reader(Protocol):

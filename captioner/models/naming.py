@@ -82,9 +82,9 @@ class Namer(nn.Module):
             word for name in trained.names for word in (_first_word(name), name.plural.lower())
         }
         nouns = {word: n for n, word in enumerate(sorted(begun & ids.keys()), 1)}
-        kinds, words = torch.zeros(1 + len(nouns), dtype=torch.long), []
+        kinds, words = torch.zeros(1 + len(nouns), dtype=torch.long), list[Tensor]()
         for plural in (1, 0):
-            forms = {n: name[plural].lower() for n, name in enumerate(trained.names)}
+            forms = {n: name.forms[plural].lower() for n, name in enumerate(trained.names)}
             known = {n: nouns[form] for n, form in forms.items() if form in nouns}
             tokens = torch.tensor([*known.values(), 0])
             kinds[tokens[:-1]] = 1 + plural

@@ -6,6 +6,7 @@ sentence can be spelt without its picture.
 """
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,6 +25,14 @@ class BestNames(NamedTuple):
         pairs = zip(self.places, self.scores, strict=True)
         return [(codec.names[place].text, score) for place, score in pairs if score]
 
+    def share_in(self, text: str, codec: Codec) -> float:
+        """The probability of those that the text holds, themselves or by their broader name."""
+        names, total = (codec.names[place] for place in self.places), 0.0
+        for name, score in zip(names, self.scores, strict=True):
+            forms = "|".join(map(re.escape, filter(None, (*name.forms, name.broader))))
+            total += score * bool(re.search(rf"(?<!\w)({forms})(?!\w)", text, re.IGNORECASE))
+        return min(total, 1.0)
+
     def by_place(self, ids: TokenIds) -> TokenIds:
         """From a model's ids."""
         return self._renumbered(ids, dict(enumerate(self.places)))
@@ -36,8 +45,8 @@ class BestNames(NamedTuple):
         """A caption in a model's ids, with the first mention of each name as that name."""
         forms: dict[tuple[str, ...], int] = {}
         for rank, place in enumerate(self.places):
-            for plural, form in enumerate(codec.names[place][:2]):
-                forms.setdefault(_tokens_of(form, codec), 2 * rank + plural)
+            for plural, text in enumerate(codec.names[place].forms):
+                forms.setdefault(_tokens_of(text, codec), 2 * rank + plural)
         ids, at, said = [], 0, set()
         longest_first = sorted(filter(None, forms), key=len, reverse=True)
         while at < len(tokens):

@@ -78,8 +78,10 @@ class NameList:
 def bundled_names() -> list[Name]:
     lines = Path(__file__).with_name("names.tsv").read_text("utf-8").splitlines()
     rows = csv.DictReader((line for line in lines if not line.startswith("#")), delimiter="\t")
-    columns = "name", "plural", "article", "broader", "gloss"
-    return [Name(*map(row.__getitem__, columns), _PER_SOURCE * int(row["sources"])) for row in rows]
+    priors = ((row, _PER_SOURCE * int(row["sources"])) for row in rows)
+    return [
+        Name(r["name"], r["plural"], r["article"], r["broader"], r["gloss"], p) for r, p in priors
+    ]
 
 
 def read_names(path: Path) -> list[Name]:

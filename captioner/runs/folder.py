@@ -39,8 +39,8 @@ RunPaths = PathLike | Iterable[PathLike]  # several are an ensemble
 # The runs that come with the package, and what a user is told on loading each.
 NOTICES = {
     "everyday": (
-        "Using the everyday model: it is small, knows what COCO's photographs show, and can name "
-        "things that are not there. `captioner train` makes your own, for --run."
+        "Using the everyday model: it is small, and can name things that are not there. --names "
+        "gives it your own things, and `captioner train` makes your own model, for --run."
     ),
     "starter": (
         "Using the starter model: it is small, for research use, and knows little beyond people "

@@ -41,6 +41,10 @@ class Name(NamedTuple):
     prior: float = 0.0  # a logit, by which an everyday word is chosen before a rare one
     preferred: bool = False  # as a user's names are
 
+    @property
+    def forms(self) -> tuple[str, str]:
+        return self.text, self.plural
+
 
 class Codec(ABC):
     """Cuts text into tokens, and writes tokens as text. Each token is whole characters."""
@@ -93,7 +97,7 @@ class Codec(ABC):
     def words(self, ids: Sequence[int]) -> list[Word]:
         """What stands between spaces. In a script that has none, each token is a word."""
         spelt = self._spelt(ids)
-        text, position, starts = "".join(spelt), 0, []
+        text, position, starts = "".join(spelt), 0, list[int]()
         for index, token in enumerate(spelt):
             if token and (not starts or _WORD_START.match(text, position)):
                 starts.append(index)
@@ -115,7 +119,7 @@ class Codec(ABC):
             if before.lower() in ("a", "an"):
                 article = "" if plural and name.plural != name.text else name.article
                 spelt[-1] = f" {article.capitalize() if before[0] == 'A' else article}".rstrip()
-            spelt.append(f" {name[plural]}")
+            spelt.append(f" {name.forms[plural]}")
         return spelt
 
 

@@ -60,6 +60,9 @@ class ViewInfo:
         if any(view.provenance.get("holds_dim_pictures") for view in (self, other)):
             name = "the brightening of dim 16-bit pictures"
             ours[name], theirs[name] = ("on" if v.brightens else "off" for v in (self, other))
+        hubs = [view.provenance.get("backbone") for view in (self, other)]
+        if all(hubs) and hubs[0] != hubs[1] and ours.get("weights") != theirs.get("weights"):
+            ours["backbone"], theirs["backbone"] = hubs  # as `--set VIEW.backbone` names them
         return [
             f"{name} is {ours.get(name, 'unset')}, not {theirs.get(name, 'unset')}"
             for name in {**ours, **theirs}

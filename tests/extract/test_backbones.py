@@ -159,7 +159,7 @@ def test_int8_is_close_on_a_transformer_and_refused_on_a_convolutional_network()
 @pytest.mark.parametrize(
     ("name", "model_name", "processor_name", "leading"),
     [
-        ("google/siglip-base-patch16-224", "SiglipVisionModel", "SiglipImageProcessor", 0),
+        ("google/siglip2-base-patch16-224", "SiglipVisionModel", "SiglipImageProcessor", 0),
         ("facebook/dinov2-small", "Dinov2Model", "BitImageProcessor", 1),
     ],
 )

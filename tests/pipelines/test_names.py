@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from captioner import Captioner, CaptionerError, SettingsError, extract_features, write_bundle
 from captioner.data.features import load_batches
 from captioner.decoding.ensemble import encode
+from captioner.decoding.ranking import Hypothesis, confidence
 from captioner.evaluation.predictor import Predictor
 from captioner.names import lists
 from captioner.names.best import BestNames
@@ -293,3 +294,23 @@ def test_a_bundle_keeps_the_names_that_it_was_made_with(from_pictures, tmp_path,
     )
     assert dict(theirs.names) == pytest.approx(dict(ours.names), abs=1e-3)
     assert theirs.needs_review == ours.needs_review is not None
+
+
+def test_confidence_is_halved_for_a_caption_that_says_nothing_which_siglip_sees():
+    codec = WordCodec().with_tokens(["a", "dog", "hotdog"]).with_names(NAMES)
+    seen = BestNames([NAMES.index(Name("pug", "pugs", "a", "dog")), 1], [0.8, 0.1], 5)
+    sentences = {"a pug": seen.by_place((2, 5)), "a dog": (2, 3), "a hotdog": (2, 4)}
+    found = {
+        text: confidence(Hypothesis(ids, 0, "forward", names=seen), np.log([0.5] * 3), codec)
+        for text, ids in sentences.items()
+    }
+    assert found == pytest.approx({"a pug": 0.45, "a dog": 0.45, "a hotdog": 0.25})
+
+
+def test_a_store_of_the_former_modern_backbone_goes_on_with_it(from_pictures, monkeypatch):
+    run, photos, _ = from_pictures
+    monkeypatch.setattr("extract.spec.FORMER_MODERN", str(run.parent / "siglip"))
+    options = {"preset": "modern", "workers": 0, "device": "cpu"}
+    assert extract_features(photos[0].parent, run.parent / "features", **options).unchanged == len(
+        photos
+    )

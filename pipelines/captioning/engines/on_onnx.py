@@ -108,8 +108,8 @@ class OnnxEngine(Engine):
             outputs = backbone({"pixels": image.inputs[view][None]})
             features |= {name: x.astype(stored).astype(np.float32) for name, x in outputs.items()}
         encoded = self._encoder(features)
-        best = (encoded[key].tolist() for key in ("names", "scores") if run.names)
-        names = BestNames(*best, first_id=len(run.vocabulary))
+        places, scores = (encoded.get(key, np.empty(0)).tolist() for key in ("names", "scores"))
+        names = BestNames(places, scores, len(run.vocabulary))
         decoders = {
             direction: OnnxDecoder(direction, run.codec.special, names, encoded, steps, graphs.rows)
             for direction, steps in self._steps.items()
