@@ -29,15 +29,19 @@ class Ensemble:
     device: torch.device
     models: Sequence[CaptionModel]  # which hold every weight that the decoders read
     weights: tuple[float, ...] = ()  # each member's; none means equal ones
-    names: Sequence[BestNames] = ()  # each image's
+    names: Sequence[BestNames] = (BestNames(),)  # each image's
 
     @property
     def special(self) -> SpecialIds:
         return self.models[0].special
 
+    @property
+    def predicts_ahead(self) -> bool:
+        return any(decoder.predicts_ahead for decoder, _ in self.members)
+
     def packed(self, by_image: Sequence[Sequence[TokenIds]], limit: int | None = None) -> Sentences:
         """Each image's sentences, as the decoders read them."""
-        if self.names:
+        if self.names[0].places:
             by_image = [[*map(n.by_rank, its)] for n, its in zip(self.names, by_image, strict=True)]
         return Sentences.of(by_image, self.special, self.direction, self.device, limit)
 
@@ -83,7 +87,7 @@ def encode(
     if launch_bound(device):
         features = {name: _rounded_up(view) for name, view in features.items()}
     ensembles: dict[Direction, Ensemble] = {}
-    names = models[0].namer.best(features) if models[0].namer else ()
+    names = models[0].namer.best(features) if models[0].namer else [BestNames()] * packing.groups
     for model in models:
         with one_cast(model):
             memory = model(features)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,38 +12,62 @@ from torch import Tensor
 from captioner.data.features import Features
 from captioner.decoding.cuda_graphs import replay
 from captioner.decoding.ensemble import Ensemble, Ensembles, SearchState, encode
-from captioner.decoding.ranking import Corpus, Hypothesis, in_reading_order, rank
+from captioner.decoding.ranking import Corpus, Found, Hypothesis, in_reading_order, rank
 from captioner.decoding.search import begin
-from captioner.decoding.settings import DecodeSettings
+from captioner.decoding.settings import DecodeSettings, Rules
+from captioner.decoding.steering import Automaton
+from captioner.decoding.without_torch import Stepper, search
 from captioner.models import CaptionModel
 from captioner.models.fast.linear import repeated_calls
 from captioner.models.interface import StepOptions
-from captioner.names.best import BestNames
 from captioner.text.vocabulary import Direction, oriented
 from extract.base.errors import CaptionerError
 
 
-def generate(
-    models: Sequence[CaptionModel], features: Features, settings: DecodeSettings
-) -> list[list[Hypothesis]]:
+def generate(models: Sequence[CaptionModel], features: Features, settings: DecodeSettings) -> Found:
     """Each image's candidates from all directions, best first. Several models are an ensemble."""
     return decode(encode(models, features, settings.weights), settings)
 
 
 @torch.no_grad()
 def decode(
-    ensembles: Ensembles, settings: DecodeSettings, run: Corpus | None = None
-) -> list[list[Hypothesis]]:
+    ensembles: Ensembles,
+    settings: DecodeSettings,
+    run: Corpus | None = None,
+    automaton: Automaton | None = None,
+) -> Found:
     """`generate`, for a batch that is already encoded."""
-    found = search_all(ensembles, settings).values()
+    if automaton:
+        writers = (ensembles[direction] for direction in settings.searched(ensembles))
+        found = [_steered(writer, settings, automaton) for writer in writers]
+    else:
+        found = [*search_all(ensembles, settings).values()]
     candidates = [[h for beam in beams for h in beam] for beams in zip(*found, strict=True)]
     return rank(candidates, ensembles, settings, run)
 
 
+@repeated_calls()
+def _steered(writer: Ensemble, settings: DecodeSettings, automaton: Automaton) -> Found:
+    """The decoders step the whole batch for numpy's search, whose state is each row's place."""
+    options, width = StepOptions(settings.lookahead, settings.normalise_lookahead), automaton.width
+    decoders = SearchState(writer, width, options)
+
+    def step(places: np.ndarray, parents: np.ndarray, tokens: np.ndarray) -> Any:
+        (images, before), given = places[:, parents], np.zeros((3, writer.images, width), np.int64)
+        slots = np.arange(len(images)) - images.searchsorted(images)
+        given[:, images, slots] = tokens, np.ones_like(tokens), before
+        newest, alive, sources = torch.from_numpy(given).to(writer.device)
+        log_probs = decoders.advance(newest, alive > 0, sources)[decoders.rows.pack(alive) > 0]
+        return log_probs.float().cpu().numpy(), np.stack([images, slots])
+
+    seed = int(torch.randint(2**62, ())) if settings.method == "sample" else 0
+    rules = Rules(settings, writer.special, writer.predicts_ahead)
+    stepper = Stepper(writer.direction, np.indices((writer.images, 1))[..., 0], step)
+    return search(stepper, rules, np.random.default_rng(seed), writer.names, automaton)
+
+
 @torch.no_grad()
-def search_all(
-    ensembles: Ensembles, settings: DecodeSettings
-) -> dict[Direction, list[list[Hypothesis]]]:
+def search_all(ensembles: Ensembles, settings: DecodeSettings) -> dict[Direction, Found]:
     """Each image's sentences in each direction. Directions share a batch where that is faster."""
     chosen = [ensembles[direction] for direction in settings.searched(ensembles)]
     together = len(chosen) == 2 and chosen[0].can_join(chosen[1])
@@ -59,17 +84,16 @@ def search_all(
     return found
 
 
-def _finished(writer: Ensemble, tokens: Tensor, logprobs: Tensor) -> list[list[Hypothesis]]:
+def _finished(writer: Ensemble, tokens: Tensor, logprobs: Tensor) -> Found:
     """Each image's hypotheses, from [images, k, steps] and [images, k]."""
     direction, end = writer.direction, writer.special.end
-    names = writer.names or [BestNames()] * len(tokens)
     return [
         [
             Hypothesis(oriented(row[: row.index(end)], direction), logprob, direction).placed(its)
             for row, logprob in zip(map(tuple, rows), scores, strict=True)
             if logprob > -math.inf
         ]
-        for rows, scores, its in zip(tokens.tolist(), logprobs.tolist(), names, strict=True)
+        for rows, scores, its in zip(tokens.tolist(), logprobs.tolist(), writer.names, strict=True)
     ]
 
 

@@ -33,6 +33,9 @@ class Hypothesis:
         return replace(self, ids=names.by_place(self.ids), names=names) if names.places else self
 
 
+Found = list[list[Hypothesis]]  # each image's
+
+
 def in_reading_order(by_token: np.ndarray, direction: Direction) -> np.ndarray:
     """[tokens, ...] as a decoder wrote them. The end token stays last."""
     return by_token if direction == "forward" else np.concatenate([by_token[-2::-1], by_token[-1:]])
@@ -66,11 +69,11 @@ class Corpus(Protocol):
 
 
 def rank(
-    candidates: list[list[Hypothesis]],
+    candidates: Found,
     ensembles: Mapping[Direction, Reader],
     settings: DecodeSettings,
     run: Corpus | None = None,
-) -> list[list[Hypothesis]]:
+) -> Found:
     """Each image's candidates, best first."""
     if not all(candidates):
         raise CaptionerError("the model gives no finite probabilities; its weights have diverged")
@@ -102,9 +105,7 @@ def consensus_scores(sentences: Sequence[TokenIds], cider: CiderD) -> list[float
     return expected.round(12).tolist()  # so that probability settles a tie, not rounding error
 
 
-def _joint_scores(
-    candidates: list[list[Hypothesis]], ensembles: Mapping[Direction, Reader]
-) -> list[list[float]]:
+def _joint_scores(candidates: Found, ensembles: Mapping[Direction, Reader]) -> list[list[float]]:
     """Log-probability per token, averaged over every direction's decoder."""
     distinct = [list(dict.fromkeys(h.ids for h in image)) for image in candidates]
     first, *others = (ensemble.log_probs(distinct) for ensemble in ensembles.values())

@@ -25,8 +25,7 @@ class Search(ABC):
     """
 
     def __init__(self, ensemble: Ensemble, settings: DecodeSettings) -> None:
-        predicts_ahead = any(decoder.predicts_ahead for decoder, _ in ensemble.members)
-        self.rules = Rules(settings, ensemble.special, predicts_ahead)
+        self.rules = Rules(settings, ensemble.special, ensemble.predicts_ahead)
         self.settings, self.steps, self.end = settings, self.rules.steps, ensemble.special.end
         shape, device = (ensemble.images, settings.hypotheses), ensemble.device
         options = StepOptions(settings.lookahead, settings.normalise_lookahead)

@@ -23,6 +23,7 @@ class DecodeSettings:
     top_k: int = 0  # then only the likeliest words are kept; 0 keeps all
     top_p: float = 1.0  # then only the likeliest that hold this much probability
     max_words: int = 18  # the longest caption, in words or subwords
+    min_words: int = 0  # the shortest caption, in whole words
     length_penalty: float = 0.0  # a finished sentence scores log-probability / tokens ** this
     block_trigrams: bool = False  # no three words come twice
     direction: Literal["all", "forward", "backward"] = "all"  # the decoders that write
@@ -40,6 +41,7 @@ class DecodeSettings:
         require(self.top_k >= 0, "top_k must not be negative")
         require(0 < self.top_p <= 1, "top_p must be above 0 and at most 1")
         require(1 <= self.max_words <= MAX_WORDS, f"max_words must be from 1 to {MAX_WORDS}")
+        require(0 <= self.min_words <= self.max_words, "min_words must be from 0 to max_words")
         require(0 <= self.length_penalty <= 5, "length_penalty must be from 0 to 5")
         require(all(weight > 0 for weight in self.weights), "weights must be above 0")
         require(self.lookahead >= 0, "lookahead must not be negative")

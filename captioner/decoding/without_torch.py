@@ -1,32 +1,45 @@
-"""Beam search and sampling for one image, in numpy. A test holds them equal to torch's."""
+"""Beam search and sampling in numpy, for ONNX and for steering. Unsteered, they equal torch's."""
 
 import math
-from typing import Any, Protocol
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from captioner.decoding.ranking import Hypothesis
+from captioner.decoding.ranking import Found, Hypothesis
 from captioner.decoding.settings import DecodeSettings, Rules
+from captioner.decoding.steering import Automaton
+from captioner.names.best import BestNames
 from captioner.text.vocabulary import Direction, oriented
+from extract.base.errors import SettingsError
 
 
-class Stepper(Protocol):
+class Stepper(NamedTuple):
     direction: Direction
-
-    def start(self) -> Any:
-        """The state of one hypothesis."""
-
-    def step(self, state: Any, parents: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, Any]:
-        """Each of `tokens` continues the hypothesis in `parents`: [hypotheses, vocabulary]."""
+    start: Any  # the state of one hypothesis for each image
+    # A state, and each new token's parent and id, to [hypotheses, vocabulary] and the next state.
+    step: Callable[[Any, np.ndarray, np.ndarray], tuple[np.ndarray, Any]]
 
 
-def search(decoder: Stepper, rules: Rules, chance: np.random.Generator) -> list[Hypothesis]:
-    """A beam's sentences come best first."""
+def search(
+    decoder: Stepper,
+    rules: Rules,
+    chance: np.random.Generator,
+    names: Sequence[BestNames],
+    automaton: Automaton | None = None,
+) -> Found:
+    """Each image's sentences; a beam's come best first. Several images need an `automaton`."""
     settings, k, direction = rules.settings, rules.settings.hypotheses, decoder.direction
-    parents = np.zeros(1 if settings.method == "beam" else k, int)
+    draws = settings.method == "sample"
+    parents = images = np.arange(len(names)).repeat(k if draws else 1)
     history = np.full((len(parents), 1), rules.special.start)  # [hypotheses, 1 + tokens]
-    scores, state = np.zeros(len(parents), np.float32), decoder.start()
-    done: list[Hypothesis] = []
+    scores, state = np.zeros(len(parents), np.float32), decoder.start
+    done: Found = [[] for _ in names]
+
+    def merit(sentence: Hypothesis) -> float:
+        return rules.rank(sentence.logprob, sentence.length)
+
     while len(parents):
         log_probs, state = decoder.step(state, parents, history[:, -1])
         for ids in rules.barred(history.shape[1] - 1):
@@ -35,20 +48,38 @@ def search(decoder: Stepper, rules: Rules, chance: np.random.Generator) -> list[
             said, repeats = rules.repeats(history[:, 1:], history[:, -2:])
             log_probs[repeats.nonzero()[0], said[repeats]] = -math.inf
         totals = log_probs + scores[:, None]
-        parents, tokens = _choices(log_probs, totals, settings, chance)
+        if automaton:
+            # Each state has a beam of its own (Anderson et al. 2017), so a required word is tried
+            # at every place, and the model has the rest of the sentence to fit it in.
+            beams: defaultdict[object, list[Any]] = defaultdict(list)
+            for row, (image, said) in enumerate(zip(images, history[:, 1:].tolist(), strict=True)):
+                liking = _shuffled(totals[row], settings, chance) if draws else totals[row]
+                for token, to in automaton.moves(tuple(said), liking, k, direction, names[image]):
+                    beams[row if draws else (image, to)].append((to[1], -liking[token], row, token))
+            kept = [move for beam in beams.values() for move in sorted(beam)[: 1 if draws else k]]
+            parents, tokens = np.array([move[2:] for move in kept], int).reshape(-1, 2).T
+        else:
+            parents, tokens = _choices(log_probs, totals, settings, chance)
         history, scores = np.column_stack([history[parents], tokens]), totals[parents, tokens]
-        ended, possible = tokens == rules.special.end, scores > -math.inf
+        images, ended, possible = images[parents], tokens == rules.special.end, scores > -math.inf
         for row in np.flatnonzero(ended & possible):
             sentence = oriented(tuple(history[row, 1:-1].tolist()), direction)
-            done.append(Hypothesis(sentence, float(scores[row]), direction))
+            done[images[row]].append(Hypothesis(sentence, float(scores[row]), direction))
         alive = possible & ~ended
-        if settings.method == "beam":
-            done = sorted(done, key=lambda h: rules.rank(h.logprob, h.length), reverse=True)[:k]
-            if len(done) == k:  # As in `BeamSearch`: only what can still be among them goes on.
-                worst = rules.rank(done[-1].logprob, done[-1].length)
-                alive &= rules.ceiling(scores.astype(float), history.shape[1] - 1) > worst
-        parents, history, scores = parents[alive], history[alive], scores[alive]
-    return done
+        if not draws:  # As in `BeamSearch`: only what can be among the k goes on.
+            done = [sorted(its, key=merit, reverse=True)[:k] for its in done]
+            worst = np.array([merit(its[-1]) if len(its) == k else -math.inf for its in done])
+            alive &= rules.ceiling(scores.astype(float), history.shape[1] - 1) > worst[images]
+        parents, history, scores, images = (x[alive] for x in (parents, history, scores, images))
+    if automaton and not all(done):
+        raise SettingsError("no caption fits; ask for less, or raise decode.max_words")
+    return [[h.placed(own) for h in its] for its, own in zip(done, names, strict=True)]
+
+
+def _shuffled(scores: np.ndarray, settings: DecodeSettings, chance: np.random.Generator) -> Any:
+    """The highest of any ids is a draw among them. Those that truncation drops come last."""
+    probs, noise = truncated(scores, settings), chance.gumbel(size=len(scores))
+    return np.where(probs > 0, np.log(probs.clip(1e-300)) + noise, scores - 1000)
 
 
 def _choices(

@@ -16,6 +16,7 @@ from captioner.decoding.ensemble import Ensembles, encode
 from captioner.decoding.generation import attention_weights, decode, token_log_probs
 from captioner.decoding.ranking import Hypothesis
 from captioner.decoding.settings import DecodeSettings
+from captioner.decoding.steering import Steering
 from captioner.devices import pick_device, seeded
 from captioner.models import CaptionModel
 from captioner.runs import Run
@@ -83,17 +84,19 @@ class Predictor:
         """Each image's candidates, best first."""
         with self._within_memory():
             encoded = encode(self.models, features, self.settings.weights)
-            return decode(encoded, self.settings, self.runs[0])
+            automaton = Steering().automaton(self.settings, self.runs[0].codec)
+            return decode(encoded, self.settings, self.runs[0], automaton)
 
     def explain(
-        self, images: Sequence[Mapping[str, ViewRecord]], *, attention: bool
+        self, images: Sequence[Mapping[str, ViewRecord]], steering: Steering, *, attention: bool
     ) -> Iterator[tuple[list[Hypothesis], np.ndarray, np.ndarray | None]]:
         """With each image's candidates, the best one's log-probabilities [tokens] and attention."""
         records = {view: [image[view] for image in images] for view in self.views}
         features = to_device(stack_records(records, self.views), self.device)
         with self._within_memory():
             encoded = encode(self.models, features, self.settings.weights)
-            found = decode(encoded, self.settings, self.runs[0])
+            automaton = steering.automaton(self.settings, self.runs[0].codec)
+            found = decode(encoded, self.settings, self.runs[0], automaton)
             best = [candidates[0] for candidates in found]
             maps = self.attention(features, best, encoded) if attention else [None] * len(best)
             return zip(found, token_log_probs(encoded, best), maps, strict=True)

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -22,7 +23,14 @@ _BRACKET_OF = {name: bracket for bracket, name in BRACKETS.items()}
 _BRACKET_NAME = re.compile("|".join(_BRACKET_OF))
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+UNSPACED = regex.compile(_UNSPACED)
 _WORD_START = regex.compile(rf"\s|{_UNSPACED}|(?<={_UNSPACED}\p{{P}}*)[\p{{L}}\p{{N}}]")
+_UNIT = regex.compile(rf"[\w--{_UNSPACED}]+|\S", regex.V1)
+
+
+def in_units(text: str) -> str:
+    """Caseless, with a space around each word and sign, so that `in` finds only whole ones."""
+    return " ".join(["", *_UNIT.findall(unicodedata.normalize("NFC", text).casefold()), ""])
 
 
 class Word(NamedTuple):
@@ -115,10 +123,10 @@ class Codec(ABC):
                 spelt += map(self.spell, self.vocabulary.decode([token]))
                 continue
             name = self.names[place]
-            before = spelt[-1].strip() if spelt else ""
-            if before.lower() in ("a", "an"):
+            before = spelt[-1] if spelt else ""
+            if before.lower() in (" a", " an"):  # Without its space, it is the end of a word.
                 article = "" if plural and name.plural != name.text else name.article
-                spelt[-1] = f" {article.capitalize() if before[0] == 'A' else article}".rstrip()
+                spelt[-1] = f" {article.capitalize() if before[1] == 'A' else article}".rstrip()
             spelt.append(f" {name.forms[plural]}")
         return spelt
 

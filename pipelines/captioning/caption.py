@@ -46,6 +46,12 @@ class Caption(Candidate):
     def __str__(self) -> str:
         return self.text
 
+    def pasted(self, prefix: str, suffix: str) -> "Caption":
+        """With text around each sentence. Its `words` stay the model's own."""
+        before, after = prefix and f"{prefix} ", " " * (suffix[:1] not in ",.;:!?，。") + suffix
+        candidates = tuple(replace(c, text=before + c.text + after) for c in self.candidates)
+        return replace(self, text=before + self.text + after, candidates=candidates)
+
     def to_json(self, *, attention: bool = True) -> Json:
         """For files, pages and the HTTP API alike. What the engine could not give is absent."""
         candidates = [

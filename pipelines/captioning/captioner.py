@@ -7,6 +7,7 @@ from typing import Any, Unpack, cast
 
 import numpy as np
 
+from captioner.decoding.steering import Steering
 from captioner.runs.folder import DEFAULT_RUN, RunPaths, locate_run, run_paths
 from extract.base.errors import SettingsError
 from extract.base.settings import flatten
@@ -35,8 +36,8 @@ _PRETRAINED = "hf:"  # before a name on the Hugging Face hub, or a folder
 class Captioner:
     """A run, an ensemble of runs, a bundle or `hf:NAME`, loaded once."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, steering: Steering | None = None) -> None:
+        self.engine, self._steering = engine, steering or Steering()
 
     @classmethod
     def load(cls, run: RunPaths | None = None, **options: Unpack[EngineOptions]) -> "Captioner":
@@ -49,8 +50,9 @@ class Captioner:
         engine.load(options.get("device", "auto"))
         return cls(engine)
 
-    def caption(self, image: ImageSource, *, attention: bool = False) -> Caption:
-        return next(self.caption_all([image], attention=attention))
+    def caption(self, image: ImageSource, *, attention: bool = False, **steering: Any) -> Caption:
+        """`steering` is any of `prefix`, `suffix`, `start_with`, `require` and `ban`."""
+        return next(self.caption_all([image], attention=attention, **steering))
 
     def caption_all(
         self,
@@ -58,6 +60,7 @@ class Captioner:
         *,
         attention: bool = False,
         on_error: Callable[[ImageError], Any] | None = None,
+        **steering: Any,
     ) -> Iterator[Caption]:
         """Captions in order, computed in batches.
 
@@ -72,7 +75,8 @@ class Captioner:
             (os.fspath(image) if isinstance(image, str | os.PathLike) else f"image {n}", image)
             for n, image in enumerate(images, 1)
         )
-        for outcome in self.outcomes(named, attention=attention):
+        steered = Captioner(self.engine, Steering(**steering))
+        for outcome in steered.outcomes(named, attention=attention):
             if not isinstance(outcome, ImageError):
                 yield outcome[0]
             elif on_error:
@@ -113,7 +117,8 @@ class Captioner:
         self, batch: list[Pending | ImageError], attention: bool
     ) -> list[Captioned | ImageError]:
         usable = [image for image in batch if isinstance(image, Pending)]
-        captions = iter(self.engine.captions(usable, attention) if usable else ())
+        written = self.engine.captions(usable, attention, self._steering) if usable else ()
+        captions = (c.pasted(self._steering.prefix, self._steering.suffix) for c in written)
         return [(next(captions), i) if isinstance(i, Pending) else i for i in batch]
 
 

@@ -20,6 +20,11 @@ _FOR_A_JOB = ("workers", "address", "gpus_per_worker", "overwrite", "discard")
 @_shared.prompt_option
 @_shared.model_file_option
 @_shared.names_options
+@click.option("--prefix", help="Paste this before each caption, such as a trigger word.")
+@click.option("--suffix", help="Paste this after each caption.")
+@click.option("--start-with", help="An opening that the model continues.")
+@click.option("--require", multiple=True, help="Words or phrases that every caption has.")
+@click.option("--ban", multiple=True, help="Words or phrases that no caption has.")
 @click.option("--out", type=_shared.PATH, help="Write this file. Run again, it resumes.")
 @click.option("--sidecar", is_flag=True, help="Write a .txt beside each image that has none.")
 @click.option("--xmp", is_flag=True, help="Write it as alt text, in each image's XMP sidecar.")

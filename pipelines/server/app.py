@@ -6,6 +6,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Collection
 from importlib.metadata import version
+from itertools import groupby
 from typing import Annotated, Any
 
 from fastapi import FastAPI, HTTPException, Query, Request
@@ -88,7 +89,7 @@ def create_app(
             reply = await batcher.submit((await uploads.read(request), extras))
         finally:
             queued -= 1
-        if isinstance(reply, ImageError):
+        if isinstance(reply, ImageError | SettingsError):
             raise HTTPException(422, str(reply))
         if isinstance(reply, Exception):  # It may name files, which are not the client's business.
             logger.error("an upload could not be captioned: %r", reply)
@@ -105,9 +106,12 @@ def create_app(
 
 def caption_uploads(captioner: Captioner, uploads: list[Upload]) -> list[CaptionReply | Exception]:
     """Images are decoded only now: a queue of pixels could be a hundred times one of files."""
+    alike = [[*its] for _, its in groupby(uploads, lambda upload: upload[1].steering())]
+    if len(alike) > 1:
+        return [reply for group in alike for reply in caption_uploads(captioner, group)]
     asked = [extras for _, extras in uploads]
     preview = functools.partial(thumbnail, side=PREVIEW_SIDE)
-    outcomes = captioner.outcomes(
+    outcomes = Captioner(captioner.engine, asked[0].steering()).outcomes(
         [("the upload", content) for content, _ in uploads],
         attention=any(extras.attention for extras in asked),
         keep=preview if any(extras.preview for extras in asked) else None,

@@ -4,6 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from captioner.decoding.steering import Steering
+
 _FILE = {"type": "string", "format": "binary"}
 
 UPLOAD_BODY = {
@@ -27,6 +29,14 @@ class Limits(BaseModel, frozen=True, extra="forbid"):
 class Extras(BaseModel, extra="forbid"):
     attention: bool = False
     preview: bool = False
+    prefix: str = Field(default="", description="Pasted before the caption.")
+    suffix: str = Field(default="", description="Pasted after it.")
+    start_with: str = Field(default="", description="An opening that the model continues.")
+    require: list[str] = Field(default=[], description="Words or phrases that it must have.")
+    ban: list[str] = Field(default=[], description="Words or phrases that it must not have.")
+
+    def steering(self) -> Steering:
+        return Steering(self.prefix, self.suffix, self.start_with, self.require, self.ban)
 
 
 class Info(BaseModel):

@@ -1,6 +1,7 @@
 """Names: lists, spelling, and models that write things which no caption of theirs held."""
 
 import json
+import re
 import zlib
 from types import SimpleNamespace
 from unittest import mock
@@ -13,7 +14,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from captioner import Captioner, CaptionerError, SettingsError, extract_features, write_bundle
 from captioner.data.features import load_batches
 from captioner.decoding.ensemble import encode
+from captioner.decoding.generation import decode
 from captioner.decoding.ranking import Hypothesis, confidence
+from captioner.decoding.steering import Steering
 from captioner.evaluation.predictor import Predictor
 from captioner.names import lists
 from captioner.names.best import BestNames
@@ -281,6 +284,17 @@ def test_the_text_tower_runs_once_for_a_list(from_pictures, monkeypatch):
     first = Captioner.load(run, names=mine).caption(photos[0])
     monkeypatch.delattr(lists, "_encode")
     assert Captioner.load(run, names=mine).caption(photos[0]) == first
+
+
+def test_a_banned_word_does_not_come_in_as_a_name(run, world):
+    predictor = Predictor.load(run, device="cpu")
+    keys, codec = ["ocelot 0", "sea lion 0"], predictor.runs[0].codec
+    [features] = load_batches(FeatureStore(world[0]), [keys], ["siglip"], CPU)
+    automaton = Steering(ban="an, lion on").automaton(predictor.settings, codec)
+    found = decode(encode(predictor.models, features), predictor.settings, None, automaton)
+    for free, steered in zip(predictor(features), found, strict=True):
+        assert re.search(r"\b(an|lion on)\b", predictor.text(free[0]))
+        assert not any(re.search(r"\b(an|lion on)\b", predictor.text(h)) for h in steered)
 
 
 @pytest.mark.parametrize("kind", ["torch", pytest.param("onnx", marks=pytest.mark.slow)])

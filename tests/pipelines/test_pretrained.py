@@ -129,6 +129,17 @@ def test_the_server_answers_as_python_does(saved, photos):
     assert reply.json()["caption"] == model.caption(photos[0]).text
 
 
+def test_text_is_pasted_and_other_steering_is_refused_by_name(saved, photos):
+    model = Captioner.load(f"hf:{saved('blip')}", device="cpu", settings=SHORT)
+    plain = model.caption(photos[0]).text
+    assert model.caption(photos[0], prefix="ohwx", suffix=".").text == f"ohwx {plain}."
+    for name in ("start_with", "require", "ban"):
+        with pytest.raises(captioner.SettingsError, match=f"--{name.replace('_', '-')} is for"):
+            model.caption(photos[0], **{name: "a"})
+    with pytest.raises(captioner.SettingsError, match="min_words is for"):
+        Captioner.load(f"hf:{saved('blip')}", settings={"decode.min_words": 2})
+
+
 def test_a_card_gets_the_captions_of_the_cpu(saved, photos, cuda):
     name = f"hf:{saved('chat')}"
     on_cpu, on_card = (Captioner.load(name, device=d, settings=SHORT) for d in ("cpu", str(cuda)))

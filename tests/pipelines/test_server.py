@@ -143,17 +143,17 @@ def test_waiting_requests_share_a_batch_and_one_too_many_is_refused(
     url, captioner, photos, monkeypatch
 ):
     expected = [captioner.caption(photo).logprob for photo in photos[:5]]
-    outcomes, sizes = captioner.outcomes, []
+    outcomes, sizes = type(captioner).outcomes, []
     busy, release = threading.Event(), threading.Event()
     submit, submitted = Batcher.submit, threading.Semaphore(0)
 
-    def held_up(images, **options):
+    def held_up(self, images, **options):
         sizes.append(len(images))
         busy.set()
         assert release.wait(PATIENCE)
-        return outcomes(images, **options)
+        return outcomes(self, images, **options)
 
-    monkeypatch.setattr(captioner, "outcomes", held_up)
+    monkeypatch.setattr(type(captioner), "outcomes", held_up)
     monkeypatch.setattr(Batcher, "submit", lambda *job: (submitted.release(), submit(*job))[1])
     bodies = [photo.read_bytes() for photo in photos[:5]]
     bodies[2] = b"damaged"
@@ -196,7 +196,7 @@ def test_a_failure_of_the_model_keeps_its_message_from_the_client(
         raise RuntimeError("/home/someone/weights")
 
     with monkeypatch.context() as patch:
-        patch.setattr(captioner, "outcomes", fail)
+        patch.setattr(type(captioner), "outcomes", fail)
         reply = post(url, photos[0].read_bytes())
     assert reply.status_code == 500 and "someone" not in reply.text
     assert post(url, photos[0].read_bytes()).ok

@@ -25,7 +25,7 @@ class Reader(Engine):
     def prepare(self, picture):
         return picture.getpixel((0, 0))[0]
 
-    def captions(self, images, attention):
+    def captions(self, images, attention, steering):
         return [Caption(self._opening + SAYINGS[image.inputs]) for image in images]
 
 

@@ -16,7 +16,7 @@ class Guesser(Reader):
 
     has_scores, most_candidates = True, 3
 
-    def captions(self, images, attention):
+    def captions(self, images, attention, steering):
         return [self._caption(image.inputs) for image in images]
 
     def _caption(self, n):

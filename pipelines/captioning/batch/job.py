@@ -1,13 +1,14 @@
 """`caption` from start to end: list the images, caption those that are new, and write."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Unpack
 
+from captioner.decoding.steering import Steering
 from captioner.evaluation.loading import files_named
 from captioner.runs.folder import RunPaths
 from extract.base.errors import SettingsError, examples
@@ -47,6 +48,11 @@ def caption_images(
     format: str | None = None,
     n_best: int = 1,
     min_confidence: float | None = None,
+    prefix: str = "",
+    suffix: str = "",
+    start_with: str = "",
+    require: Sequence[str] = (),
+    ban: Sequence[str] = (),
     sidecar: bool = False,
     xmp: bool = False,
     overwrite: bool = False,
@@ -80,8 +86,10 @@ def caption_images(
         format, n_best, min_confidence, engine.has_scores, target, engine.review_below is not None
     )
     drawn = Path(figures) if figures else None
-    worker = Worker(engine, [*filter(Path.exists, runs), *given[:1]], n_best, seed, drawn, font)
-    fingerprint = engine.fingerprint() | {"--seed": str(seed)} if is_job else {}
+    steering = Steering(prefix, suffix, start_with, require, ban)
+    shared = [*filter(Path.exists, runs), *given[:1]]
+    worker = Worker(engine, shared, n_best, seed, drawn, font, steering)
+    fingerprint = engine.fingerprint() | {"--seed": str(seed)} | steering.flags() if is_job else {}
     if font:
         load_font(font)
     with (

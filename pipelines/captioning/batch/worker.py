@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from PIL import Image
 
+from captioner.decoding.steering import Steering
 from extract.archives.reading import MemberReader
 from extract.base.errors import SettingsError
 from extract.base.paths import PathLike, printable
@@ -37,6 +38,7 @@ class Worker:
     seed: int
     figures: Path | None
     font: PathLike | None
+    steering: Steering
     folder: Path = field(default_factory=Path.cwd)  # which relative paths start from
     reader: MemberReader = field(default_factory=MemberReader)  # one pass over an archive
 
@@ -64,7 +66,8 @@ class Worker:
         versions = [item.version() if to_save else Version() for item in items]
         sources = (item.source(self.reader) for item in items)
         keep = make_tile if self.figures else None
-        found = Captioner(self.engine).outcomes(sources, attention=bool(keep), keep=keep)
+        captioner = Captioner(self.engine, self.steering)
+        found = captioner.outcomes(sources, attention=bool(keep), keep=keep)
         with self.engine.seeded(self.seed + items[0].position):
             for item, version, outcome in zip(items, versions, found, strict=True):
                 if isinstance(outcome, ImageError):

@@ -9,6 +9,7 @@ from typing import IO, Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from PIL.Image import Image, fromarray
 
+from captioner.decoding.steering import Steering
 from captioner.evaluation.loading import EvaluateOptions, LoadOptions
 from captioner.names.lists import NAMES_NAME
 from captioner.runs.folder import FREQUENCIES_NAME, SUBWORDS_NAME, VOCABULARY_NAME
@@ -77,8 +78,8 @@ class Engine(Protocol):
     def prepare(self, picture: Image) -> Any:
         """All that the networks need of it. Any thread may call this."""
 
-    def captions(self, images: Sequence[Pending], attention: bool) -> list[Caption]:
-        """Of one batch."""
+    def captions(self, images: list[Pending], attention: bool, steering: Steering) -> list[Caption]:
+        """Of one batch, without the pasted text."""
 
     def read(self, name: str, image: ImageSource, keep: Keep | None) -> Pending:
         def shrink(picture: Image) -> Pending:

@@ -14,7 +14,8 @@ from PIL import Image
 
 from captioner.decoding.ranking import in_reading_order, rank
 from captioner.decoding.settings import DecodeSettings, Rules
-from captioner.decoding.without_torch import search
+from captioner.decoding.steering import Automaton, Steering
+from captioner.decoding.without_torch import Stepper, search
 from captioner.names.best import BestNames
 from captioner.runs import RunFolder
 from captioner.text.vocabulary import Direction, SpecialIds, TokenIds, oriented
@@ -90,17 +91,18 @@ class OnnxEngine(Engine):
             prepared[view] = resized(toned, (how["size"], how["size"]), how["filter"])
         return prepared
 
-    def captions(self, images: Sequence[Pending], attention: bool) -> list[Caption]:
+    def captions(self, images: list[Pending], attention: bool, steering: Steering) -> list[Caption]:
         if attention and self._note:
             logger.warning("%s: %s", self._run.stored.model, self._note)
             self._note = ""
-        return [self._caption(image, attention) for image in images]
+        automaton = steering.automaton(self._settings, self._run.codec)
+        return [self._caption(image, attention, automaton) for image in images]
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         self._chance = np.random.default_rng(seed)
         return nullcontext()
 
-    def _caption(self, image: Pending, attention: bool) -> Caption:
+    def _caption(self, image: Pending, attention: bool, automaton: Automaton | None) -> Caption:
         run, graphs, settings = self._run, self._graphs, self._settings
         features = {"size": np.array([image.size], np.float32)}
         for view, backbone in self._backbones.items():
@@ -114,10 +116,10 @@ class OnnxEngine(Engine):
             direction: OnnxDecoder(direction, run.codec.special, names, encoded, steps, graphs.rows)
             for direction, steps in self._steps.items()
         }
-        searched = (decoders[direction] for direction in self._searched)
+        searched = (Stepper(d, decoders[d].start(), decoders[d].step) for d in self._searched)
         rules = Rules(settings, run.codec.special, graphs.predicts_ahead)
-        found = [h.placed(names) for way in searched for h in search(way, rules, self._chance)]
-        [ranked] = rank([found], decoders, settings, run)
+        found = (search(way, rules, self._chance, [names], automaton) for way in searched)
+        [ranked] = rank([[h for [its] in found for h in its]], decoders, settings, run)
         [(log_probs, weights)] = decoders[ranked[0].direction].read([ranked[0].ids])
         [(view, how), *_] = graphs.views.items()
         info = replace(run.stored.views[view], shape=tuple(how["shape"]))

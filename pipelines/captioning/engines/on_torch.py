@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from PIL.Image import Image
 
+from captioner.decoding.steering import Steering
 from captioner.runs.folder import NOTICES, RunFolder, bundled_name
 from extract.base.bulk import collector_paused
 from extract.base.errors import CaptionerError, SettingsError
@@ -91,10 +92,10 @@ class TorchEngine(Engine):
     def prepare(self, picture: Image) -> dict[str, Any]:
         return {view: self._extractor.prepare(view, picture) for view in self._views}
 
-    def captions(self, images: Sequence[Pending], attention: bool) -> list[Caption]:
+    def captions(self, images: list[Pending], attention: bool, steering: Steering) -> list[Caption]:
         predictor, records, captions = self.predictor, self._records(images), []
         view, codec = predictor.models[0].views[0], predictor.runs[0].codec
-        explained = predictor.explain(records, attention=attention)
+        explained = predictor.explain(records, steering, attention=attention)
         for image, own, (found, log_probs, weights) in zip(images, records, explained, strict=True):
             info, boxes, size = self._views[view], own[view].boxes, image.size
             placed = None if weights is None else place_attention(view, info, weights, boxes, size)

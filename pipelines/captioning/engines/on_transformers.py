@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,6 +10,7 @@ import torch
 from PIL import Image, ImageOps
 
 from captioner.decoding.settings import DecodeSettings
+from captioner.decoding.steering import Steering
 from captioner.devices import pick_device, seeded
 from extract.base.errors import CaptionerError, SettingsError, examples
 from extract.base.memory import explaining_memory
@@ -138,7 +138,9 @@ class TransformersEngine(Engine):
         is_large = max(picture.size) > _LONGEST_SIDE
         return ImageOps.contain(picture, (_LONGEST_SIDE,) * 2) if is_large else picture
 
-    def captions(self, images: Sequence[Pending], attention: bool) -> list[Caption]:
+    def captions(self, images: list[Pending], attention: bool, steering: Steering) -> list[Caption]:
+        if flags := sorted(steering.flags().keys() - {"--prefix", "--suffix"}):
+            raise SettingsError(f"{flags[0]} is for our own models, and this is not one")
         advice = f"lower --set batch_size (now {self.batch_size}), or name a smaller model"
         with explaining_memory(advice), self._source.explaining("cannot caption"):
             answers = self._generate([image.inputs for image in images])

@@ -13,6 +13,7 @@ from captioner.decoding.ensemble import Ensemble
 from captioner.decoding.generation import search_all
 from captioner.decoding.settings import DecodeSettings, Rules
 from captioner.models.interface import Step
+from captioner.names.best import BestNames
 from captioner.text.vocabulary import SpecialIds, Vocabulary
 
 
@@ -39,6 +40,12 @@ class Table:
         return Step(self.table[state], {"hash": state}, None)
 
 
+def in_numpy(decoder, rules, names=None, automaton=None):
+    stepper = without_torch.Stepper(decoder.direction, decoder.start(), decoder.step)
+    chance = np.random.default_rng(0)
+    return without_torch.search(stepper, rules, chance, [names or BestNames()], automaton)[0]
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_beams_and_greedy_sentences_are_the_same(seed, monkeypatch):
     chance = random.Random(seed)
@@ -60,7 +67,7 @@ def test_beams_and_greedy_sentences_are_the_same(seed, monkeypatch):
         model = SimpleNamespace(special=special, vocabulary_size=size)
         ensemble = Ensemble(direction, [(decoder, None)], 1, torch.device("cpu"), [model])
         [expected] = search_all({direction: ensemble}, settings)[direction]
-        found = without_torch.search(decoder, Rules(settings, special, mass > 1), None)
+        found = in_numpy(decoder, Rules(settings, special, mass > 1))
         assert all(0 < len(h.ids) <= settings.max_words for h in found)
         assert not {token for h in found for token in h.ids} & {*special}
         assert [h.ids for h in found] == [h.ids for h in expected], settings
@@ -77,8 +84,6 @@ def test_samples_come_from_the_same_distribution(changes):
     first[:, :2] = -torch.inf  # The end token and the unknown word cannot come first.
     expected = search.truncated(first, settings)[0].numpy()
     assert without_torch.truncated(first[0].numpy(), settings) == pytest.approx(expected, abs=1e-6)
-    drawn = without_torch.search(
-        decoder, Rules(settings, Vocabulary.special), np.random.default_rng(0)
-    )
+    drawn = in_numpy(decoder, Rules(settings, Vocabulary.special))
     shares = np.bincount([h.ids[0] for h in drawn], minlength=8) / len(drawn)
     assert shares == pytest.approx(expected, abs=0.05)
