@@ -64,7 +64,7 @@ def test_beams_and_greedy_sentences_are_the_same(seed, monkeypatch):
         start, end, unknown = chance.sample(range(size), 3)
         special = SpecialIds(chance.choice([start, end]), end, chance.choice([unknown, None]))
         decoder = Table(30 * seed + case, direction, size, mass)
-        model = SimpleNamespace(special=special, vocabulary_size=size)
+        model = SimpleNamespace(special=special, written_ids=size)
         ensemble = Ensemble(direction, [(decoder, None)], 1, torch.device("cpu"), [model])
         [expected] = search_all({direction: ensemble}, settings)[direction]
         found = in_numpy(decoder, Rules(settings, special, mass > 1))
