@@ -1,7 +1,6 @@
 # This package's part of the Python API, which `import captioner` offers.
 from .checks import ModelCheckError as ModelCheckError, check_model as check_model
 from .data.caption_files.reader import read_captions as read_captions
-from .evaluation.comparison import Compared as Compared
 from .evaluation.evaluator import Evaluation as Evaluation
 from .evaluation.saving import save_evaluation as save_evaluation
 from .evaluation.tuning import sweep as sweep

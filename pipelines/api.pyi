@@ -11,7 +11,7 @@ from .diagnosis import Diagnosis as Diagnosis, Finding as Finding, doctor as doc
 from .extraction import ExtractionResult as ExtractionResult, extract_features as extract_features
 from .inspection import describe as describe, list_contents as list_contents
 from .report.job import ReportResult as ReportResult, write_report as write_report
-from .scoring.comparison import compare as compare
+from .scoring.comparison import Compared as Compared, compare as compare
 from .scoring.evaluation import evaluate as evaluate
 from .siglip.agreement import Siglip as Siglip
 from .siglip.clip_score import Clip as Clip

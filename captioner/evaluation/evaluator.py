@@ -10,7 +10,7 @@ from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any, Unpack
 
-from captioner.data.caption_files import CaptionedImage, Columns, ImageId
+from captioner.data.caption_files import CaptionedImage, CaptionFile, Columns, ImageId
 from captioner.data.caption_files.reader import read_captions, source_digest
 from captioner.data.features import RecordSource
 from captioner.data.matching import find_features
@@ -19,7 +19,7 @@ from captioner.decoding.ranking import Hypothesis
 from captioner.evaluation.leakage import check_leakage
 from captioner.evaluation.loading import LoadOptions
 from captioner.evaluation.predictor import Predictor
-from captioner.metrics.contract import ImageSet, Scorer, Scores, TrainingText
+from captioner.metrics.contract import ImageSet, NBest, Scores, TrainingText
 from captioner.metrics.diversity import length_and_endings
 from captioner.metrics.results import ScoredResults
 from captioner.metrics.scoring import (
@@ -77,7 +77,7 @@ class Evaluator:
         runs: RunPaths,
         split: str,
         *,
-        captions: PathLike | None = None,
+        captions: PathLike | CaptionFile | None = None,
         features: PathLike | None = None,
         image_column: str | None = None,
         caption_column: str | None = None,
@@ -150,18 +150,11 @@ class Evaluator:
         """Score what `decode` gave for all the images, in one process or in several."""
         keys = {image.image_id: key for key, image in self.images.items()}
         candidates = {image: by_key[key] for image, key in keys.items()}
-        texts = {image: self.predictor.text(found[0]) for image, found in candidates.items()}
-        references = {i.image_id: i.captions for i in self.images.values() if i.captions}
-        scored, scorer = self._scoring
-        scores = Scores({}, {})
-        if scorer:
-            scores = scorer({i.image_id: self._n_best(candidates[i.image_id]) for i in scored})
-        summary = scores.summary | length_and_endings(texts.values(), self.language)
-        record = {**summary, "images": len(texts)}
-        return Evaluation(texts, references, scores, record, keys, candidates)
+        done = self._scoring({image: self._n_best(found) for image, found in candidates.items()})
+        return Evaluation(**vars(done), keys=keys, candidates=candidates)
 
     @cached_property
-    def _scoring(self) -> tuple[Sequence[CaptionedImage], Scorer | None]:
+    def _scoring(self) -> Callable[[NBest], ScoredResults]:
         def training() -> TrainingText:
             return _read_training_text(self.predictor.runs, Path(self.source["captions"]))
 
@@ -202,24 +195,31 @@ def check_references(
         warn_of_few_images(scored)
 
 
-def prepare_scoring(
-    scored: ImageSet, metrics: Metrics
-) -> tuple[Sequence[CaptionedImage], Scorer | None]:
+def prepare_scoring(whole: ImageSet, metrics: Metrics) -> Callable[[NBest], ScoredResults]:
     """Every score is of the same images: those with references, if a metric reads them."""
-    if not (with_references := [image for image in scored.images if image.captions]):
-        metrics = [metric for metric in metrics if not needs_references(metric)]
-    elif any(map(needs_references, metrics)):
-        scored = replace(scored, images=with_references)
-    return scored.images, prepare_scorer(scored, metrics) if metrics else None
+    references = {image.image_id: image.captions for image in whole.images if image.captions}
+    metrics, scored = [m for m in metrics if references or not needs_references(m)], whole
+    if any(map(needs_references, metrics)):
+        scored = replace(whole, images=[image for image in whole.images if image.captions])
+    scorer = prepare_scorer(scored, metrics) if metrics else lambda _: Scores({}, {})
+
+    def score(lists: NBest) -> ScoredResults:
+        scores = scorer({image.image_id: lists[image.image_id] for image in scored.images})
+        texts = {image: found[0] for image, found in lists.items()}
+        summary = scores.summary | length_and_endings(texts.values(), whole.language)
+        return ScoredResults(texts, references, scores, summary | {"images": len(texts)})
+
+    return score
 
 
 def read_split(
-    run: RunFolder | None, split: Any, captions: PathLike | None, columns: Columns, metrics: Metrics
+    run: RunFolder | None, split: Any, captions: Any, columns: Columns, metrics: Metrics
 ) -> tuple[Path, list[CaptionedImage]]:
     """The run's own file is divided as in training; another without splits is taken whole."""
     if split not in SPLITS:
         raise SettingsError(f"no split is called {split!r}; choose from {', '.join(SPLITS)}")
-    if file := None if captions else listed_by(metrics):
+    captions = captions or listed_by(metrics)
+    if file := captions if isinstance(captions, CaptionFile) else None:
         captions, run = file.path, None
     source = run.find_input("captions", captions) if run else Path(captions or "")
     own = run and run.stored.inputs.get("captions")

@@ -1,7 +1,8 @@
 """Listing and reading the images of either kind of archive."""
 
 import os
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from extract.archives import parquet, tars
@@ -23,6 +24,12 @@ def on_disk(path: Path) -> Path:
     """The archive that `path` leads into, or else `path` itself."""
     parts = split_path(path.as_posix())
     return Path(parts[0]) if parts and os.path.isfile(parts[0]) else path  # noqa: PTH113 (never raises)
+
+
+def sources_of(places: Iterable[Path | Member]) -> Iterator[Path | bytes]:
+    """For `load_image`: each file's path, and each member's bytes."""
+    with closing(MemberReader()) as reader:
+        yield from (place if isinstance(place, Path) else reader.read(place) for place in places)
 
 
 class MemberReader:

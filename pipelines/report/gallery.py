@@ -3,8 +3,6 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,7 @@ from captioner.data.features import load_batches
 from captioner.decoding.ranking import Hypothesis
 from captioner.evaluation.evaluator import Evaluation, Evaluator
 from extract.archives.members import ArchiveError
-from extract.archives.reading import MemberReader
+from extract.archives.reading import sources_of
 from extract.base.errors import CaptionerError, examples
 from extract.base.paths import PathLike
 from extract.base.progress import counted
@@ -62,8 +60,7 @@ class Pictures:
             self.missing[key] = f"could be {twins}" if found else "not found"
             return None
         try:
-            with closing(MemberReader()) as reader:
-                source = place if isinstance(place, Path) else reader.read(place)
+            [source] = sources_of([place])
             picture = load_image(source, lambda p: (thumbnail(p, _THUMBNAIL_SIDE), p.size))
         except (ArchiveError, ImageError) as error:
             self.missing[key] = getattr(error, "cause", str(error))

@@ -5,7 +5,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Unpack
 
-from captioner.evaluation.comparison import for_each_run, side_by_side
 from captioner.evaluation.evaluator import Evaluation, Evaluator
 from captioner.evaluation.leakage import describe_seen
 from captioner.evaluation.loading import EvaluateOptions, files_named
@@ -19,6 +18,7 @@ from extract.base.progress import activity
 from pipelines.pages import render
 from pipelines.report.curves import chart_runs
 from pipelines.report.gallery import LABELS, Gallery, Pictures
+from pipelines.scoring.comparison import for_each_run, side_by_side
 
 _STAGE_NAMES = {"xe": "cross-entropy", "scst": "self-critical"}
 

@@ -1,29 +1,33 @@
-"""Runs, other captioners and results files, scored on the same images."""
+"""Runs, other captioners and results files, scored on the same images, side by side."""
 
 import json
 import logging
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from captioner.data.caption_files import CaptionFile
 from captioner.data.caption_files.reader import read_captions
-from captioner.evaluation.comparison import Compared, check_alike, for_each_run, side_by_side
-from captioner.evaluation.leakage import UNKNOWN_MAKER
-from captioner.evaluation.loading import LoadOptions
+from captioner.evaluation.leakage import UNKNOWN_MAKER, joined_leakage
+from captioner.evaluation.loading import EvaluateOptions, LoadOptions
 from captioner.metrics.results import ScoredResults, read_results, score_results
 from captioner.metrics.scoring import DEFAULT_METRICS, check_metrics, needs_references
 from captioner.metrics.significance import (
     SAMPLES,
+    Difference,
+    Interval,
+    bootstrap_intervals,
+    paired_test,
 )
 from captioner.runs import RunFolder
 from captioner.text.languages import ENGLISH
 from extract.base.errors import CaptionerError, SettingsError, examples
 from extract.base.paths import PathLike
+from extract.base.progress import counted
 from pipelines.captioning.captioner import reads_pictures
 from pipelines.captioning.engines.interface import ScoringOptions, refuse_prompt
 
@@ -32,6 +36,18 @@ if TYPE_CHECKING:
     from pipelines.scoring.evaluation import PictureEvaluator
 
 logger = logging.getLogger(__name__)
+
+Found = TypeVar("Found")
+
+
+@dataclass(frozen=True)
+class Compared:
+    name: str
+    record: dict[str, Any]  # of its first member, but for `leakage`, which is of them all
+    scores: dict[str, Interval]
+    differences: dict[str, Difference]  # from the first system, for which this is empty
+    failures: dict[str, str]
+    members: list[str]  # its runs or files: several if they were grouped
 
 
 def compare(
@@ -66,7 +82,7 @@ def compare(
 
     scored: dict[Path, ScoredResults] = {}
     source, features = None, options.get("features")
-    if not engines:
+    if all(map(RunFolder.exists, engines)):
         refuse_prompt(options.get("prompt"))
     if runs or engines:
         for path in files:
@@ -86,9 +102,71 @@ def compare(
         scored[path].record["leakage"] = UNKNOWN_MAKER
     images = {path: dict.fromkeys(found.scores.per_image) for path, found in scored.items()}
     for path in paths:
-        check_alike(images[paths[0]], images[path], f"{paths[0]} and {path}")
+        _check_alike(images[paths[0]], images[path], f"{paths[0]} and {path}")
     groups = [{str(path): scored[path] for path in its} for its in _grouped(paths, runs, group)]
     return side_by_side(groups, samples, seed)
+
+
+def for_each_run(
+    runs: Sequence[Path],
+    split: str,
+    work: Callable[["Evaluator"], Found],
+    **options: Unpack[EvaluateOptions],
+) -> list[Found]:
+    """Open each in turn, on the first one's images and in its language, and `work` with it."""
+    from captioner.evaluation.evaluator import Evaluator  # Only runs need torch.
+
+    folders = [*map(RunFolder, runs)]
+    for folder in folders:  # so that a bad last run does not waste the others' decoding
+        folder.choose_stage(options.get("stage"))
+    # The file goes to those that read it, so that they can stand beside others.
+    relations = options.get("relations")
+    relating = ["predicates" in folder.stored.labels for folder in folders]
+    found, first = [], None
+    for run, relates in zip(runs, relating, strict=True):
+        options["relations"] = relations if relates or not any(relating) else None
+        evaluator = Evaluator.open(run, split, **options)
+        options["language"] = evaluator.language
+        references = {i.image_id: sorted(i.captions) for i in evaluator.images.values()}
+        _check_alike(first := first or references, references, f"{runs[0]} and {run}")
+        found.append(work(evaluator))
+        del evaluator  # Two models may not fit in memory.
+    return found
+
+
+def side_by_side(
+    systems: Sequence[Mapping[str, ScoredResults]], samples: int = SAMPLES, seed: int = 0
+) -> list[Compared]:
+    """Each system is its seeds' results, by name."""
+    compared: list[Compared] = []
+    baseline = [found.scores for found in systems[0].values()]
+    for members in counted(systems, "Resampling", unit="systems"):
+        (name, first), *more = members.items()
+        seeds = [found.scores for found in members.values()]
+        leakage = joined_leakage(found.record for found in members.values())
+        compared.append(
+            Compared(
+                f"{name} and {len(more)} more" if more else name,
+                first.record | {"leakage": leakage},
+                bootstrap_intervals(seeds, samples=samples, seed=seed),
+                paired_test(baseline, seeds, samples=samples, seed=seed) if compared else {},
+                {metric: why for scores in seeds for metric, why in scores.failures.items()},
+                [*members],
+            )
+        )
+    return compared
+
+
+def _check_alike(first: Mapping[Any, object], second: Mapping[Any, object], names: str) -> None:
+    """Each holds its images' references."""
+    if unshared := sorted(first.keys() ^ second.keys(), key=str):
+        cause = f"do not caption the same images: {len(unshared):,} are in only one"
+    elif unshared := [image for image in first if first[image] != second[image]]:
+        cause = f"have different references for {len(unshared):,} image(s)"
+    if unshared:
+        raise CaptionerError(
+            f"{names} {cause} ({examples(unshared)}); for runs, choose one file with --captions"
+        )
 
 
 def _evaluate_all(
@@ -98,10 +176,14 @@ def _evaluate_all(
     from pipelines.scoring.evaluation import PictureEvaluator
 
     for_runs = {key: value for key, value in options.items() if key not in ("prompt", "like")}
-    for_engines = {"like": runs[0] if runs else None, **options}
+    for_bundles = for_runs | {"like": runs[0] if runs else options.get("like")}
     if runs:
-        for_engines |= dict.fromkeys(LoadOptions.__optional_keys__ - {"device", "settings"})
-    waiting = [PictureEvaluator.open(name, split, **for_engines) for name in engines]
+        for_bundles |= dict.fromkeys(LoadOptions.__optional_keys__ - {"device", "settings"})
+    for_others = for_bundles | {"prompt": options.get("prompt")}
+    waiting = [
+        PictureEvaluator(name, split, **(for_bundles if RunFolder.exists(name) else for_others))
+        for name in engines
+    ]
     found = for_each_run(runs, split, _evaluate, **for_runs)
     while waiting:  # Two models may not fit in memory.
         found.append(_evaluate(waiting.pop(0)))

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -17,7 +16,7 @@ from captioner.devices import pick_device
 from captioner.metrics.contract import ImageSet, Metric, NBest, Scorer, Scores
 from captioner.text.languages import is_english
 from extract.archives.members import Member
-from extract.archives.reading import MemberReader
+from extract.archives.reading import sources_of
 from extract.base.errors import CaptionerError, SettingsError, examples
 from extract.base.paths import PathLike
 from extract.base.progress import counted
@@ -64,11 +63,8 @@ class Siglip(Metric):
 
     def prepare(self, scored: ImageSet) -> Scorer:
         vectors, stored = self._image_vectors(scored)
-        about = {
-            "siglip_model": self._model,
-            "siglip_weights": self._spec.views[_VIEW].identity["weights"],
-            "siglip_stored": stored,
-        }
+        weights = self._spec.views[_VIEW].identity["weights"]
+        about = {"siglip_model": self._model, "siglip_weights": weights, "siglip_stored": stored}
         return partial(_score, self._text_tower, vectors, about)
 
     def _image_vectors(self, scored: ImageSet) -> tuple[dict[Any, Any], int]:
@@ -151,16 +147,10 @@ class Siglip(Metric):
 def _read(
     pictures: Sequence[Picture], prepare: Callable[[Image], Any], ahead: int
 ) -> Iterator[Any]:
-    def decode(named: tuple[Path | bytes, str]) -> Any:
-        return load_image(named[0], prepare, named[1])
-
-    with closing(MemberReader()) as reader:
-        sources = (
-            (p, str(p)) if isinstance(p, Path) else (reader.read(p), str(p.archive.path / p.name))
-            for p in pictures
-        )
-        for _, decoding in read_ahead(decode, sources, _READERS, ahead):
-            yield decoding.result()
+    names = (str(p if isinstance(p, Path) else p.archive.path / p.name) for p in pictures)
+    named = zip(sources_of(pictures), names, strict=True)
+    reading = read_ahead(lambda its: load_image(its[0], prepare, its[1]), named, _READERS, ahead)
+    return (decoding.result() for _, decoding in reading)
 
 
 def _place(picture: Picture) -> tuple[Path, int]:

@@ -1,11 +1,10 @@
 """A finished job as a person checks it: its captions, its pictures, and their corrections."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from extract.archives.reading import MemberReader
+from extract.archives.reading import sources_of
 from extract.base.errors import CaptionerError
 from extract.base.formats import Json
 from extract.base.outputs import claim_output
@@ -34,15 +33,15 @@ class Review:
         """One for each image, in the file's order."""
         layout = self._layout()
         self._known = {layout.text(layout.image(w[0])): w[1:] for w in written_rows(self.path)}
-        return [
-            {"image": image, "caption": layout.text(first["caption"])}
-            | {
-                key: is_marked(self._entry(image) | first, key)
-                for key in ("reviewed", "needs_review")
-            }
-            | {key: self._entry(image).get(key) for key in ("confidence", "candidates", "names")}
-            for image, (first, *_) in _by_image(layout.read(self.path), layout).items()
-        ]
+        cards = []
+        for image, (first, *_) in _by_image(layout.read(self.path), layout).items():
+            entry = self._entry(image)
+            marks = {key: is_marked(entry | first, key) for key in ("reviewed", "needs_review")}
+            offers = {key: entry.get(key) for key in ("confidence", "candidates", "names")}
+            cards.append(
+                {"image": image, "caption": layout.text(first["caption"])} | marks | offers
+            )
+        return cards
 
     def picture(self, image: str) -> Path | bytes:
         """Only the very one that the job captioned."""
@@ -50,8 +49,8 @@ class Review:
             raise CaptionerError("the picture is not where it was captioned")
         if not is_unchanged(place, known[1]):
             raise CaptionerError("the picture has changed; run `caption` again")
-        with closing(MemberReader()) as reader:
-            return place if isinstance(place, Path) else reader.read(place)
+        [source] = sources_of([place])
+        return source
 
     def save(self, corrections: Mapping[str, tuple[str, str]]) -> dict[str, str | None]:
         """Takes each image's caption as the person saw it, and as they accepted it.
