@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,14 @@ class OutsideFunction:
     def __init__(self, file: PathLike, name: str) -> None:
         self.path, self._name = Path(file).expanduser().resolve(), name
         self.module = load_file(self.path).module
-        self._function: Callable[..., Any] = getattr(self.module, name, None)  # type: ignore[assignment]
+        self._function: Any = getattr(self.module, name, None)
         if not callable(self._function):
             raise CaptionerError(f"{self.path}: must define a function called `{name}`")
 
     def __call__(self, count: int, *arguments: object) -> list[float]:
         try:
             found = self._function(*arguments)
+            found = [*found] if isinstance(found, Iterator) else found  # Its code runs only now.
         except Exception as error:  # Somebody else's code may raise anything.
             raise failure_in(self.path, error) from error
         wanted = f"{self.path}: `{self._name}` must give {count} finite numbers, one a caption"

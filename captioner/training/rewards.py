@@ -41,30 +41,27 @@ class Samples(NamedTuple):
 Reward = Callable[[Samples], Sequence[float]]  # a number for each sentence, image after image
 
 
-class BleuReward:
-    """Each sentence's own BLEU-4. The end token counts, or stopping in mid-phrase would pay."""
-
-    def __init__(self, lexicon: Lexicon, references: Mapping[str, list[TokenIds]]) -> None:
-        """`references` are by key, in the lexicon's ids, so that no step tokenizes them again."""
-        self._lexicon, self._references = lexicon, references
-
-    def __call__(self, samples: Samples) -> list[float]:
-        images = zip(*_as_words(samples, self._lexicon, self._references), strict=True)
-        encoded, _ = EncodedCaptions.of([one, *theirs] for own, theirs in images for one in own)
-        return bleu_from_statistics(bleu_statistics(NgramIndex(encoded)))[:, -1].tolist()
-
-
 class CiderReward:
-    """CIDEr-D, of the same words as `BleuReward`."""
+    """CIDEr-D. The end token counts, or stopping in mid-phrase would pay."""
 
     def __init__(
         self, lexicon: Lexicon, references: Mapping[str, list[TokenIds]], cider: CiderD[int]
     ) -> None:
+        """`references` are by key, in the lexicon's ids, so that no step tokenizes them again."""
         self._lexicon, self._references, self._cider = lexicon, references, cider
 
     def __call__(self, samples: Samples) -> list[float]:
         words = _as_words(samples, self._lexicon, self._references)
         return self._cider.score_batch(*words).tolist()
+
+
+def bleu_reward(
+    lexicon: Lexicon, references: Mapping[str, list[TokenIds]], samples: Samples
+) -> list[float]:
+    """Each sentence's own BLEU-4, of the same words as `CiderReward`."""
+    images = zip(*_as_words(samples, lexicon, references), strict=True)
+    encoded, _ = EncodedCaptions.of([one, *theirs] for own, theirs in images for one in own)
+    return bleu_from_statistics(bleu_statistics(NgramIndex(encoded)))[:, -1].tolist()
 
 
 def invented_penalty(samples: Samples) -> list[float]:
@@ -83,8 +80,9 @@ def agreement_reward(run: Run, device: torch.device) -> Reward:
     from extract.networks.text_tower import TextTower, unit_length
 
     for name, view in run.record.views.items():
-        if view.pooled and view.identity.get("backbone") == "siglip":
-            repository = Repository.at(view.provenance["backbone"], view.provenance["revision"])
+        place = view.identity.get("backbone") == "siglip" and view.provenance.get("backbone")
+        if view.pooled and place:
+            repository = Repository.at(place, view.provenance.get("revision", ""))
             if repository.weights().digest == view.identity["weights"]:
                 tower, pooled_view = TextTower(repository, device), name
                 break
@@ -126,7 +124,7 @@ class RewardMix:
         """With the tables of n-grams, which are large, and so wait for their stage."""
         lexicon, weights = self._run.lexicon, self._weights.items()
         references = corpus.by_key(corpus.references(lexicon))
-        parts: dict[str, Reward] = {"bleu": BleuReward(lexicon, references), **self._parts}
+        parts: dict[str, Reward] = {"bleu": partial(bleu_reward, lexicon, references)} | self._parts
         parts["cider"] = CiderReward(lexicon, references, self._run.cider)
         return lambda samples: np.sum(
             [np.multiply(weight, parts[name](samples)) for name, weight in weights], axis=0

@@ -160,6 +160,7 @@ def test_a_wrong_mix_is_refused_before_anything_trains(data, tmp_path, changes, 
     [
         ("x = 1", "must define a function called `reward`"),
         ("def reward(samples):\n    return 1 / 0", "line 2: ZeroDivisionError"),
+        ("def reward(samples):\n    yield 1 / 0", "line 2: ZeroDivisionError"),
         ("def reward(samples): return [1]", "must give 2 finite numbers.* gave 1"),
         ("def reward(samples): return [[1, 2]]", "must give 2 finite numbers"),
         ("def reward(samples): return [1, float('nan')]", "1 are finite"),
