@@ -35,10 +35,8 @@ class Contents:
         self.view = cache(self._view)
         self._split_seed = plan.setting("data.split_seed", 0)
         files = [*plan.inputs.values(), *(file for row in plan.rows.values() for file in row.files)]
-        files += [
-            *map(Path, plan.metrics),
-            *(f for r in plan.rows.values() for f in r.results.values()),
-        ]
+        files += [file for row in plan.rows.values() for file in row.results.values()]
+        files += map(Path, plan.metrics)
         self._times = {file: file.stat().st_mtime_ns for file in files if file.is_file()}
 
     def entry(self, row: Row) -> Json:
@@ -53,12 +51,9 @@ class Contents:
         """All that decides the row's runs, but for the weights that they start from."""
         recipe, codec = row.recipe, Path(row.recipe.settings.data.codec).expanduser()
         mixes = parse_mix(recipe.settings.scst.reward, "") | parse_mix(recipe.settings.best_by, "")
+        code = [*filter(names_a_file, mixes)]
         return {
-            **{
-                f"file {name}": self.file(Path(name).expanduser())
-                for name in mixes
-                if names_a_file(name)
-            },
+            **{f"file {name}": self.file(Path(name).expanduser()) for name in code},
             **self.entry(row),
             "model file": recipe.origin.get("sha256"),
             **_of_recipe(flatten(recipe.settings)),

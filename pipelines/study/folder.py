@@ -1,15 +1,15 @@
 """A study's folder: what each row has there already, and what it needs next."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
 from captioner.metrics.contract import Scores
 from captioner.runs import RunFolder
-from captioner.runs.record import RECORD_NAME
 from extract.base.errors import CaptionerError
 from extract.base.formats import Json
 from pipelines.captioning.captioner import open_engine
@@ -33,18 +33,14 @@ class StudyFolder:
         self.plan, self.path, self.test = plan, path.absolute(), test
         self.contents = Contents(plan)
         self.left_out: list[str] = []  # of the plan's optional rows and metrics
-        self._tests = {
-            name: Contents(replace(plan, inputs=its)) for name, its in plan.tests.items()
-        }
-        self._read, self._fingerprint = cache(read_scores), cache(self._fingerprint_of)
+        self._tests = {n: Contents(replace(plan, inputs=its)) for n, its in plan.tests.items()}
+        self._read, self._fingerprint = cache(read_scores), cache(_fingerprint)
 
     @property
     def metrics(self) -> list[str]:
         """Those of the tables."""
-        unused = self.left_out if self.test else SLOW_METRICS
-        return [
-            name for name in self.plan.metrics if name not in SLOW_METRICS or name not in unused
-        ]
+        unused = SLOW_METRICS.keys() & (self.left_out if self.test else SLOW_METRICS)
+        return [name for name in self.plan.metrics if name not in unused]
 
     def splits_of(self, row: Row) -> list[str]:
         return self.plan.splits_of(row) if self.test else ["val"] * row.has("val")
@@ -66,17 +62,14 @@ class StudyFolder:
 
     def ready(self, row: Row) -> Sequence[Task]:
         """What can be done for the row now. Nothing, once it is complete."""
-        waiting = [[task for task in chain if not task.finished()] for chain in self._chains(row)]
-        return [chain[0] for chain in waiting if chain] or self.unscored(row)
+        waiting = [[task for task in tasks if not task.finished()] for tasks in self._chains(row)]
+        return [tasks[0] for tasks in waiting if tasks] or self.unscored(row)
 
     def unscored(self, row: Row) -> list[Scoring]:
         """Once it has trained: validation, and then what that chose, on the tables' splits."""
-        if waiting := [
-            task for tasks in self._trials(row) for task in tasks if not task.result.exists()
-        ]:
+        if waiting := _unscored(self._trials(row)):
             return waiting
-        finals = self._finals(row, self._choose(row)[0])
-        return [task for tasks in finals.values() for task in tasks if not task.result.exists()]
+        return _unscored(self._finals(row, self._choose(row)[0]).values())
 
     def result(self, row: Row) -> RowResult | None:
         """None until it has been validated."""
@@ -84,7 +77,7 @@ class StudyFolder:
         begun = all(map(Path.exists, made or [self.path / "scores" / row.name]))
         if row.name in self.left_out or not (begun or row.quoted):
             return None  # and the inputs that only this row reads need not be at hand
-        runs = {task.run: task.finished() for chain in self._chains(row) for task in chain}
+        runs = {task.run: task.finished() for task in chain(*self._chains(row))}
         if not (all(runs.values()) and all(by_choice := [*map(self._scores, self._trials(row))])):
             return None
         chosen, tried = self._choose(row)
@@ -172,31 +165,21 @@ class StudyFolder:
         if path := row.results.get(split):
             yield "results", [self.contents.file(path), plan.language], options | {"results": path}
             return
-        options |= {
-            "split": "val" if split == "val" else "test",
-            "stage": row.stage,
-            "settings": settings,
-        }
+        options |= {"split": "val" if split == "val" else "test", "stage": row.stage}
+        options |= {"settings": settings, "prompt": row.prompt}
         options |= {name: files.get(name) for name in ("captions", "relations")}
         options["model_file"] = [t.model for t in trainers if t.model and t.model.endswith(".py")]
         if row.run:
-            made = [self._fingerprint(row.run), [*map(self.contents.file, options["model_file"])]]
-            yield "run", [made, row.stage, plan.language], options | {"runs": row.run}
+            code = [*map(self.contents.file, map(Path, options["model_file"]))]
+            made = [self._fingerprint(row.run, row.stage, row.prompt), code, plan.language]
+            yield "run", made, options | {"runs": row.run}
             return
         groups = {f"seed {seed}": [seed] for seed in row.seeds}
         for label, seeds in {"all seeds": row.seeds}.items() if row.all_seeds else groups.items():
-            runs = {
-                self.run_path(t, n): t
-                for its in zip(*map(row.members, seeds), strict=True)
-                for t, n in its
-            }
+            members = chain(*zip(*map(row.members, seeds), strict=True))
+            runs = {self.run_path(trainer, seed): trainer for trainer, seed in members}
             made = [self._identity(RunFolder(run), its, row.stage) for run, its in runs.items()]
             yield label, made, options | {"runs": [*runs]}
-
-    def _fingerprint_of(self, run: str) -> object:
-        if not RunFolder.exists(run):
-            return open_engine(run).fingerprint()
-        return [checksums(run), self.contents.file(RunFolder(run).path / RECORD_NAME)]
 
     def _identity(self, run: RunFolder, row: Row, stage: str | None) -> list[object]:
         """What made it, its weights, any decoding that a sweep saved, and its test images."""
@@ -206,9 +189,15 @@ class StudyFolder:
         return [made, checksums(run.path)[run.choose_stage(stage)], run.stored.tuned, test]
 
     def _scores(self, tasks: Sequence[Scoring]) -> list[Scores]:
-        return (
-            [self._read(t.result) for t in tasks] if all(t.result.exists() for t in tasks) else []
-        )
+        return [] if _unscored([tasks]) else [self._read(task.result) for task in tasks]
+
+
+def _unscored(groups: Iterable[Sequence[Scoring]]) -> list[Scoring]:
+    return [task for task in chain(*groups) if not task.result.exists()]
+
+
+def _fingerprint(run: str, stage: str | None, prompt: str | None) -> dict[str, str]:
+    return open_engine(run, stage=stage, prompt=prompt).fingerprint()
 
 
 def _deciding(recipe: Json, run: RunFolder) -> list[str]:

@@ -12,7 +12,8 @@ _LABELS |= {key: key.replace("_", "-") for key in ("METEOR", "ROUGE_L", "SPICE",
 _LABELS |= {"CIDEr": "CIDEr-D", "log_likelihood": "Log-likelihood", "gain": "Gain (95% interval)"}
 _LABELS |= {"validation_CIDEr": "Validation", "minutes": "Minutes", "parameters": "Parameters (M)"}
 _ON_REQUEST = ("Bleu_1", "Bleu_2", "Bleu_3", "CHAIRi", "parameters")
-_UNITS = {"seeds": (1, 0), "minutes": (1, 0), "parameters": (1e-6, 2)}  # a factor, and decimals
+# A factor, and decimals.
+_UNITS = {"seeds": (1, 0), "minutes": (1, 0), "parameters": (1e-6, 2), "validation_CIDEr": (100, 1)}
 _MARKS = {
     "†": "† marks an interval that leaves out 0; it counts both images and seeds.",
     "‡": "‡ has one seed on each side, so its interval counts only the images.",
@@ -42,14 +43,8 @@ def grids(summary: Summary) -> dict[str, Grid]:
             row, other, score = gain.claim
             rows = f"{row} − {other}" + f", on {gain.split}" * (gain.split in summary.plan.tests)
             by_seed = ", ".join(f"{100 * value:+.1f}" for value in gain.by_seed)
-            texts = [
-                text * (gain is gains[0]),
-                rows,
-                _LABELS.get(score, score),
-                _gain(gain),
-                by_seed,
-            ]
-            lines.append([*map(Cell, [*texts, gain.verdict])])
+            texts = [text * (gain is gains[0]), rows, _LABELS.get(score, score)]
+            lines.append([*map(Cell, [*texts, _gain(gain), by_seed, gain.verdict])])
     header = ["Claim", "Rows", "Score", "Difference (95% interval)", "By seed", "Verdict"]
     compared = [name for its in summary.plan.claims.values() for claim in its for name in claim[:2]]
     caption = " ".join(["Differences times 100.", *_legend(lines), *summary.notes(compared)])
@@ -79,22 +74,17 @@ def _grid(table: Table, summary: Summary) -> Grid:
     cells = {group: [line(*one) for one in its] for group, its in groups.items() if its}
     said = ["validation" if split == "val" else split for split in splits]
     titles = product(said if said[1:] else [""], table.sides)
-    spread = ": the mean ± the standard deviation over seeds" * any(
-        r.get("seeds", 1) > 1 for r in shown
-    )
+    has_seeds = any(row.get("seeds", 1) > 1 for row in shown)
+    spread = ": the mean ± the standard deviation over seeds" * has_seeds
     parts = [table.title, f"Scores times 100 on the {' and '.join(said)} split{spread}."]
-    if "gain" in columns and summary.plan.baseline:
-        parts.append(
-            f"A gain is in CIDEr-D, over {summary.plan.rows[summary.plan.baseline].title}."
-        )
+    if "gain" in columns and (baseline := summary.plan.baseline):
+        parts.append(f"A gain is in CIDEr-D, over {summary.plan.rows[baseline].title}.")
     parts += _legend([one for its in cells.values() for one in its])
     parts += [f"§ {row['title']}: {row['leakage']}." for row in shown if row.get("leakage")]
+    labels = [_LABELS.get(key, key) for key in columns] * len(splits) * len(table.sides)
     return Grid(
         " ".join(dict.fromkeys([*parts, *summary.notes(table.rows)])),
-        [
-            "Model",
-            *(_LABELS.get(key, key) for _ in product(splits, table.sides) for key in columns),
-        ],
+        ["Model", *labels],
         cells,
         tuple(filter(None, (", ".join(filter(None, its)) for its in titles))),
     )
@@ -119,15 +109,12 @@ def _cell(row: Json, key: str, rivals: tuple[Json, ...], summary: Summary) -> Ce
     if key == "gain":
         return Cell(_gain(summary.gains[row["row"], row["split"]]))
     is_score = key in summary.scores
-    factor, decimals = (
-        (100, 1) if is_score or key == "validation_CIDEr" else _UNITS.get(key, (1, 2))
-    )
+    factor, decimals = (100, 1) if is_score else _UNITS.get(key, (1, 2))
     text = f"{factor * row[key]:.{decimals}f}"
     if is_score and (deviation := row.get(f"{key}_deviation")) is not None:
         text += f" ± {factor * deviation:.1f}"
-    printed = [
-        direction(key) * round(100 * r[key], 1) for r in (row, *rivals) if is_score and key in r
-    ]
+    scores = [its[key] for its in (row, *rivals) if is_score and key in its]
+    printed = [direction(key) * round(100 * score, 1) for score in scores]
     return Cell(text + "*" * ("quoted" in row), len(printed) > 2 and printed[0] == max(printed))
 
 

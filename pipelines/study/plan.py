@@ -30,14 +30,16 @@ _CITATION = re.compile(r"[A-Za-z0-9][A-Za-z0-9_:./+-]*")
 _PLAN: dict[str, Any] = {"version": int, "seeds": [int], "baseline": str}
 _PLAN |= {key: [str] for key in ("metrics", "columns", "optional")}
 _PLAN |= dict.fromkeys(("inputs", "tests", "all", "rows", "tables", "claims"), dict)
+_INPUTS = dict.fromkeys((*FOR_ALL, *ON_REQUEST, "labels"), str)
+_TEST = dict.fromkeys(("features", "captions", "relations", "labels"), str)
 _ALL: dict[str, Any] = {"size": str, "settings": dict}
-_ROW = _ALL | dict.fromkeys(("title", "cite", "model", "init", "stage", "run"), str)
+_ROW = _ALL | dict.fromkeys(("title", "cite", "model", "init", "stage", "run", "prompt"), str)
 _ROW |= {"reads": [str], "runs": [str], "seeds": [int], "sweep": dict, "all_seeds": bool}
 _ROW |= {"results": dict, "quoted": dict}
 _TABLE = {"title": str, "columns": [str], "sides": [str], "splits": [str], "rows": dict}
 # The rows that train nothing, and the other keys that each may have.
 _UNTRAINED: dict[str, tuple[str, ...]] = {"results": (), "quoted": ()}
-_UNTRAINED["run"] = ("model", "stage", "settings", "sweep")
+_UNTRAINED["run"] = ("model", "prompt", "stage", "settings", "sweep")
 _UNTRAINED["runs"] = ("seeds", "all_seeds", "stage", "settings", "sweep")
 _SCORED = "row with captions"
 _WORDS = {int: "a whole number", str: "text", dict: "a table", bool: "true or false"}
@@ -62,6 +64,7 @@ class Row:
     choices: tuple[dict[str, Any], ...] = ({},)  # decoding settings, of which validation picks one
     cite: str = ""
     run: str | None = None  # an existing captioner
+    prompt: str | None = None
     results: dict[str, Path] = field(default_factory=dict)  # by split
     quoted: dict[str, dict[str, float]] = field(default_factory=dict)  # by split, as printed
 
@@ -82,7 +85,8 @@ class Row:
     def members(self, seed: int) -> list[tuple["Row", int]]:
         """The runs that it scores for that seed. A row with other seeds gives them in turn."""
         place = self.seeds.index(seed)
-        return [(t, seed if seed in t.seeds else t.seeds[place]) for t in self.trainers]
+        ours = set(self.seeds)
+        return [(t, seed if ours <= set(t.seeds) else t.seeds[place]) for t in self.trainers]
 
     def has(self, split: str) -> bool:
         return split in (self.results or self.quoted or [split])
@@ -191,19 +195,13 @@ def _plan(path: Path, table: dict[str, Any], given: dict[str, Path]) -> Plan:
     if table.get("version", 1) != 1:
         raise SettingsError(f"version {table['version']} is for a later release; upgrade")
     own, common, folder = table.get("inputs", {}), table.get("all", {}), path.absolute().parent
-    _check(
-        own | dict.fromkeys(given, ""),
-        dict.fromkeys((*FOR_ALL, *ON_REQUEST, "labels"), str),
-        "inputs.",
-    )
+    _check(own | dict.fromkeys(given, ""), _INPUTS, "inputs.")
     _check(common, _ALL, "all.")
     inputs = _paths(own, folder) | {name: at.absolute() for name, at in given.items()}
     if lacking := [name for name in FOR_ALL[:2] if name not in inputs]:
         raise SettingsError(f"needs its {lacking[0]}; pass --{lacking[0]} PATH")
     tests = {}
-    for name, entry in _entries(
-        table, "tests", dict.fromkeys((*FOR_ALL[:2], "relations", "labels"), str)
-    ):
+    for name, entry in _entries(table, "tests", _TEST):
         if "captions" not in entry or name in ("val", "test") or not _NAME.fullmatch(name):
             raise SettingsError(f"tests.{name}: needs `captions`, and a lower-case name of its own")
         tests[name] = {"features": inputs["features"]} | _paths(entry, folder)
@@ -223,9 +221,8 @@ def _plan(path: Path, table: dict[str, Any], given: dict[str, Path]) -> Plan:
         raise SettingsError("has no rows; add one such as [rows.updown]")
     scored = [name for name, row in rows.items() if not row.quoted]
     claims = {text: _claims(text, its, scored) for text, its in table.get("claims", {}).items()}
-    baseline = (
-        known(table["baseline"], scored, "baseline", _SCORED) if "baseline" in table else None
-    )
+    if (baseline := table.get("baseline")) is not None:
+        known(baseline, scored, "baseline", _SCORED)
     named, optional = [*table.get("metrics", ["bleu", "rouge"]), "cider"], table.get("optional", [])
     metrics = tuple(dict.fromkeys(str(folder / m) if m.endswith(".py") else m for m in named))
     for name in optional:
@@ -241,9 +238,8 @@ def _entries(table: Mapping[str, Any], key: str, kinds: Mapping[str, Any]) -> It
     for name, entry in table.get(key, {}).items():
         _check({name: entry}, {name: dict}, f"{key}.")
         for its, given in [(its, entry[its]) for its in ("results", "quoted") if its in entry]:
-            if type(given) is not dict or (
-                its == "quoted" and dict not in map(type, given.values())
-            ):
+            is_table = type(given) is dict
+            if not (is_table and (its == "results" or dict in map(type, given.values()))):
                 entry[its] = {"test": given}
         _check(entry, kinds, f"{key}.{name}.")
         yield name, entry
@@ -290,7 +286,7 @@ def _row(
     if not seeds or len(set(seeds)) < len(seeds) or min(seeds) < 0:
         raise SettingsError(f"{place}: its seeds must be distinct, not negative, and at least one")
     for parent in parents:
-        apart = parent in runs[1:] and len({*parent.seeds} - {*seeds}) >= len(seeds)
+        apart = parent in runs[1:] and len(parent.seeds) >= len(seeds)
         if not parent.trains or not (set(seeds) <= set(parent.seeds) or apart):
             raise SettingsError(
                 f"{place}: {parent.name} does not train a run for each of its seeds"
@@ -299,15 +295,13 @@ def _row(
         raise SettingsError(f"{place}.stage: choose from {', '.join(STAGES)}")
     for read in entry.get("reads", ()):
         known(read, ON_REQUEST, f"{place}.reads", "input")
-    row = Row(name, entry.get("title", name), seeds, settings=settings, stage=entry.get("stage"))
     if not _CITATION.fullmatch(entry.get("cite", "none")):
         raise SettingsError(f"{place}.cite must be one BibTeX key")
     if model and model.endswith((".py", ".toml")):
         model = str(folder / model)
-    row, changed = (
-        replace(row, cite=entry.get("cite", "")),
-        [*settings, *flatten(entry.get("sweep", {}))],
-    )
+    as_given = {key: entry[key] for key in ("cite", "stage", "prompt", "all_seeds") if key in entry}
+    row = Row(name, entry.get("title", name), seeds, settings=settings, runs=runs, **as_given)
+    changed = [*settings, *flatten(entry.get("sweep", {}))]
     if kind := next((key for key in _UNTRAINED if entry.get(key)), None):
         unused = [key for key in entry if key not in (kind, "title", "cite", *_UNTRAINED[kind])]
         if unused := unused + [key for key in changed if not key.startswith("decode.")]:
@@ -315,12 +309,15 @@ def _row(
         results, quoted, run = entry.get("results", {}), entry.get("quoted", {}), entry.get("run")
         _check(results, dict.fromkeys(results, str), f"{place}.results.")
         _check(quoted, dict.fromkeys(quoted, dict), f"{place}.quoted.")
-        if not all(quoted.values()) or {*map(type, flatten(quoted).values())} - {int, float}:
+        figures = [pair for its in quoted.values() for pair in its.items()]
+        if not all(quoted.values()) or any(type(x) not in (int, float) for _, x in figures):
             raise SettingsError(f"{place}.quoted must give numbers, as {{ CIDEr = 113.5 }}")
-        row = replace(row, run=run and _beside(run, folder), results=_paths(results, folder))
-        return replace(
-            row, model=model, quoted=quoted, runs=runs, all_seeds=entry.get("all_seeds", False)
-        )
+        if ours := [key for key, _ in figures if key in FIGURES and key != "parameters"]:
+            raise SettingsError(f"{place}.quoted takes scores and parameters; drop {ours[0]}")
+        run, results = run and _beside(run, folder), _paths(results, folder)
+        return replace(row, model=model, run=run, results=results, quoted=quoted)
+    if row.prompt:
+        raise SettingsError(f'{place}: a `prompt` is for run = "hf:NAME"')
     settings = flatten(common.get("settings", {})) | settings
     if "seed" in (*changed, *settings) or "all_seeds" in entry:
         raise SettingsError(f"{place}: a row that trains takes its seeds from `seeds` alone")
@@ -334,7 +331,8 @@ def _row(
 
 
 def _beside(run: str, folder: Path) -> str:
-    return str(folder / run) if (folder / run).is_dir() else run
+    kind = "hf:" * run.startswith("hf:")
+    return f"{kind}{path}" if (path := folder / run.removeprefix(kind)).is_dir() else run
 
 
 def _swept(row: Row, entry: Mapping[str, Any]) -> Iterator[Row]:

@@ -11,6 +11,7 @@ from captioner.data.caption_files import Columns
 from captioner.data.matching import find_features
 from captioner.evaluation import likelihood
 from captioner.metrics.contract import ImageSet
+from captioner.metrics.naming import Naming
 from captioner.metrics.scoring import check_metrics, score_lists
 from captioner.training.setup.request import Request, resolve_request
 from captioner.training.timing import try_run
@@ -83,27 +84,19 @@ def _try_training(folder: StudyFolder, row: Row, runs: int, timed_on: str | None
         request = _request(folder.plan, row, Path(scratch, "run"))
         own, views = FeatureStore(request.inputs["features"]), request.settings.model.stored_views
         for split, inputs in folder.plan.tests.items() if folder.test else ():
-            store, images = (
-                FeatureStore(inputs["features"]),
-                folder.contents.references(split).images,
-            )
-            skip = request.settings.data.skip_missing
+            store, skip = FeatureStore(inputs["features"]), request.settings.data.skip_missing
+            images = folder.contents.references(split).images
             find_features(images, store, views, inputs["captions"], skip_missing=skip)
             if unlike := [view for view in views if store.views[view].differences(own.views[view])]:
                 raise CaptionerError(
                     f"{store.path}: its {unlike[0]} view is from another extractor"
                 )
         stages = try_run(request, timed_on)
-    stages = {
-        name: its for name, its in stages.items() if name != "xe" or row.recipe.settings.xe.epochs
-    }
+    if not row.recipe.settings.xe.epochs:
+        stages.pop("xe", None)
     hours = runs * sum(seconds for _, seconds in stages.values()) / 3600
-    return {
-        "row": row.name,
-        "runs": runs,
-        "epochs": {n: its[0] for n, its in stages.items()},
-        "hours": hours,
-    }
+    epochs = {stage: count for stage, (count, _) in stages.items()}
+    return {"row": row.name, "runs": runs, "epochs": epochs, "hours": hours}
 
 
 def _request(plan: Plan, row: Row, out: Path) -> Request:
@@ -131,6 +124,11 @@ def _check_scores(folder: StudyFolder) -> None:
     scores = score_lists(captions, scored, metrics, (references.path, references.path))
     if scores.failures:
         raise CaptionerError("; ".join(scores.failures.values()))
+    splits = [split for row in plan.rows.values() for split in folder.splits_of(row)]
+    splits += ["val" for row in plan.rows.values() if row.trainers]
+    for split in dict.fromkeys(splits) if "naming" in plan.metrics else ():
+        labels = plan.metric_options(["naming"], split)["naming"]
+        Naming(**labels).prepare(ImageSet(folder.contents.references(split).images))  # all of them
     others = SLOW_METRICS | {likelihood.NAME: likelihood.KEY}
     keys = [*scores.overall, *(key for name, key in others.items() if name in plan.metrics)]
     for text, claims in plan.claims.items():

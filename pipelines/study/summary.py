@@ -68,9 +68,7 @@ def summarise(folder: StudyFolder) -> Summary:
     plan, splits = folder.plan, ["test", *folder.plan.tests, "val"]
     results = {name: found for name, row in plan.rows.items() if (found := folder.result(row))}
     scores = {(n, split): its for n in results for split, its in results[n].seeds.items()}
-    tokens = {
-        at: its[0].summary["tokens"] for at, its in scores.items() if "tokens" in its[0].summary
-    }
+    tokens = {at: found for at, its in scores.items() if (found := its[0].summary.get("tokens"))}
     unlike = [at for at in tokens if tokens[at] != next(iter(tokens.values()))]
     scores |= {at: [*map(_without_likelihood, scores[at])] for at in unlike}
 
@@ -84,16 +82,12 @@ def summarise(folder: StudyFolder) -> Summary:
             if claim.score in ours[0].overall and claim.score in theirs[0].overall
         ]
 
-    others = [
-        Claim(name, plan.baseline) for name in results if plan.baseline and name != plan.baseline
-    ]
+    others = [Claim(n, plan.baseline) for n in results if plan.baseline and n != plan.baseline]
     over = {(claim.row, gain.split): gain for claim in others for gain in gains(claim)}
     rows, missing = [], []
     for split, (name, row) in product(splits, plan.rows.items()):
-        if (name, split) in scores:
-            rows.append(
-                _figures(row, results[name], split, scores[name, split], over.get((name, split)))
-            )
+        if seeds := scores.get((name, split)):
+            rows.append(_figures(row, results[name], split, seeds, over.get((name, split))))
         elif split in folder.splits_of(row) and name not in folder.left_out:
             rows += [_quoted(row, split)] if row.quoted else []
             missing += [] if row.quoted else [name]

@@ -47,15 +47,13 @@ def forecast(costs: list[Json], gains: dict[str, float]) -> str:
     lines = []
     for cost in costs:
         epochs = ", ".join(f"{stage} {count}" for stage, count in cost["epochs"].items())
-        lines.append(
-            [*map(Cell, [cost["row"], str(cost["runs"]), epochs, f"{cost['hours']:,.2f}"])]
-        )
+        texts = cost["row"], str(cost["runs"]), epochs, f"{cost['hours']:,.2f}"
+        lines.append([*map(Cell, texts)])
     runs, hours = (sum(cost[key] for cost in costs) for key in ("runs", "hours"))
     said = [f"{runs} run(s) to train: about {hours:,.1f} hours on this device, one after another."]
     for size, gain in gains.items():
-        said.append(
-            f"With {size}, the smallest gain to be detected is about {100 * gain:.1f} in CIDEr-D."
-        )
+        least = f"about {100 * gain:.1f} in CIDEr-D"
+        said.append(f"With {size}, the smallest gain to be detected is {least}.")
     return _markdown_table(Grid(" ".join(said), ["Row", "Runs", "Epochs", "Hours"], {"": lines}))
 
 
@@ -76,9 +74,8 @@ def _markdown_table(grid: Grid) -> str:
     lines, width = [[*map(Cell, grid.header)]], len(grid.header)
     if grid.blocks:
         rest = [""] * ((width - 1) // len(grid.blocks) - 1)
-        lines.insert(
-            0, [Cell(""), *(Cell(text) for title in grid.blocks for text in (title, *rest))]
-        )
+        titles = [Cell(text) for title in grid.blocks for text in (title, *rest)]
+        lines.insert(0, [Cell(""), *titles])
     for title, its in grid.groups.items():
         lines += [[Cell(title, bold=True), *[Cell("")] * (width - 1)]] * bool(title) + its
     first, *others = (f"| {' | '.join(map(written, line))} |" for line in lines)
@@ -88,9 +85,8 @@ def _markdown_table(grid: Grid) -> str:
 def _latex_table(name: str, grid: Grid) -> str:
     def written(cell: Cell) -> str:
         text = re.sub(r"(?<![^ (])-(?=\d)", "$-$", latex_text(cell.text))
-        return (rf"\textbf{{{text}}}" if cell.bold else text) + rf"~\cite{{{cell.cite}}}" * bool(
-            cell.cite
-        )
+        cite = rf"~\cite{{{cell.cite}}}" if cell.cite else ""
+        return (rf"\textbf{{{text}}}" if cell.bold else text) + cite
 
     width, body = len(grid.header), []
     if grid.blocks:

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -110,14 +109,13 @@ class Scoring(Task):
     def open(self, device: str) -> Callable[[], ScoredResults]:
         """Make every check that needs no decoding, and give what does the rest."""
         options: Json = self.options | {"metrics": built(self.options["metrics"], device)}
+        if self.references:  # A run may know nothing of how the plan's file is divided.
+            options["captions"] = self.references
         if "results" in options:
-            done = score_results(**options, captions=self.references)
+            done = score_results(**options)
             self._check_images(done.captions)
             return lambda: replace(done, record=done.record | {"leakage": UNKNOWN_MAKER})
-        with TemporaryDirectory() as scratch:
-            if self.references:  # The run may know nothing of how the plan's file is divided.
-                options["captions"] = _as_file(self.references, Path(scratch, "references.json"))
-            evaluator = open_evaluator(**options, device=device)
+        evaluator = open_evaluator(**options, device=device)
         self._check_images(image.image_id for image in evaluator.images.values())
         if not isinstance(evaluator, Evaluator):
             return evaluator.evaluate
@@ -149,15 +147,6 @@ class Scoring(Task):
         fields["per_image"] = [*scores.per_image.items()]
         fields["statistics"] = {name: rows.tolist() for name, rows in scores.statistics.items()}
         _SCORES.write(self.result, fields, indent=None)
-
-
-def _as_file(references: CaptionFile, path: Path) -> Path:
-    images = [{"id": image.image_id, "file_name": image.name} for image in references.images]
-    captions = [
-        {"image_id": i.image_id, "caption": c} for i in references.images for c in i.captions
-    ]
-    path.write_text(json.dumps({"images": images, "annotations": captions}))
-    return path
 
 
 def built(metrics: Json, device: str) -> Metrics:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from pipelines.captioning.engines.on_onnx import Session
 from tests.extract.test_backbones import saved
 from tests.support.commands import error_of, run_command
 from tests.support.models import FROM_SCRATCH
+from tests.support.pretrained import save_pretrained
 from tests.support.tiny import make_image_run, make_images, train_tiny
 
 HEAVY = ("torch", "ray", "transformers", "timm")
@@ -160,6 +162,26 @@ def test_onnx_gives_torchs_captions_whatever_the_decoding(run, exported):
 def test_an_onnx_bundle_is_scored_on_the_stores_pictures(run, exported):
     ours, theirs = captioner.compare([run, exported], device="cpu", samples=100)
     assert theirs.scores == ours.scores and theirs.record["seen"] == ours.record["seen"]
+
+
+@pytest.mark.slow
+def test_a_prompt_passes_by_an_onnx_bundle_that_is_compared_too(run, exported, tmp_path):
+    other, options = f"hf:{save_pretrained('chat', tmp_path)}", {"prompt": "a", "device": "cpu"}
+    *_, theirs = captioner.compare([run, exported, other], samples=100, **options)
+    assert theirs.record["made_by"]["--prompt"] == "a"
+    with pytest.raises(SettingsError, match="take no --prompt"):
+        captioner.compare([run, exported], **options)
+
+
+@pytest.mark.slow
+def test_a_study_scores_an_onnx_bundle_again_when_it_has_changed(data, exported, tmp_path):
+    manifest = shutil.copytree(exported, tmp_path / "bundle") / "bundle.json"
+    (plan := tmp_path / "plan.toml").write_text("rows.onnx.run = 'bundle'")
+    options = {"inputs": {"features": data[0], "captions": data[1]}, "jobs": 1, "device": "cpu"}
+    [before] = captioner.run_study(plan, tmp_path / "out", **options).rows
+    manifest.write_text(re.sub(r'"max_words": \d+', '"max_words": 1', manifest.read_text()))
+    [after] = captioner.run_study(plan, tmp_path / "out", **options).rows
+    assert after["words"] == 1 < before["words"]
 
 
 @pytest.mark.slow

@@ -218,6 +218,9 @@ def test_what_has_changed_is_scored_again(result):
         ("plan.toml", 'run = "old"', 'run = "gone"', "rows.old: .*gone"),
         ("plan.toml", 'run = "old"', 'run = "old", size = "small"', "trains nothing; drop size"),
         ("plan.toml", "999.9", "'high'", "must give numbers"),
+        ("plan.toml", "CIDEr = 999.9, parameters = 49.71", "test.a.py = 1", "must give numbers"),
+        ("plan.toml", "parameters = 49.71", "gain = 2", "scores and parameters; drop gain"),
+        ("plan.toml", 'cite = "rennie_2017"', "prompt = 'a'", "a `prompt` is for"),
         ("plan.toml", "rennie_2017", "a} b", "must be one BibTeX key"),
         ("plan.toml", "more/features", "features", "rows.att2in: .* have no regions features"),
         ("captions.jsonl", "035.jpg", "099.jpg", "1 of 36 images have no regions features"),
@@ -303,22 +306,35 @@ def test_labels_make_the_naming_rate_a_column():
     assert figures(found)["file", "test"]["Named"] == pytest.approx(2 / 3)
 
 
+@pytest.mark.parametrize("unlabelled", [24, 47])  # of validation, and of the further test set
+def test_an_image_without_a_label_is_found_before_anything_trains(unlabelled):
+    labels = [f"{n:03d}.jpg,bus" for n in range(48) if n != unlabelled]
+    Path("labels.csv").write_text("\n".join(["image,label", *labels]))
+    edit("plan.toml", '"chair"', '"chair", "naming"')
+    with pytest.raises(CaptionerError, match=f"have no label.*0{unlabelled}"):
+        study(out="new", inputs={"labels": "labels.csv"})
+
+
 @pytest.mark.slow
 def test_a_pretrained_captioner_is_a_row():
     run = make_image_run(Path("photos").absolute(), "att2in", xe__epochs=1)
-    name = f"hf:{save_pretrained('chat', Path('chat').absolute())}"
-    Path("photos/plan.toml").write_text(f"rows.chat.run = '{name}'")
+    name = f"hf:{save_pretrained('chat', Path('photos/chat').absolute())}"
+    Path("photos/plan.toml").write_text("rows.chat = { run = 'hf:chat', prompt = 'a' }")
     data = {"features": run.with_name("features"), "captions": run.with_name("captions.jsonl")}
     [row] = study("photos/plan.toml", "new", inputs=data).rows
-    alone = captioner.evaluate(name, "test", **data, device="cpu")
+    alone = captioner.evaluate(name, "test", **data, prompt="a", device="cpu")
+    [scores] = Path("new/scores/chat").glob("*[0-9a-f].json")
+    assert tasks.read_scores(scores).summary["made_by"]["--prompt"] == "a"
     assert (row["words"], row["leakage"]) == (alone.record["words"], alone.record["leakage"])
 
 
-def test_an_ensemble_takes_a_row_of_other_seeds_in_turn():
-    rows = "[rows]\na = {}\nb = { seeds = [5, 7] }\nboth = { runs = ['a', 'b'] }"
+@pytest.mark.parametrize("seeds", [[5, 7], [5, 0, 7]])
+def test_an_ensemble_takes_a_row_of_other_seeds_in_turn(seeds):
+    rows = f"[rows]\na = {{}}\nb.seeds = {seeds}\nboth.runs = ['a', 'b']"
     edit("plan.toml", "[rows]", rows)
-    members = plans.read_plan("plan.toml").rows["both"].members(1)
-    assert [(row.name, seed) for row, seed in members] == [("a", 1), ("b", 7)]
+    both = plans.read_plan("plan.toml").rows["both"]
+    for seed in (0, 1):
+        assert [(row.name, n) for row, n in both.members(seed)] == [("a", seed), ("b", seeds[seed])]
 
 
 def test_an_edited_reward_stops_the_study(monkeypatch):
