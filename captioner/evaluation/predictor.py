@@ -153,9 +153,14 @@ class Predictor:
         self, store: RecordSource[str], keys: Sequence[str], batch_size: int
     ) -> Iterator[list[Hypothesis]]:
         """The candidates of each key in turn."""
-        batches = [keys[start : start + batch_size] for start in range(0, len(keys), batch_size)]
-        for features in load_batches(store, batches, list(self.views), self.device):
+        for _, features in self.batches(store, keys, batch_size):
             yield from self(features)
+
+    def batches(
+        self, store: RecordSource[str], keys: Sequence[str], size: int
+    ) -> Iterator[tuple[Sequence[str], Features]]:
+        groups = [keys[start : start + size] for start in range(0, len(keys), size)]
+        return zip(groups, load_batches(store, groups, [*self.views], self.device), strict=True)
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         return seeded(seed, self.device)

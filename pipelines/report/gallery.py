@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from captioner.data.caption_files import CaptionedImage, ImageId
-from captioner.data.features import load_batches
 from captioner.decoding.ranking import Hypothesis
 from captioner.evaluation.evaluator import Evaluation, Evaluator
 from extract.archives.members import ArchiveError
@@ -111,9 +110,9 @@ class Gallery:
             for image in counted(evenly_spaced(ranked, self._limit), "Reading the pictures"):
                 self.cards[image] = self._card(evaluator, evaluation.keys[image])
         best = {evaluation.keys[image]: evaluation.candidates[image][0] for image in self.cards}
-        looked = counted(_stored_attention(evaluator, best), "Tracing attention", len(best))
+        maps = counted(_stored_attention(evaluator, best), "Tracing attention", len(best))
         view = predictor.models[0].views[0]
-        for weights, (image, card), key in zip(looked, self.cards.items(), best, strict=True):
+        for weights, (image, card), key in zip(maps, self.cards.items(), best, strict=True):
             width, height = store.image_size(key)
             size = (width, height) if width and height else card["size"]
             changed = self._pictures.has_changed(card["name"], store.entries(view)[key].origin)
@@ -149,14 +148,12 @@ def evenly_spaced(ranked: Sequence[ImageId], limit: int) -> list[ImageId]:
 
 def _stored_attention(evaluator: Evaluator, captions: dict[str, Hypothesis]) -> Iterator[Any]:
     """Only the scores say which images are shown. To trace all while decoding would cost more."""
-    predictor, keys, size = evaluator.predictor, [*captions], evaluator.batch_size
+    predictor = evaluator.predictor
     if not predictor.models[0].has_attention:
-        yield from [None] * len(keys)
+        yield from [None] * len(captions)
         return
-    batches = [keys[start : start + size] for start in range(0, len(keys), size)]
-    loaded = load_batches(evaluator.records, batches, [*predictor.views], predictor.device)
-    for batch, features in zip(batches, loaded, strict=True):
-        yield from predictor.attention(features, [captions[key] for key in batch])
+    for keys, features in predictor.batches(evaluator.records, [*captions], evaluator.batch_size):
+        yield from predictor.attention(features, [captions[key] for key in keys])
 
 
 def _blank_size(store: FeatureStore, key: str) -> tuple[int, int]:

@@ -17,6 +17,8 @@ from captioner.decoding.ensemble import encode
 from captioner.decoding.generation import decode
 from captioner.decoding.ranking import Hypothesis, confidence
 from captioner.decoding.steering import Steering
+from captioner.evaluation.evaluator import Evaluator
+from captioner.evaluation.likelihood import held_out_likelihood
 from captioner.evaluation.predictor import Predictor
 from captioner.names import lists
 from captioner.names.best import BestNames
@@ -328,3 +330,10 @@ def test_a_store_of_the_former_modern_backbone_goes_on_with_it(from_pictures, mo
     assert extract_features(photos[0].parent, run.parent / "features", **options).unchanged == len(
         photos
     )
+
+
+def test_a_likelihood_is_compared_only_among_models_with_the_same_names(world, named, run):
+    plain = named.train("nameless", model__names="", xe__epochs=1)
+    ours, theirs = (Evaluator.open(path, "val", device="cpu") for path in (run, plain))
+    assert ours.predictor.runs[0].vocabulary.words == theirs.predictor.runs[0].vocabulary.words
+    assert held_out_likelihood(ours).summary != held_out_likelihood(theirs).summary
