@@ -52,9 +52,10 @@ def search(
             # Each state has a beam of its own (Anderson et al. 2017), so a required word is tried
             # at every place, and the model has the rest of the sentence to fit it in.
             beams: defaultdict[object, list[Any]] = defaultdict(list)
-            for row, (image, said) in enumerate(zip(images, history[:, 1:].tolist(), strict=True)):
+            for row, image in enumerate(images.tolist()):
+                said = tuple(history[row, 1:].tolist())
                 liking = _shuffled(totals[row], settings, chance) if draws else totals[row]
-                for token, to in automaton.moves(tuple(said), liking, k, direction, names[image]):
+                for token, to in automaton.moves(said, liking, k, direction, names[image]):
                     beams[row if draws else (image, to)].append((to[1], -liking[token], row, token))
             kept = [move for beam in beams.values() for move in sorted(beam)[: 1 if draws else k]]
             parents, tokens = np.array([move[2:] for move in kept], int).reshape(-1, 2).T
@@ -62,7 +63,7 @@ def search(
             parents, tokens = _choices(log_probs, totals, settings, chance)
         history, scores = np.column_stack([history[parents], tokens]), totals[parents, tokens]
         images, ended, possible = images[parents], tokens == rules.special.end, scores > -math.inf
-        for row in np.flatnonzero(ended & possible):
+        for row in np.flatnonzero(ended & possible).tolist():
             sentence = oriented(tuple(history[row, 1:-1].tolist()), direction)
             done[images[row]].append(Hypothesis(sentence, float(scores[row]), direction))
         alive = possible & ~ended
@@ -86,13 +87,11 @@ def _choices(
     log_probs: np.ndarray, totals: np.ndarray, settings: DecodeSettings, chance: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which hypotheses go on, and with which tokens."""
-    if settings.method == "greedy":
-        return np.arange(len(totals)), log_probs.argmax(1)
     if settings.method == "sample":
         drawn = [chance.choice(len(row), p=truncated(row, settings)) for row in log_probs]
         return np.arange(len(totals)), np.array(drawn)
-    flat = -totals.ravel()
-    best = np.argpartition(flat, min(settings.beam, len(flat)) - 1)[: settings.beam]
+    flat, k = -totals.ravel(), settings.hypotheses  # Greedy decoding is a beam of one.
+    best = np.argpartition(flat, min(k, len(flat)) - 1)[:k]
     return np.divmod(best[np.argsort(flat[best])], totals.shape[1])
 
 

@@ -36,8 +36,8 @@ _PRETRAINED = "hf:"  # before a name on the Hugging Face hub, or a folder
 class Captioner:
     """A run, an ensemble of runs, a bundle or `hf:NAME`, loaded once."""
 
-    def __init__(self, engine: Engine, steering: Steering | None = None) -> None:
-        self.engine, self._steering = engine, steering or Steering()
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
 
     @classmethod
     def load(cls, run: RunPaths | None = None, **options: Unpack[EngineOptions]) -> "Captioner":
@@ -75,8 +75,7 @@ class Captioner:
             (os.fspath(image) if isinstance(image, str | os.PathLike) else f"image {n}", image)
             for n, image in enumerate(images, 1)
         )
-        steered = Captioner(self.engine, Steering(**steering))
-        for outcome in steered.outcomes(named, attention=attention):
+        for outcome in self.outcomes(named, Steering(**steering), attention):
             if not isinstance(outcome, ImageError):
                 yield outcome[0]
             elif on_error:
@@ -85,7 +84,7 @@ class Captioner:
                 raise outcome
 
     def outcomes(
-        self, images: Iterable[Named], *, attention: bool = False, keep: Keep | None = None
+        self, images: Iterable[Named], steering: Steering, attention: bool, keep: Keep | None = None
     ) -> Iterator[Captioned | ImageError]:
         """One for each image."""
         if attention and not self.engine.has_attention:
@@ -99,6 +98,12 @@ class Captioner:
             except ImageError as error:
                 return error
 
+        def captioned(batch: list[Pending | ImageError]) -> list[Captioned | ImageError]:
+            usable = [image for image in batch if isinstance(image, Pending)]
+            written = self.engine.captions(usable, attention, steering) if usable else ()
+            captions = (caption.pasted(steering.prefix, steering.suffix) for caption in written)
+            return [(next(captions), i) if isinstance(i, Pending) else i for i in batch]
+
         # What is open or in memory is read at once: its owner may close or reuse it for the next.
         lasting = str | os.PathLike | bytes | None
         waiting = (image if isinstance(image[1], lasting) else read(image) for image in images)
@@ -108,18 +113,10 @@ class Captioner:
             batch.append(image := reading.result())
             usable += isinstance(image, Pending)
             if usable in (0, size):
-                yield from self._caption_batch(batch, attention)
+                yield from captioned(batch)
                 batch, usable = [], 0
-        yield from self._caption_batch(batch, attention)
+        yield from captioned(batch)
         self.engine.report()
-
-    def _caption_batch(
-        self, batch: list[Pending | ImageError], attention: bool
-    ) -> list[Captioned | ImageError]:
-        usable = [image for image in batch if isinstance(image, Pending)]
-        written = self.engine.captions(usable, attention, self._steering) if usable else ()
-        captions = (c.pasted(self._steering.prefix, self._steering.suffix) for c in written)
-        return [(next(captions), i) if isinstance(i, Pending) else i for i in batch]
 
 
 def open_engine(

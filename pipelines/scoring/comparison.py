@@ -176,7 +176,7 @@ def _evaluate_all(
     from pipelines.scoring.evaluation import PictureEvaluator
 
     for_runs = {key: value for key, value in options.items() if key not in ("prompt", "like")}
-    for_bundles = for_runs | {"like": runs[0] if runs else options.get("like")}
+    for_bundles: Any = for_runs | {"like": runs[0] if runs else options.get("like")}
     if runs:
         for_bundles |= dict.fromkeys(LoadOptions.__optional_keys__ - {"device", "settings"})
     for_others = for_bundles | {"prompt": options.get("prompt")}

@@ -111,8 +111,9 @@ def caption_uploads(captioner: Captioner, uploads: list[Upload]) -> list[Caption
         return [reply for group in alike for reply in caption_uploads(captioner, group)]
     asked = [extras for _, extras in uploads]
     preview = functools.partial(thumbnail, side=PREVIEW_SIDE)
-    outcomes = Captioner(captioner.engine, asked[0].steering()).outcomes(
+    outcomes = captioner.outcomes(
         [("the upload", content) for content, _ in uploads],
+        asked[0].steering(),
         attention=any(extras.attention for extras in asked),
         keep=preview if any(extras.preview for extras in asked) else None,
     )

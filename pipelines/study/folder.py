@@ -171,8 +171,8 @@ class StudyFolder:
         options["model_file"] = [t.model for t in trainers if t.model and t.model.endswith(".py")]
         if row.run:
             code = [*map(self.contents.file, map(Path, options["model_file"]))]
-            made = [self._fingerprint(row.run, row.stage, row.prompt), code, plan.language]
-            yield "run", made, options | {"runs": row.run}
+            engine = self._fingerprint(row.run, row.stage, row.prompt)
+            yield "run", [engine, code, plan.language], options | {"runs": row.run}
             return
         groups = {f"seed {seed}": [seed] for seed in row.seeds}
         for label, seeds in {"all seeds": row.seeds}.items() if row.all_seeds else groups.items():

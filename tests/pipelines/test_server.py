@@ -147,11 +147,11 @@ def test_waiting_requests_share_a_batch_and_one_too_many_is_refused(
     busy, release = threading.Event(), threading.Event()
     submit, submitted = Batcher.submit, threading.Semaphore(0)
 
-    def held_up(self, images, **options):
+    def held_up(self, images, *steering, **options):
         sizes.append(len(images))
         busy.set()
         assert release.wait(PATIENCE)
-        return outcomes(self, images, **options)
+        return outcomes(self, images, *steering, **options)
 
     monkeypatch.setattr(type(captioner), "outcomes", held_up)
     monkeypatch.setattr(Batcher, "submit", lambda *job: (submitted.release(), submit(*job))[1])

@@ -66,8 +66,7 @@ class Worker:
         versions = [item.version() if to_save else Version() for item in items]
         sources = (item.source(self.reader) for item in items)
         keep = make_tile if self.figures else None
-        captioner = Captioner(self.engine, self.steering)
-        found = captioner.outcomes(sources, attention=bool(keep), keep=keep)
+        found = Captioner(self.engine).outcomes(sources, self.steering, bool(keep), keep)
         with self.engine.seeded(self.seed + items[0].position):
             for item, version, outcome in zip(items, versions, found, strict=True):
                 if isinstance(outcome, ImageError):

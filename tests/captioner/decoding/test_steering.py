@@ -20,6 +20,7 @@ from captioner.text.codec import Name, WordCodec
 from captioner.text.subwords import SubwordCodec
 from captioner.text.vocabulary import oriented
 from extract.base.errors import SettingsError
+from extract.base.settings import with_changes
 from tests.captioner.decoding.test_without_torch import Table, in_numpy
 from tests.support.models import build, random_features
 
@@ -165,7 +166,9 @@ def test_the_last_letter_of_a_word_is_not_an_article():
 )
 def test_what_cannot_be_written_is_an_error_that_says_what_to_do(asked, changes, message):
     with pytest.raises(SettingsError, match=message):
-        Steering(**asked).automaton(DecodeSettings(**changes), WORDS.with_names(NAMES))
+        Steering(**asked).automaton(
+            with_changes(DecodeSettings(), changes), WORDS.with_names(NAMES)
+        )
 
 
 def test_with_nothing_asked_there_is_no_automaton():
