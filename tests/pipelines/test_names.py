@@ -117,7 +117,7 @@ def test_a_model_writes_things_that_no_caption_held(named, run, stage, direction
 
 def test_a_language_model_writes_them_too(named, tmp_path):
     language = {"model__language_model": str(save_pretrained("language", tmp_path))}
-    run = named.train("prefix", "prefix", xe__epochs=4, xe__warmup_steps=5, **language)
+    run = named.train("prefix", "prefix", xe__epochs=10, xe__warmup_steps=5, **language)
     ocelot, lion = named.captions(run, "ocelot 0", "sea lion 1")
     assert "ocelot" in ocelot and "sea lion" in lion
 
