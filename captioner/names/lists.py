@@ -4,6 +4,7 @@ import csv
 import hashlib
 import io
 import logging
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from captioner.data.caption_files.markup import list_items
 from captioner.text.codec import Name
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.files import atomic_write
@@ -53,7 +55,7 @@ class NameList:
     def encoded(cls, names: Sequence[Name], view: ViewInfo) -> "NameList":
         """By the text tower that belongs to the view's network. It runs once for each list."""
         phrases = (f"a photo of {name.article} {name.gloss or name.text}." for name in names)
-        prompts = [" ".join(phrase.replace("-", " ").split()) for phrase in phrases]
+        prompts = [" ".join(re.sub("[-_]", " ", phrase).split()) for phrase in phrases]
         digest = hashlib.sha256(ascii([view.identity.get("weights"), prompts]).encode())
         kept = cache_folder() / "names-1" / f"{digest.hexdigest()}.npy"
         try:
@@ -88,7 +90,8 @@ def read_names(path: Path) -> list[Name]:
     """A user's file. Each line is `NAME`, or `NAME = what it looks like`."""
     known = {form: name for name in bundled_names() for form in (name.plural, name.text)}
     names: dict[tuple[str, str], Name] = {}
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    lines = unicodedata.normalize("NFC", read_text(path)).split("\n")
+    for number, line in enumerate(list_items(lines), 1):
         if not line.strip() or line.lstrip().startswith("#"):
             continue
         text, _, gloss = (" ".join(part.split()) for part in line.partition("="))
@@ -96,6 +99,8 @@ def read_names(path: Path) -> list[Name]:
             cause = "has a tab or another control character"
         elif not any(map(str.isalnum, text)):
             cause = "has no name"
+        elif text.startswith('["') or (text.count(",") > 1 and not (names or any(lines[number:]))):
+            cause = "has several names"
         elif len(text) > _LONGEST:
             cause = f"is over {_LONGEST} characters long"
         else:

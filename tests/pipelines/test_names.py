@@ -216,12 +216,21 @@ def test_a_list_reads_as_people_save_it(tmp_path, encoding):
     assert [name.text for name in read_names(path)] == ["Café Noir", "mug"]
 
 
+@pytest.mark.parametrize("line", ["- {}", "1. {}", '"{}"'])
+def test_bullets_and_quotes_are_no_part_of_a_name(tmp_path, line):
+    typed = "Cafe\u0301 Noir", "salt, pepper, and oil"
+    (path := tmp_path / "names.txt").write_text("\n".join(map(line.format, typed)), "utf-8")
+    assert [name.text for name in read_names(path)] == ["Café Noir", typed[1]]
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("\n", "holds no names"),
         ("mug\ncup\t3", "line 2 has a tab"),
         ("= red", "line 1 has no name"),
+        ("mug, cup, jug\n", "line 1 has several names"),
+        ('["mug", "cup"]', "line 1 has several names"),
     ],
 )
 def test_a_bad_list_is_refused_with_its_line(tmp_path, text, cause):
