@@ -1,4 +1,4 @@
-"""Features to ranked sentences; how sure the model was of each token, and where it looked."""
+"""Features to ranked sentences; how sure the model was of each token, and its attention."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The papers' figure: the image once for each word, lit where the model looked."""
+"""The papers' figure: the image once for each word, lit by the decoder's attention."""
 
 import contextlib
 import hashlib
@@ -27,6 +27,7 @@ _MOST_COLUMNS = 6
 _DARKEST = 0.75  # how much light is taken from what the model ignores; as in pages/viewer.js
 _INK, _FAINT_INK, _OUTLINE = "#1b1f24", "#5a6470", "#ff8a00"
 _WIDER_FONTS = ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf")
+_LEGEND = "Light is the decoder's attention, which need not lie on the thing that a word names."
 _PNG_END = b"IEND\xaeB`\x82"
 
 logger = logging.getLogger(__name__)
@@ -133,7 +134,8 @@ def _lay_out(
     cell = max(tile_width, *(math.ceil(font.getlength(word)) for word, _ in tiles))
     width = max(columns * (cell + _GAP) + _GAP, 2 * _TILE)
     heading = [(line, _INK) for line in _wrap(sentence, font, width - 2 * _GAP)]
-    heading += [(line, _FAINT_INK) for line in _wrap(title, font, width - 2 * _GAP)]
+    for note in (title, _LEGEND):
+        heading += [(line, _FAINT_INK) for line in _wrap(note, font, width - 2 * _GAP)]
     top, row_height = _GAP + len(heading) * _LINE + _GAP // 2, tile_height + _LINE + _GAP
     figure = Image.new("RGB", (width, top + rows * row_height), "white")
     pen = ImageDraw.Draw(figure)

@@ -1,4 +1,4 @@
-"""A caption as users get it: text where the model wrote ids, and where in the picture it looked."""
+"""A caption as users get it: text where the model wrote ids, and attention in pixels."""
 
 import math
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ class Caption(Candidate):
     attention: Attention | None = None
     words: tuple[str, ...] = ()  # one for each row of the attention's weights
     probabilities: tuple[float, ...] = ()  # of each word, given those that its decoder wrote first
-    confidence: float | None = None  # from 0 to 1: the geometric mean over tokens, the end included
+    confidence: float | None = None  # from 0 to 1, whatever its length
     names: tuple[tuple[str, float], ...] = ()  # the picture's best, each with its probability
     needs_review: bool | None = None  # whether the confidence is under the run's threshold
 

@@ -53,7 +53,7 @@ _FOR_A_JOB = ("workers", "address", "gpus_per_worker", "overwrite", "discard")
     "figures",
     type=click.Path(file_okay=False, path_type=Path),
     metavar="DIR",
-    help="Also draw, as a PNG for each image, where the model looked for each word.",
+    help="Also draw, as a PNG for each image, the decoder's attention for each word.",
 )
 @click.option("--font", type=_shared.PATH, help="A font for those figures' words.")
 @_shared.stage_option

@@ -62,6 +62,8 @@ class Name(BaseModel):
 
 
 class AttentionMap(BaseModel):
+    """The decoder's attention, which need not lie on the thing that a word names."""
+
     view: str = Field(description="The name of the view that the weights are over.")
     shape: tuple[int, int] | None = Field(
         default=None, description="For a grid: its rows and columns. The boxes go row by row."

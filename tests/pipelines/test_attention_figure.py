@@ -4,9 +4,11 @@ import shutil
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from PIL import Image
+from PIL import Image, ImageDraw
 
+from benchmarks.pointing import cells_on, nouns_of
 from captioner import Attention, Caption, SettingsError, draw_attention
+from captioner.text.codec import Word
 from pipelines.captioning.caption import grid_boxes
 from pipelines.commands import main
 from tests.support.tiny import make_image_run
@@ -62,6 +64,21 @@ def test_odd_shapes_long_words_and_stray_boxes_are_drawn(size):
     attention = Attention("regions", boxes, np.eye(2)[np.arange(len(words)) % 2])
     figure = draw_attention(Image.new("RGB", size, RED), captioned(" ".join(words), attention))
     assert (np.asarray(figure) == RED).all(-1).any()
+
+
+def test_the_figure_says_what_its_light_is(monkeypatch):
+    lines = []
+    monkeypatch.setattr(ImageDraw.ImageDraw, "text", lambda *given, **_: lines.append(given[2]))
+    attention = Attention("regions", np.array([[0, 0, 9, 9]]), np.ones((1, 1)))
+    draw_attention(halves(), captioned("red", attention))
+    assert "the decoder's attention, which need not lie on the thing" in " ".join(lines)
+
+
+def test_the_pointing_game_finds_each_noun_and_the_cells_of_its_object():
+    words = [Word(text, slice(0)) for text in ("A", "dog", "and", "a", "hot", "dog.")]
+    assert [*nouns_of(words)] == [(1, "dog", "dog"), (5, "hot dog", "hot dog")]
+    boxes = np.array([[0, 0, 60, 140], [240, 140, 300, 200]])
+    assert cells_on(boxes, (300, 200), (2, 3)).tolist() == [True, False, False, False, False, True]
 
 
 def test_a_caption_without_attention_is_refused():
