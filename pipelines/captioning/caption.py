@@ -82,8 +82,12 @@ def make_caption(
     log_probs: np.ndarray | None = None,
     attention: Attention | None = None,
     review_below: float | None = None,
+    opening: str = "",
 ) -> Caption:
-    """`hypotheses` come best first. The others have a row for each token of the best one."""
+    """`hypotheses` come best first. The others have a row for each token of the best one.
+
+    An `opening` that the user chose does not count for the confidence.
+    """
     distinct: dict[tuple[str, str], Candidate] = {}
     for h in hypotheses:
         candidate = Candidate(codec.decode(h.ids), h.logprob, h.direction, score=h.score)
@@ -94,8 +98,8 @@ def make_caption(
         attention = replace(attention, weights=np.stack(by_word))
     known = log_probs is not None
     values = np.asarray(log_probs if known else [], float)
-    best = hypotheses[0]
-    sure = confidence(best, values, codec) if known else None
+    best, given = hypotheses[0], len(codec.split(opening)) if opening else 0
+    sure = confidence(best, values[given:], codec) if known else None
     return Caption(
         **vars(candidates[0]),
         candidates=candidates,

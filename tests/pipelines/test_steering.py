@@ -1,6 +1,7 @@
 """Steering in the command, in Python and over HTTP, on torch and in ONNX."""
 
 import json
+import math
 
 import pytest
 from fastapi.testclient import TestClient
@@ -43,6 +44,14 @@ def test_every_candidate_obeys(model, photo):
     assert model.caption(photo, suffix="at\nnight").text == f"{model.caption(photo)} at night"
 
 
+def test_an_opening_that_the_user_chose_does_not_lower_the_confidence(run, photo):
+    model = Captioner.load(run, device="cpu", settings={"decode.direction": "forward"})
+    caption = model.caption(photo, start_with="runs runs")
+    given = sum(map(math.log, caption.probabilities[:2]))
+    own = (caption.logprob - given) / (len(caption.words) - 2 + 1)  # with the end token
+    assert caption.confidence == pytest.approx(math.exp(own), rel=1e-3)
+
+
 def test_a_job_is_steered_and_remembers_how(model, run, photo, tmp_path):
     flags = [part for key, text in ASKED.items() for part in (f"--{key.replace('_', '-')}", text)]
     out = tmp_path / "out.jsonl"
@@ -77,3 +86,4 @@ def test_an_onnx_bundle_is_steered_as_its_run_is(model, run, photo, tmp_path):
     )
     assert theirs.text == ours.text
     assert theirs.logprob == pytest.approx(ours.logprob, abs=1e-2)
+    assert theirs.confidence == pytest.approx(ours.confidence, abs=1e-3)

@@ -14,7 +14,7 @@ from PIL import Image
 
 from captioner.decoding.ranking import in_reading_order, rank
 from captioner.decoding.settings import DecodeSettings, Rules
-from captioner.decoding.steering import Automaton, Steering
+from captioner.decoding.steering import Steering
 from captioner.decoding.without_torch import Stepper, search
 from captioner.names.best import BestNames
 from captioner.runs import RunFolder
@@ -95,15 +95,15 @@ class OnnxEngine(Engine):
         if attention and self._note:
             logger.warning("%s: %s", self._run.stored.model, self._note)
             self._note = ""
-        automaton = steering.automaton(self._settings, self._run.codec)
-        return [self._caption(image, attention, automaton) for image in images]
+        return [self._caption(image, attention, steering) for image in images]
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         self._chance = np.random.default_rng(seed)
         return nullcontext()
 
-    def _caption(self, image: Pending, attention: bool, automaton: Automaton | None) -> Caption:
+    def _caption(self, image: Pending, attention: bool, steering: Steering) -> Caption:
         run, graphs, settings = self._run, self._graphs, self._settings
+        automaton, opening = steering.automaton(settings, run.codec), steering.start_with
         features = {"size": np.array([image.size], np.float32)}
         for view, backbone in self._backbones.items():
             stored = run.stored.views[view].dtype  # The model was trained on values so rounded.
@@ -124,7 +124,7 @@ class OnnxEngine(Engine):
         [(view, how), *_] = graphs.views.items()
         info = replace(run.stored.views[view], shape=tuple(how["shape"]))
         placed = place_attention(view, info, weights, None, image.size) if attention else None
-        return make_caption(run.codec, ranked, log_probs, placed, self.review_below)
+        return make_caption(run.codec, ranked, log_probs, placed, self.review_below, opening)
 
 
 class Session:

@@ -95,11 +95,12 @@ class TorchEngine(Engine):
     def captions(self, images: list[Pending], attention: bool, steering: Steering) -> list[Caption]:
         predictor, records, captions = self.predictor, self._records(images), []
         view, codec = predictor.models[0].views[0], predictor.runs[0].codec
+        below, opening = self.review_below, steering.start_with
         explained = predictor.explain(records, steering, attention=attention)
         for image, own, (found, log_probs, weights) in zip(images, records, explained, strict=True):
             info, boxes, size = self._views[view], own[view].boxes, image.size
             placed = None if weights is None else place_attention(view, info, weights, boxes, size)
-            captions.append(make_caption(codec, found, log_probs, placed, self.review_below))
+            captions.append(make_caption(codec, found, log_probs, placed, below, opening))
         return captions
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
