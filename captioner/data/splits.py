@@ -57,8 +57,8 @@ class Listing:
         self._draws_test = unsplit and not splits["test"]
         self.images = [image for split in splits for image in _marked(splits[split], split)]
 
-    def divide(self, seed: int, overlaps: Overlaps) -> Splits:
-        """Where there is no val split, a seeded hash of the names draws one."""
+    def divide(self, seed: int, overlaps: Overlaps, least: int = 0) -> Splits:
+        """Where there is no val split, a seeded hash of `least` names or more draws one."""
 
         def earlier_use(image: CaptionedImage) -> str | None:
             return overlaps.used.get(tag(image)) if overlaps.used else None
@@ -72,7 +72,7 @@ class Listing:
                 *(self._source, len(seen), examples(seen)),
             )
             splits["val"] = [image for image in splits["val"] if earlier_use(image) != "train"]
-        if splits["val"]:
+        if splits["val"] or len(splits["train"]) < least:
             return splits
 
         def shuffled(image: CaptionedImage) -> bytes:

@@ -100,6 +100,10 @@ def load_recipe(model: PathLike, size: str) -> Recipe:
     return Recipe(model_name(model), size, name, settings, code.origin, named)
 
 
+def teaching_changes() -> dict[str, Any]:
+    return read_settings_file(_FOLDER / f"_teaching{_SUFFIX}")
+
+
 def _read(path: Path, size: str) -> tuple[str | None, dict[str, Any]]:
     """A file names its `architecture`, or `extends` one of ours; `[all]` serves every size."""
     values = read_settings_file(path)

@@ -23,6 +23,7 @@ class DataSettings:
     subwords: int = 8000  # the most pieces to learn
     max_lost: float = 0.5  # the share of tokens, unknown or cut off, past which `train` stops
     split_seed: int = 0  # of the hash that draws missing splits; runs of any `seed` share it
+    min_to_split: int = 0  # with fewer images none is drawn, and the last weights are kept
     skip_missing: bool = False  # leave out images that have no features
     text_neighbours: int = 20  # --text: the training images from which a group draws its donor
     # spaCy's pipeline, for a recipe that learns from sentence graphs and is given no --graphs
@@ -111,11 +112,13 @@ class TeacherForcingSettings(StageSettings):
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropySettings(TeacherForcingSettings):
     min_steps: int = 0  # a new run takes more epochs to reach this, unless `epochs` is named
+    rehearsal: float = 0.0  # pictures that --init keeps, in an epoch, for each training image
     word_prior: bool = False  # start the output biases at the words' log frequencies
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.min_steps >= 0, "min_steps must not be negative")
+        require(0 <= self.rehearsal <= 1e6, "rehearsal must be from 0 to a million")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -134,7 +134,8 @@ class RunFolder:
     def splits(self, captions: Path, columns: Columns) -> Splits:
         """The run's own caption file, wherever it is now, divided as in training."""
         listing = Listing(self.stored.inputs | {"captions": captions}, columns)
-        return listing.divide(self._data["split_seed"], self.overlaps)
+        least = self._data.get("min_to_split", 0)
+        return listing.divide(self._data["split_seed"], self.overlaps, least)
 
     def find_input(self, name: str, given: PathLike | None = None) -> Path:
         """One of the files that it was trained on, such as "captions", unless one is `given`."""

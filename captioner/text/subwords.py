@@ -14,7 +14,7 @@ from pathlib import Path
 import regex
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
-from captioner.text.codec import SUBWORDS, Codec
+from captioner.text.codec import SUBWORDS, UNSPACED, Codec
 from extract.base.errors import CaptionerError
 from extract.base.text_files import read_text
 
@@ -22,6 +22,10 @@ _SPACED = re.compile(r"\s+\S+")
 _GRAPHEME = regex.compile(r"\X")
 # What a learned piece stays within: a Han character, other letters, digits, or one sign.
 _UNIT = r"\s*(?:\p{Han}|[\p{L}\p{M}&&\P{Han}]+|\p{N}+|\S)"
+# Where no word is too rare to be one piece, it keeps the signs before it and within it. So no piece
+# is part of a word, and no model can join two into a non-word.
+_LETTERS = rf"[\p{{L}}\p{{M}}\p{{N}}&&[^{UNSPACED.pattern}]]+"
+_WORD = rf"\s*(?:[\p{{P}}\p{{S}}]*{_LETTERS}(?:[\p{{P}}\p{{S}}]+{_LETTERS})*|\S)"
 _UNSEEN = "<unk>"
 _SURROGATE = re.compile(r"[\ud800-\udfff]")  # half an emoji, as JSON can hold
 
@@ -46,7 +50,8 @@ class SubwordCodec(Codec):
         A word in `whole`, spelt with its space, is never cut, however rare it is.
         """
         tokenizer = Tokenizer(models.BPE(unk_token=_UNSEEN))
-        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(_UNIT), "isolated")
+        unit = Regex(_UNIT if min_count > 1 else _WORD)
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(unit, "isolated")
         trainer = trainers.BpeTrainer(
             vocab_size=size, min_frequency=min_count, special_tokens=[_UNSEEN], show_progress=False
         )

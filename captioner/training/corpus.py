@@ -36,6 +36,7 @@ class Corpus:
         self.image_keys: list[str] = []
         self.text_keys: list[str] = []
         self.texts: dict[str, Sequence[str]] = {}  # by either kind of key, in that order
+        self.rehearsed: dict[str, list[str]] = {}  # by key: captions that the run of --init keeps
         self._settings, self.word_codec = settings, WordCodec(settings.language, keeps_currency)
         self._digest = hashlib.sha256(b"[")  # of each image's captions, then of each group
         self._subwords: tuple[EncodedCaptions, list[str]] | None = None
@@ -86,9 +87,10 @@ class Corpus:
         """`targets`, for a key and its names. A name is found even where its words are too rare."""
         captions, tokens = self.tokens(codec)
         sentences, most = self.by_key(captions), self.length(codec)
-        return lambda key, names: [
-            names.find_in([tokens[n] for n in ids], codec)[:most] for ids in sentences[key]
-        ]
+        return lambda key, names: (
+            [names.find_in(codec.split(text), codec) for text in self.rehearsed.get(key, ())]
+            or [names.find_in([tokens[n] for n in ids], codec)[:most] for ids in sentences[key]]
+        )
 
     def references(self, lexicon: Lexicon) -> EncodedCaptions:
         """What rewards compare with: untrimmed, with the end token, and each rare word distinct."""

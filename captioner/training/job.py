@@ -1,6 +1,7 @@
 """A training run from start to end: the request, its plan, and then each stage in turn."""
 
 import logging
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,14 @@ from typing import Any
 import torch
 
 from captioner.data.caption_files import Columns
+from captioner.evaluation.predictor import Predictor
 from captioner.metrics.scoring import FEW_IMAGES_FOR_CIDER
 from captioner.models import CaptionModel
+from captioner.recipes import OWN
 from captioner.recipes.settings import SelfCriticalSettings, TeacherForcingSettings
+from captioner.runs import Run
 from captioner.runs.tensors import write_tensors
+from captioner.stages import Stage
 from captioner.training.log import Callback
 from captioner.training.loop import StageLoop
 from captioner.training.objectives.anchored import Anchored
@@ -20,6 +25,7 @@ from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.objectives.loss import Objective
 from captioner.training.objectives.self_critical import SelfCritical
 from captioner.training.process_group import deferred_signals, join_process_group
+from captioner.training.rehearsal import KEY, SHOWN, Rehearsal, Rehearsing
 from captioner.training.rewards import RewardMix
 from captioner.training.setup.first_weights import first_model
 from captioner.training.setup.plan import Plan, open_plan
@@ -37,6 +43,7 @@ class TrainingResult:
     run: Path
     best_stage: str
     stages: dict[str, dict[str, Any]]  # the step, epoch and validation scores of each one's best
+    changes: Sequence[tuple[str, str, str]] = ()  # a picture, and its caption before and after
 
 
 def train(
@@ -82,8 +89,30 @@ def train(
         explaining_memory(advice),
     ):
         _train_stages(request, plan, callbacks)
+        changes = _before_and_after(request, plan) if group.rank == 0 else []
     stages = {str(name): best for name, best in plan.run.stages().items()}
-    return TrainingResult(request.out, plan.run.choose_stage(), stages)
+    return TrainingResult(request.out, plan.run.choose_stage(), stages, changes)
+
+
+def _before_and_after(request: Request, plan: Plan) -> list[tuple[str, str, str]]:
+    """Of some of the user's pictures, and some that the run of --init keeps."""
+    base, run, images = request.base, plan.run, plan.dataset.validation
+    if not base or run.record.size != OWN or base.record.views.keys() != run.record.views.keys():
+        return []
+    if base.path == run.path.absolute():  # It stands in for a run that is gone.
+        return []
+    kept = plan.dataset.rehearsal if plan.dataset.corpus.rehearsed else Rehearsal.read(base.path)
+    names = {key: images[key].name for key in [*images][:: -(-len(images) // SHOWN)]}
+    names |= {f"{KEY}{n}": "an ordinary picture" for n in range(len(kept.captions[:SHOWN]))}
+
+    def captions(writer: Run, stage: Stage) -> list[str]:
+        model = writer.load_model(stage, plan.group.device)
+        predictor = Predictor([writer], [model], writer.decoding(stage))
+        found = predictor.caption_stored(Rehearsing(plan.records, kept), [*names], SHOWN)
+        return [predictor.text(candidates[0]) for candidates in found]
+
+    before = captions(base, base.choose_stage(request.base_stage))
+    return [*zip(names.values(), before, captions(run, run.choose_stage()), strict=True)]
 
 
 def _train_stages(request: Request, plan: Plan, callbacks: Sequence[Callback]) -> None:
@@ -94,14 +123,15 @@ def _train_stages(request: Request, plan: Plan, callbacks: Sequence[Callback]) -
     with activity("Building the model"), explaining_memory(too_large):
         model = first_model(run, dataset, plan.records, request.base, request.base_stage)
         model.to(group.device)
+    held_out = len(dataset.validation) * dataset.holds_out
     logger.info(
         "%s, %s parameters, on %s: %d training and %d validation images, %d %s",
         run.record.model,
         f"{sum(parameter.numel() for parameter in model.parameters()):,}",
         group.device if group.size == 1 else f"{group.size} x {group.device.type}",
-        *(len(dataset.keys), len(dataset.validation), len(run.vocabulary.words), run.codec.unit),
+        *(len(dataset.keys), held_out, len(run.vocabulary.words), run.codec.unit),
     )
-    if len(dataset.validation) < FEW_IMAGES_FOR_CIDER:
+    if 0 < held_out < FEW_IMAGES_FOR_CIDER:
         logger.warning("with so few validation images, CIDEr-D is a poor guide to the best weights")
     previous = None
     for stage in run.settings.stages:
@@ -139,4 +169,6 @@ def _plain_objective(
     reads_graphs = settings.own_loss and model.own_losses[settings.own_loss].reads_graphs
     graphs = plan.dataset.side_inputs.graphs(run) if reads_graphs else None
     named = corpus.named_targets(run.codec) if run.names and not settings.own_loss else None
-    return CrossEntropy(settings, corpus.by_key(corpus.targets(run.codec)), graphs, named)
+    kept: Any = {k: [tuple(run.codec.encode(t)) for t in v] for k, v in corpus.rehearsed.items()}
+    own: Any = corpus.by_key(corpus.targets(run.codec))
+    return CrossEntropy(settings, ChainMap(kept, own), graphs, named)

@@ -153,7 +153,8 @@ class StageLoop:
             self._log(rate)
 
     def _memory_advice(self, pieces: Pieces) -> str:
-        texts, samples = self._plan.dataset.corpus.texts, getattr(self._settings, "samples", 0)
+        corpus, samples = self._plan.dataset.corpus, getattr(self._settings, "samples", 0)
+        texts = corpus.texts | corpus.rehearsed
         batches = ({key: samples or len(texts[key]) for key in keys} for keys, _ in pieces)
         counts = max(batches, key=lambda sentences: sum(sentences.values()))
         (largest, most), *others = Counter(counts).most_common()
@@ -190,8 +191,8 @@ class StageLoop:
 
     def _validation_due(self) -> bool:
         step = self._progress.step
-        due = step == self._last_step or validation_due(self._settings, step, self._per_epoch)
-        return due and self._progress.validated != step
+        due = self._plan.dataset.holds_out and validation_due(self._settings, step, self._per_epoch)
+        return (due or step == self._last_step) and self._progress.validated != step
 
     def _validate_if_due(self) -> None:
         if not self._validation_due():
@@ -205,13 +206,15 @@ class StageLoop:
             self._save()  # so that weights without a state are never those of a killed run
         epoch = progress.step / self._per_epoch
         tied = found.score == progress.best and found.newer_wins_ties
-        improved = progress.validated < 0 or found.score > progress.best or tied
+        holds_out = self._plan.dataset.holds_out
+        improved = progress.validated < 0 or not holds_out or found.score > progress.best or tied
         progress.validated = progress.step
         progress.stalls += 1
         if improved:
             progress.best, progress.stalls = found.score, 0
             note = {"step": progress.step, "epoch": epoch, "scores": found.scores}
-            note["review_below"] = found.review_below
+            # It is too sure of pictures that it has learned for them to set a threshold.
+            note |= {"review_below": found.review_below} if holds_out else {"held_out": False}
             weights = self._model.saved_weights()
             self._group.by_leader(lambda: write_tensors(run.weights_path(stage), weights, note))
         elif progress.stalls >= self._settings.patience:

@@ -13,19 +13,24 @@ from captioner.training.corpus import Corpus
 
 
 class Epochs:
-    """Each has every image, and `text_ratio` groups of sentences for each, but none twice."""
+    """Each has every image, and for each some groups of sentences and some rehearsed pictures."""
 
     def __init__(self, corpus: Corpus, stage: StageSettings) -> None:
-        self._images, self._text = corpus.image_keys, corpus.text_keys
-        self._batch_size = stage.batch_size
-        self.groups = min(round(stage.text_ratio * len(self._images)), len(self._text))
-        self.steps = math.ceil((len(self._images) + self.groups) / stage.batch_size)
+        self._images, self._batch_size = corpus.image_keys, stage.batch_size
+        images, ratio = len(self._images), getattr(stage, "rehearsal", 0)
+        self.groups = min(round(stage.text_ratio * images), len(corpus.text_keys))
+        whole = math.ceil((1 + ratio) * images / stage.batch_size) * stage.batch_size
+        again = min(whole - images, len(corpus.rehearsed)) if ratio else 0  # to fill the last batch
+        self._others = (corpus.text_keys, self.groups), ([*corpus.rehearsed], again)
+        self.steps = math.ceil((images + self.groups + again) / stage.batch_size)
 
     def batches(self, seed: Sequence[int], epoch: int) -> list[list[str]]:
-        """Each epoch takes up the text where the last one left it."""
-        order = np.random.default_rng(seed).permutation(len(self._text))
-        text = [self._text[n] for n in np.roll(order, -epoch * self.groups)[: self.groups]]
-        return shuffled_batches(self._images + text, self._batch_size, [*seed, epoch])
+        """Each epoch takes up the others where the last one left them."""
+        keys = [*self._images]
+        for others, count in self._others:
+            order = np.random.default_rng(seed).permutation(len(others))
+            keys += [others[n] for n in np.roll(order, -epoch * count)[:count]]
+        return shuffled_batches(keys, self._batch_size, [*seed, epoch])
 
 
 def shuffled_batches(keys: list[str], batch_size: int, seed: list[int]) -> list[list[str]]:
@@ -50,5 +55,7 @@ def learning_rate(settings: StageSettings, step: int, steps_per_epoch: int, plat
 
 def validation_due(settings: StageSettings, step: int, steps_per_epoch: int) -> bool:
     """Whether the update that brought the count to `step` passed a validation point."""
-    before, now = (n * settings.validations_per_epoch // steps_per_epoch for n in (step - 1, step))
+    # The many short epochs that reach `min_steps` would spend their time on validating.
+    period = steps_per_epoch * max(1, getattr(settings, "min_steps", 0) // (10 * steps_per_epoch))
+    before, now = (n * settings.validations_per_epoch // period for n in (step - 1, step))
     return step > 0 and now > before

@@ -81,7 +81,8 @@ def by_captions(plan: Plan, stage: str, model: CaptionModel) -> Validation | Non
     scores = found.scores.overall | figures
     mix = parse_mix(settings.best_by, "best_by")
     score = sum(weight * scores[Path(name).name] for name, weight in mix.items())
-    summary = f"validation CIDEr-D {100 * scores['CIDEr']:.1f}, BLEU-4 {100 * scores['Bleu_4']:.1f}"
+    split = "validation" if dataset.holds_out else "training"
+    summary = f"{split} CIDEr-D {100 * scores['CIDEr']:.1f}, BLEU-4 {100 * scores['Bleu_4']:.1f}"
     if mix != {"CIDEr": 1}:
         scores[MIXED_SCORE] = score
         summary += f", {','.join(settings.best_by)} gives {100 * score:.1f}"

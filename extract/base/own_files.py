@@ -21,6 +21,7 @@ OWN_NAMES = {
         "overlaps.json",
         "log.jsonl",
         "graphs.jsonl",
+        "rehearsal.tensors",
         "*.safetensors",
         "tensorboard",
     ),

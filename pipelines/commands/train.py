@@ -26,8 +26,9 @@ from pipelines.commands._scoring import points
     "--size",
     type=click.Choice(["paper", "medium", "small", "own"]),
     help="The paper's recipe, a quick one for a CPU, or one between. `own` is `small` for your own "
-    "captions: it keeps their case, punctuation, script and length.  "
-    "[default: that of --init, or paper]",
+    "captions: it keeps their case, punctuation, script and length, and with --init what that run "
+    "knew.  "
+    "[default: own with a bundled --init, else that of --init, or paper]",
 )
 @click.option("--config", type=_shared.PATH, help="A TOML file of settings.")
 @_shared.set_option
@@ -63,9 +64,14 @@ def command(out: Path | None, processes: int, **options: Any) -> None:
     result = (
         train_in_processes(processes, **options) if processes > 1 else captioner.train(**options)
     )
-    lines = [
+    lines = []
+    for picture, before, after in result.changes:
+        lines += [picture, f"  before: {before}", f"  after:  {after}"]
+    lines += [
         f"{out}: {stage} validation CIDEr-D {points(best['scores']['CIDEr'])} "
         f"at epoch {best['epoch']:.4g}"
+        if best.get("held_out", True)
+        else f"{out}: {stage} done, with no image held out"
         for stage, best in result.stages.items()
     ]
     if leads():

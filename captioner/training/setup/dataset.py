@@ -14,9 +14,12 @@ from captioner.data.glove import read_glove
 from captioner.data.matching import find_features
 from captioner.data.splits import Listing, Overlaps, tag
 from captioner.data.unpaired import Group, read_unpaired
+from captioner.recipes import OWN
+from captioner.runs import Run
 from captioner.runs.images import Fingerprint, RunImages, sentence_digest
-from captioner.text.languages import check_segmented, tokenizer_for
+from captioner.text.languages import check_segmented, is_english, tokenizer_for
 from captioner.training.corpus import Corpus
+from captioner.training.rehearsal import KEY, SHOWN, Rehearsal
 from captioner.training.setup.request import Request
 from captioner.training.setup.side_inputs import SideInputs
 from extract.base.bulk import collector_paused
@@ -25,6 +28,8 @@ from extract.base.progress import activity
 from extract.store import FeatureStore
 
 logger = logging.getLogger(__name__)
+
+_KNOWN, _SENTENCE = 1 / 3, 4  # the share of the words; the words in a caption
 
 
 class TrainingSet:
@@ -46,7 +51,7 @@ class TrainingSet:
         base = None if request.begun else request.base
         self._inherited = RunImages.read(base.path) if base else RunImages()
         self.overlaps = request.begun.overlaps if request.begun else self._find_overlaps(found)
-        splits = listing.divide(data.split_seed, self.overlaps)
+        splits = listing.divide(data.split_seed, self.overlaps, data.min_to_split)
 
         keys = {(image.name, image.location): key for key, image in found.items()}
         train, val = (
@@ -63,6 +68,9 @@ class TrainingSet:
             check_segmented(chain(*texts), tokenizer, inputs.get(name), "--set data.language=")
         self.corpus = Corpus(captions, groups, data, request.keeps_currency)
         self.keys = self.corpus.image_keys
+        self.holds_out = bool(splits["val"]) or self.listed >= data.min_to_split
+        if not self.holds_out:
+            self.validation = {key: train[key] for key in self.keys}
         if not (self.keys and self.validation):
             lacking = "validation" if self.keys else "training"
             cause = " that the run of --init has not trained on" * bool(self.overlaps.used)
@@ -72,6 +80,10 @@ class TrainingSet:
         self.side_inputs = SideInputs(inputs, store, views[0], self.keys, [*self.validation])
         self.glove = inputs.get("glove")
         self._vectors: dict[str, np.ndarray] = {}
+        self.is_foreign = bool(base and self._is_foreign_to(base, data.language))
+        self.rehearsal = Rehearsal.read(request.out) if request.begun else self._rehearsal(request)
+        numbers = range(SHOWN, self.rehearsal.inherited)
+        self.corpus.rehearsed = {f"{KEY}{n}": self.rehearsal.captions[n] for n in numbers}
 
     def word_vectors(self, words: Sequence[str]) -> dict[str, np.ndarray]:
         """Any of --glove. It is streamed once: a new run keeps just the words that were found."""
@@ -95,13 +107,34 @@ class TrainingSet:
         val = [Fingerprint.of(k, contents[k], i.captions) for k, i in self.validation.items()]
         text = [sentence_digest(text) for key in self.corpus.text_keys for text in texts[key]]
         train, val = ([image.nameless() for image in split] for split in (train, val))
-        return self._inherited | RunImages(train, val, text)
+        return self._inherited | RunImages(train, val if self.holds_out else [], text)
 
     def is_within(self, seen: RunImages) -> bool:
         """Whether every training and validation picture is among those."""
         known = {image.content for image in (*seen.train, *seen.val)}
         keys = (*self.keys, *self.validation)
         return all(known & {self._contents[key], *self._pictures[key]} for key in keys)
+
+    def _is_foreign_to(self, base: Run, language: str) -> bool:
+        """Whether the captions are in another language: by name, or as sentences of other words."""
+        known = {spelt.strip().lower() for spelt in base.codec.spellings().values()}
+        words, theirs = self.corpus.words, base.settings.data.language
+        share = np.isin(self.corpus.distinct_words, [*known])[words.tokens].mean()
+        is_same = language == theirs or (is_english(language) and is_english(theirs))
+        return not is_same or (share < _KNOWN and words.lengths.mean() >= _SENTENCE)
+
+    def _rehearsal(self, request: Request) -> Rehearsal:
+        """What a new run keeps: pictures of its own, after any of --init that it is to rehearse."""
+        settings, may_take_over = request.settings, "xe.rehearsal" not in request.recipe.named
+        if request.recipe.size != OWN and not settings.xe.rehearsal:
+            return Rehearsal()
+        captions = {key: self.corpus.texts[key] for key in self.keys}
+        own = Rehearsal.of(self.store, settings.model.stored_views, captions)
+        if self.is_foreign and may_take_over:
+            logger.info("the captions are in another language, which takes over")
+        elif request.base and settings.xe.rehearsal:
+            return own.after(Rehearsal.read(request.base.path), may_take_over)
+        return own
 
     def _find_overlaps(self, images: dict[str, CaptionedImage]) -> Overlaps:
         pictures = self._pictures

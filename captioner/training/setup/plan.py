@@ -13,6 +13,7 @@ from pathlib import Path
 from captioner.data.caption_files.reader import source_digest
 from captioner.data.features import RecordSource
 from captioner.data.splits import Overlaps
+from captioner.decoding.settings import MAX_WORDS
 from captioner.recipes import TrainSettings
 from captioner.runs import Run, RunFolder, RunRecord
 from captioner.runs.folder import (
@@ -29,6 +30,7 @@ from captioner.text.codec import Codec, Lexicon
 from captioner.text.tokenizer import TOKENIZER_VERSION
 from captioner.training.corpus import Corpus
 from captioner.training.process_group import ProcessGroup
+from captioner.training.rehearsal import Rehearsing
 from captioner.training.schedules import Epochs
 from captioner.training.setup.dataset import TrainingSet
 from captioner.training.setup.first_weights import check_base, unfit_inputs
@@ -49,7 +51,6 @@ from extract.networks.pretrained import Pretrained
 logger = logging.getLogger(__name__)
 
 _KNOWN_BY_FILE = {"glove", "relations", "graphs"}
-_MOST_FITTED_EPOCHS = 100
 _OPTIONAL = ("glove", "init", "text", "relations", "graphs")
 _DIFFERS = {
     "features": "the store's training or validation images differ",
@@ -79,7 +80,7 @@ def open_plan(request: Request, group: ProcessGroup, config: PathLike | None) ->
             group.by_leader(lambda: stack.enter_context(claim))
             group.by_leader(lambda: _prepare_folder(request, dataset))
         run = Run(request.out, model_file=request.model_file)
-        records = dataset.side_inputs.records(run)
+        records = Rehearsing(dataset.side_inputs.records(run), dataset.rehearsal)
         yield Plan(run, dataset, records, group)
 
 
@@ -155,6 +156,7 @@ def _create_run(request: Request, record: RunRecord[TrainSettings], dataset: Tra
         version = base.record.sources[PRETRAINED] if base else Pretrained.named(name).version()
         sources = sources | {PRETRAINED: version}
     dataset.seen().write(out)
+    dataset.rehearsal.write(out)
     (out / OVERLAPS_NAME).unlink(missing_ok=True)
     if dataset.overlaps != Overlaps():
         OVERLAPS.write(out / OVERLAPS_NAME, vars(dataset.overlaps), indent=None)
@@ -190,8 +192,10 @@ def _codec_files(codec: Codec, corpus: Corpus) -> dict[str, str]:
 def _fitted(request: Request, corpus: Corpus, codec: Codec) -> TrainSettings:
     """With those settings filled in that were left to the captions."""
     xe = request.settings.xe
-    epochs = min(math.ceil(xe.min_steps / Epochs(corpus, xe).steps), _MOST_FITTED_EPOCHS)
-    fitted = {"decode.max_words": corpus.length(codec), "xe.epochs": max(xe.epochs, epochs)}
+    epochs = math.ceil(xe.min_steps / Epochs(corpus, xe).steps)
+    kept = (len(codec.split(text)) for texts in corpus.rehearsed.values() for text in texts)
+    length = min(max([corpus.length(codec), *kept]), MAX_WORDS)
+    fitted = {"decode.max_words": length, "xe.epochs": max(xe.epochs, epochs)}
     if changes := {key: fitted[key] for key in request.to_fit}:
         logger.info("to suit the captions, %s", ", ".join(f"{k}={v}" for k, v in changes.items()))
     return with_changes(request.settings, changes)

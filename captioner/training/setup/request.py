@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from captioner.data.caption_files import Columns
-from captioner.recipes import Recipe, TrainSettings, load_recipe, model_name, model_names
+from captioner.recipes import OWN, Recipe, TrainSettings, load_recipe, model_name, model_names
 from captioner.runs import Run, RunFolder
 from captioner.runs.record import RECORD_NAME, input_path
 from captioner.text.languages import tokenizer_for
@@ -72,6 +72,8 @@ def resolve_request(
     paths = {name: input_path(path) for name, path in inputs.items() if path}
     model_file = os.fspath(model) if model and names_a_file(os.fspath(model)) else None
     begun, base = _begun_run(out), None
+    from_file = read_settings_file(Path(config)) if config else {}
+    given = from_file | flatten(changes or {})
     if begun:
         was = begun.stored.columns
         columns = Columns(columns.image or was.image, columns.caption or was.caption)
@@ -83,25 +85,23 @@ def resolve_request(
         # The new run learns and validates in the code as it is now, and records that.
         base = Run(out.absolute() if orphaned else init, model_file=model_file, allow_edited=True)
         paths["init"] = paths["init"] if orphaned else base.path.resolve()
-        model, size = model or _model_of(base), size or (begun or base).stored.size
+        is_taught = base.bundled and not begun and str(given.get("xe.epochs")) != "0"
+        model = model or _model_of(base)
+        size = size or (OWN if is_taught else (begun or base).stored.size)
     recipe = load_recipe(model or DEFAULT_MODEL, size or DEFAULT_SIZE)
 
     unchanged = inherited(recipe, base) if base else recipe.settings
-    from_file = read_settings_file(Path(config)) if config else {}
     asked = with_changes(with_changes(unchanged, from_file, config), changes or {})
-    given = {*from_file, *flatten(changes or {})}
-    named = recipe.named | given
+    named = recipe.named | {*given}
     settings, to_fit = implied(asked, unchanged, named)
     learns_tokens = settings.xe.epochs and "data.min_word_count" not in settings.data.unused
-    if base and base.bundled and learns_tokens and "data.min_word_count" not in given:
-        # Its own suits all of COCO's text, and would lose most of a user's new words.
-        least = recipe.settings.data.min_word_count
-        settings = with_changes(settings, {"data.min_word_count": least})
+    if base and base.bundled and learns_tokens and "data.min_word_count" not in named:
+        settings = with_changes(settings, {"data.min_word_count": 1})  # Its own suits all of COCO.
     follows = begun and recipe.made(begun.stored)
     if not begun:
         refuse_ignored(settings, unchanged, base, "glove" in paths)
     elif follows:
-        settings = as_begun(settings, begun, given | (named - {"model.views"}), to_fit)
+        settings = as_begun(settings, begun, {*given} | (named - {"model.views"}), to_fit)
     _check_use(settings, paths, base_stage)
     _refuse_unnamed_code(out, settings, named)
 
@@ -155,5 +155,7 @@ def _check_use(settings: TrainSettings, paths: Mapping[str, Path], base_stage: s
         raise SettingsError(
             "drift_penalty would hold the first stage to random weights; pass --init"
         )
+    if "init" not in paths and settings.xe.rehearsal:
+        raise SettingsError("xe.rehearsal takes its pictures from another run; pass --init")
     if "text" in paths and not any(s.epochs and s.text_ratio for s in settings.stages.values()):
         raise SettingsError("--text would not be used: raise xe.text_ratio or scst.text_ratio")

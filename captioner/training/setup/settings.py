@@ -8,7 +8,7 @@ from typing import Any
 
 from captioner.models import ModelSettings
 from captioner.models.interface import POOLED
-from captioner.recipes import OWN, Recipe, TrainSettings, load_recipe, model_names
+from captioner.recipes import OWN, Recipe, TrainSettings, load_recipe, model_names, teaching_changes
 from captioner.runs import Run, RunFolder
 from captioner.runs.record import RECORD_NAME
 from captioner.stages import STAGES
@@ -35,8 +35,11 @@ def inherited(recipe: Recipe, base: Run) -> TrainSettings:
             apart = changed_settings(load_recipe(kin[0], recipe.size).settings, ours)
             changes |= {key: now for key, (_, now) in apart.items() if key.startswith("model.")}
     if recipe.size == OWN != record.size:
-        keys = ["max_words", *(["codec", "min_word_count"] * (theirs.data.codec == WORDS))]
+        keys = ["max_words", *["codec"] * (theirs.data.codec == WORDS)]
         changes |= {f"data.{key}": getattr(ours.data, key) for key in keys}
+    if recipe.size == OWN:
+        own = {key: value for key, value in flatten(ours).items() if key in recipe.named}
+        changes |= {key: own.get(key, value) for key, value in teaching_changes().items()}
     return with_changes(replace(ours, model=theirs.model, data=theirs.data), changes)
 
 

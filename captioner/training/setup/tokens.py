@@ -25,7 +25,7 @@ _CROWDED = 100  # captions of one image; the most in a well-known data set is 50
 
 
 def new_codec(dataset: TrainingSet, settings: TrainSettings, base: Run | None) -> Codec:
-    """It extends the vocabulary of `base`, unless one has words and the other subwords."""
+    """It extends the vocabulary of `base`, but subwords become no words, nor another language's."""
     data, corpus = settings.data, dataset.corpus
     if base and not settings.xe.epochs:  # Nothing would teach the model a new token.
         return base.codec
@@ -39,7 +39,13 @@ def new_codec(dataset: TrainingSet, settings: TrainSettings, base: Run | None) -
     found = [token for token in counts if counts[token] >= least and token not in barred]
     found.sort(key=lambda token: (-counts[token], token))
     if base and base.codec.unit == codec.unit:
-        found = [*dict.fromkeys([*base.vocabulary.words, *found])]
+        found = [*base.vocabulary.words, *found]
+    elif base and data.codec == SUBWORDS and (corpus.rehearsed or not dataset.is_foreign):
+        found = [*base.codec.spellings().values(), *found]
+    # A name that the vocabulary lacks stays a name: as a word, it would be its own stand-in.
+    again, known = chain(*map(codec.split, chain(*corpus.rehearsed.values()))), {*found}
+    found += (token for token in again if not settings.model.names or token.lower() in known)
+    found = [*dict.fromkeys(found)]
     if not found:
         raise CaptionerError(
             f"{dataset.source}: no word occurs {data.min_word_count} times; "
@@ -75,7 +81,7 @@ def _subwords(dataset: TrainingSet, settings: TrainSettings, base: Run | None) -
     known = [*base.codec.spellings().values()] if base else []
     known += [token.title() for token in known]
     with activity("Learning subwords"):
-        texts = chain.from_iterable(dataset.corpus.texts.values())
+        texts = chain(*dataset.corpus.texts.values(), *dataset.corpus.rehearsed.values())
         return SubwordCodec.learn(texts, data.subwords, data.min_word_count, known)
 
 

@@ -131,7 +131,8 @@ def test_init_brings_its_model_and_size(parent, tmp_path, monkeypatch):
     assert (record.model, record.size) == ("transformer", "small")
     assert record.settings.xe.schedule == "cosine"
     assert request_for(data[1], size="paper", init=parent).recipe.settings.xe.schedule == "noam"
-    assert request_for(data[1], init="starter").recipe.size == "small"
+    assert request_for(data[1], init="starter").recipe.size == "own"
+    assert request_for(data[1], init="starter", xe__epochs=0).recipe.size == "small"
     assert "not of lbpf" in error_of("train", *data, "--init", parent, "--model", "lbpf", status=2)
     assert "is an input" in error_of("train", *data, "--init", parent, "--out", parent, status=2)
 
