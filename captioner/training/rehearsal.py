@@ -19,7 +19,7 @@ from extract.store import ViewRecord
 
 logger = logging.getLogger(__name__)
 
-FILE_NAME, KEY = "rehearsal.tensors", "<rehearsal> "  # A picture's key ends with its number.
+REHEARSAL_NAME, KEY = "rehearsal.tensors", "<rehearsal> "  # A key ends with a number.
 SHOWN = 3  # the first pictures, which show what fine-tuning did, and so are not rehearsed
 _PICTURES, _CELLS, _MOST = 1000, 10, 448  # the last is what float8 can hold
 # A style is a word that this much more of the new captions has, for 20 or more pictures, which
@@ -53,16 +53,16 @@ class Rehearsal:
 
     @classmethod
     def read(cls, run: Path) -> "Rehearsal":
-        if not (run / FILE_NAME).exists():
+        if not (run / REHEARSAL_NAME).exists():
             return cls()
-        features, note = read_tensors(run / FILE_NAME)
+        features, note = read_tensors(run / REHEARSAL_NAME)
         return cls(note["captions"], features, note["inherited"])
 
     def write(self, run: Path) -> None:
-        (run / FILE_NAME).unlink(missing_ok=True)
+        (run / REHEARSAL_NAME).unlink(missing_ok=True)
         if self.captions:
             note = {"captions": self.captions, "inherited": self.inherited}
-            write_tensors(run / FILE_NAME, self.features, note)
+            write_tensors(run / REHEARSAL_NAME, self.features, note)
 
     def after(self, old: "Rehearsal", may_take_over: bool) -> "Rehearsal":
         """With those of `old` that do not contradict these, in the same case and punctuation."""

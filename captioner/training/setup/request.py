@@ -12,6 +12,7 @@ from captioner.recipes import OWN, Recipe, TrainSettings, load_recipe, model_nam
 from captioner.runs import Run, RunFolder
 from captioner.runs.record import RECORD_NAME, input_path
 from captioner.text.languages import tokenizer_for
+from captioner.training.rehearsal import REHEARSAL_NAME
 from captioner.training.setup.settings import (
     as_begun,
     check_views,
@@ -85,7 +86,8 @@ def resolve_request(
         # The new run learns and validates in the code as it is now, and records that.
         base = Run(out.absolute() if orphaned else init, model_file=model_file, allow_edited=True)
         paths["init"] = paths["init"] if orphaned else base.path.resolve()
-        is_taught = base.bundled and not begun and str(given.get("xe.epochs")) != "0"
+        is_ready = base.bundled or (base.path / REHEARSAL_NAME).exists()
+        is_taught = is_ready and not begun and str(given.get("xe.epochs")) != "0"
         model = model or _model_of(base)
         size = size or (OWN if is_taught else (begun or base).stored.size)
     recipe = load_recipe(model or DEFAULT_MODEL, size or DEFAULT_SIZE)

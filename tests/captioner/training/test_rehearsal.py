@@ -12,7 +12,7 @@ from captioner.evaluation.predictor import Predictor
 from captioner.runs import Run
 from captioner.text.subwords import SubwordCodec
 from captioner.training.job import train
-from captioner.training.rehearsal import FILE_NAME, Rehearsal
+from captioner.training.rehearsal import REHEARSAL_NAME, Rehearsal
 from extract.base.errors import CaptionerError, SettingsError
 from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord
 from tests.support.commands import run_command
@@ -133,10 +133,10 @@ def test_it_resumes_exactly_even_when_its_parent_is_gone(base, tmp_path):
 
 def test_a_missing_or_damaged_rehearsal_is_said(base, tmp_path, caplog):
     parent, captions = shutil.copytree(base, tmp_path / "parent"), {key(NEW, 0): "a Zorblat"}
-    (parent / FILE_NAME).write_bytes(b"nonsense")
-    with pytest.raises(CaptionerError, match=f"{FILE_NAME}: damaged"):
+    (parent / REHEARSAL_NAME).write_bytes(b"nonsense")
+    with pytest.raises(CaptionerError, match=f"{REHEARSAL_NAME}: damaged"):
         taught(base, tmp_path, captions, init=parent)
-    (parent / FILE_NAME).unlink()
+    (parent / REHEARSAL_NAME).unlink()
     taught(base, tmp_path, captions, {"xe.min_steps": 1}, init=parent)
     assert "keeps no pictures to rehearse" in caplog.text
     with pytest.raises(SettingsError, match="pass --init"):
