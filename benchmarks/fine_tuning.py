@@ -131,7 +131,8 @@ def field(bench: Bench, sizes: Sequence[int]) -> Iterator[Row]:
             yield {"run": f"nearest-{name}-{size}", "ucm": cider([*map(pick, nearest)], judged)}
         run, facts = bench.train(f"ucm-{size}", taught + val)
         yield facts | {"ucm": cider(bench.caption(run, judged), judged)} | bench.ordinary(run)
-        run, facts = bench.train(f"scratch-{size}", taught + val, size="own")
+    for size in sizes:
+        run, facts = bench.train(f"scratch-{size}", pool[:: len(pool) // size] + val, size="own")
         yield facts | {"ucm": cider(bench.caption(run, judged), judged)}
 
 

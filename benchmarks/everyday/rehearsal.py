@@ -6,16 +6,23 @@ from pathlib import Path
 import click
 
 from captioner.evaluation.evaluator import Evaluator
-from captioner.training.rehearsal import Rehearsal
+from captioner.training.rehearsal import KEY, Rehearsal, Rehearsing
 
 
 def keep_pictures(run: Path, folder: Path) -> None:
-    """Some of the run's training pictures, with its own two best captions of each."""
-    evaluator = Evaluator.open(run, "train", allow_seen=True)
+    """Some of the run's training pictures, with captions that it draws for what is kept of each.
+
+    To learn its likeliest captions instead would make it write shorter and vaguer ones.
+    """
+    evaluator = Evaluator.open(
+        run, "train", allow_seen=True, settings={"method": "sample", "samples": 1}
+    )
     predictor = evaluator.predictor
-    kept = Rehearsal.of(evaluator.store, [*predictor.views], {k: [k] for k in evaluator.images})
-    found = evaluator.decode([key for (key,) in kept.captions])
-    captions = [[*dict.fromkeys(map(predictor.text, its))][:2] for its in found.values()]
+    kept = Rehearsal.of(evaluator.store, [*predictor.views], dict.fromkeys(evaluator.images, ()))
+    keys = [f"{KEY}{number}" for number in range(len(kept.captions))]
+    found = predictor.caption_stored(Rehearsing(evaluator.store, kept), keys, evaluator.batch_size)
+    with predictor.seeded(0):
+        captions = [[*map(predictor.text, drawn)] for drawn in found]
     replace(kept, captions=captions).write(folder)
 
 

@@ -113,6 +113,7 @@ class TeacherForcingSettings(StageSettings):
 class CrossEntropySettings(TeacherForcingSettings):
     min_steps: int = 0  # a new run takes more epochs to reach this, unless `epochs` is named
     rehearsal: float = 0.0  # pictures that --init keeps, in an epoch, for each training image
+    new_word_rate: float = 0.0  # the peak for tokens that are not rehearsed, if it is the higher
     word_prior: bool = False  # start the output biases at the words' log frequencies
 
     def __post_init__(self) -> None:

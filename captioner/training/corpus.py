@@ -92,6 +92,12 @@ class Corpus:
             or [names.find_in([tokens[n] for n in ids], codec)[:most] for ids in sentences[key]]
         )
 
+    def new_ids(self, codec: Codec) -> list[int]:
+        """Of the captions' tokens, all but the plain words that are rehearsed as well."""
+        old = {*chain(*map(codec.split, chain(*self.rehearsed.values())))}
+        new = (token for token in self.tokens(codec)[1] if not (token in old and token.islower()))
+        return sorted({*codec.vocabulary.encode(new)})
+
     def references(self, lexicon: Lexicon) -> EncodedCaptions:
         """What rewards compare with: untrimmed, with the end token, and each rare word distinct."""
         return self.words.as_references(self.distinct_words, lexicon.vocabulary)

@@ -28,6 +28,7 @@ from captioner.training.log import Callback, EventKind, TrainingEvent, open_log
 from captioner.training.objectives.loss import Objective
 from captioner.training.process_group import add_up
 from captioner.training.schedules import Epochs, learning_rate, validation_due
+from captioner.training.setup.first_weights import token_axes
 from captioner.training.setup.plan import Plan
 from captioner.training.updater import Pieces, StepResult, Updater
 from captioner.training.validation import validate
@@ -73,6 +74,9 @@ class StageLoop:
         if run.settings.runtime.compile:
             model.compile_blocks()
         self._updater = Updater(model, self._settings, run.settings.runtime.precision, group)
+        factor = run.settings.xe.new_word_rate / run.settings.xe.learning_rate
+        if stage == "xe" and factor > 1:
+            self._updater.hasten(token_axes(run), plan.dataset.corpus.new_ids(run.codec), factor)
         self._progress = Progress()
         if (state := run.state_path(stage)).exists():
             self._progress = Progress(**self._updater.restore(state))

@@ -64,6 +64,7 @@ class Updater:
         self._optimiser = torch.optim.AdamW(  # plain Adam, where the decay is 0
             groups, betas=(0.9, settings.beta2), weight_decay=settings.weight_decay, fused=True
         )
+        self._hastened: list[tuple[Tensor, Tensor, float]] = []
         self._loss: Any = BatchLoss(model)
         if group.size > 1:
             self._loss = DistributedDataParallel(self._loss)
@@ -82,6 +83,12 @@ class Updater:
         losses = [self._backward(b, terms, counts, last=b is batches[-1]) for b in batches]
         self._descend(rate)
         return StepResult(sum(losses[1:], losses[0]), add_up(batch.sums for batch in counted))
+
+    def hasten(self, axes: Mapping[str, int], tokens: Sequence[int], factor: float) -> None:
+        """Lengthen the steps of those tokens' rows. Adam would undo a scaling of the gradient."""
+        named, ids = dict(self.model.named_parameters()), torch.tensor(tokens, dtype=torch.long)
+        tables = (named[name].data.movedim(axes[name], 0) for name in axes.keys() & named.keys())
+        self._hastened = [(table, ids.to(table.device), factor) for table in tables]
 
     def _autocast(self) -> AbstractContextManager[Any]:
         device = self._group.device
@@ -109,7 +116,10 @@ class Updater:
             nn.utils.clip_grad_norm_(self._parameters, clip_norm)
         for group in self._optimiser.param_groups:
             group["lr"] = self._settings.unscheduled_rate if group["unscheduled"] else rate
+        before = [table[ids] for table, ids, _ in self._hastened]
         self._scaler.step(self._optimiser)
+        for (table, ids, factor), rows in zip(self._hastened, before, strict=True):
+            table[ids] = rows.lerp(table[ids], factor)
         self._scaler.update()
         self._optimiser.zero_grad()
 

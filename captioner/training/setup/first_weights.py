@@ -124,7 +124,7 @@ def _take_weights(model: CaptionModel, run: Run, base: Run, stage: str | None) -
     ours, theirs = model.saved_weights(), base.load_model(base.choose_stage(stage)).saved_weights()
     rows = _shared_tokens(run.codec, base.codec)
     moved = (run.vocabulary.words, run.codec.special) != (base.vocabulary.words, base.codec.special)
-    axes = _token_axes(run) if moved else {}
+    axes = token_axes(run) if moved else {}
     taken = []
     for name in ours.keys() & theirs.keys():
         new, old = ours[name], theirs[name]
@@ -166,7 +166,7 @@ def _shared_tokens(ours: Codec, theirs: Codec) -> dict[int, int]:
     }
 
 
-def _token_axes(run: Run) -> dict[str, int]:
+def token_axes(run: Run) -> dict[str, int]:
     """Of each weight that has one, the axis with a place for each token.
 
     It is the one that grows with the vocabulary, so an outside model need not declare it.
