@@ -14,9 +14,8 @@ def keep_pictures(run: Path, folder: Path) -> None:
 
     To learn its likeliest captions instead would make it write shorter and vaguer ones.
     """
-    evaluator = Evaluator.open(
-        run, "train", allow_seen=True, settings={"method": "sample", "samples": 1}
-    )
+    settings = {"method": "sample", "samples": 1}  # in each direction
+    evaluator = Evaluator.open(run, "train", allow_seen=True, settings=settings)
     predictor = evaluator.predictor
     kept = Rehearsal.of(evaluator.store, [*predictor.views], dict.fromkeys(evaluator.images, ()))
     keys = [f"{KEY}{number}" for number in range(len(kept.captions))]
