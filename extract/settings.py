@@ -84,7 +84,7 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         "grid": {"backbone": "resnet50.a1_in1k", **PAPERS_GRID},
         "regions": {"detector": "detr", "min_size": 320, "max_size": 533, "proposals": 100},
     },
-    "modern": {"siglip": {"backbone": "google/siglip-base-patch16-224"}},
+    "modern": {"siglip": {"backbone": "google/siglip2-base-patch16-224"}},
 }
 FORMER_MODERN = "google/siglip-base-patch16-224"  # the backbone of earlier stores of that preset
 

@@ -125,9 +125,10 @@ def test_an_onnx_bundle_gives_torchs_captions_in_a_small_environment(wheel, prog
     done = run(programs / "captioner", "caption", *photos, "--run", bundle, "--json", cwd=tmp_path)
 
     expected = [caption.text for caption in Captioner.load(device="cpu").caption_all(photos)]
-    assert (
-        sum(a["caption"] != b for a, b in zip(json.loads(done.stdout), expected, strict=True)) < 2
-    )
+    said = {Path(row["image"]).stem: row["caption"] for row in json.loads(done.stdout)}
+    assert sum(a != b for a, b in zip(said.values(), expected, strict=True)) < 2
+    if COCO.is_dir():
+        assert "panda" in said[f"{PHOTOS['panda']:012}"].split()
 
 
 def compose_services(name):

@@ -16,14 +16,15 @@ from captioner.runs.run import copy_record
 from captioner.runs.tensors import read_tensors, write_tensors
 from extract.base.progress import reporting
 
+FEATURES = {"precision": "bfloat16"}
 MODEL = "--model bitmulv --size medium --processes 2"
 # Each starts from the one before. Those after the first also learn from COCO's training text.
 STAGES = {
     "pairs": "model.views=siglip,siglip:pooled model.heads=8 model.names=siglip "
-    "xe.epochs=5 scst.epochs=0",
+    "xe.epochs=6 scst.epochs=0",
     "text": "data.min_word_count=40 xe.epochs=2 xe.text_ratio=3 scst.epochs=0",
-    "self-critical": "xe.epochs=0 scst.epochs=1 scst.learning_rate=1e-4 "
-    "scst.validations_per_epoch=4 scst.reward=cider,invented=0.3 best_by=CIDEr,CHAIRs=-0.5 "
+    "self-critical": "xe.epochs=0 scst.epochs=1 scst.learning_rate=1e-4 scst.text_ratio=2 "
+    "scst.validations_per_epoch=4 scst.reward=cider,invented=0.1 best_by=CIDEr,CHAIRs=-0.5 "
     "decode.block_trigrams=true",
 }
 
@@ -57,7 +58,7 @@ def main(data: Path, out: Path) -> None:
         shutil.copytree(data / name / "images", out / "pictures" / name, dirs_exist_ok=True)
     store, captions = out / "store", out / "pairs.json"
     with reporting("Extracting"):
-        extract_features(out / "pictures", store, preset="modern", settings={"precision": "int8"})
+        extract_features(out / "pictures", store, preset="modern", settings=FEATURES)
     captions.write_text(json.dumps([*pairs(data)]), "utf-8")
     inputs: list[str | Path] = ["--features", store, "--captions", captions]
     start: list[str | Path] = []

@@ -170,7 +170,7 @@ class Predictor:
             if view in store.views and (differences := store.views[view].differences(info)):
                 raise CaptionerError(
                     f"{store.path}: its {view} view is from another extractor than that of "
-                    f"{self.runs[0].path} ({'; '.join(differences)})"
+                    f"{self.runs[0].path} ({'; '.join(differences)}); extract a new store to match"
                 )
 
     def _within_memory(self) -> AbstractContextManager[None]:

@@ -62,7 +62,7 @@ class ViewInfo:
             ours[name], theirs[name] = ("on" if v.brightens else "off" for v in (self, other))
         hubs = [view.provenance.get("backbone") for view in (self, other)]
         if all(hubs) and hubs[0] != hubs[1] and ours.get("weights") != theirs.get("weights"):
-            ours["backbone"], theirs["backbone"] = hubs  # as `--set VIEW.backbone` names them
+            return [f"backbone is {hubs[0]}, not {hubs[1]}"]  # All else follows from that.
         return [
             f"{name} is {ours.get(name, 'unset')}, not {theirs.get(name, 'unset')}"
             for name in {**ours, **theirs}

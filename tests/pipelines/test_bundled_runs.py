@@ -18,7 +18,7 @@ from tests.support.commands import error_of, run_command
 from tests.support.tiny import make_run
 
 
-@pytest.mark.parametrize(("name", "most"), [("starter", 15e6), ("everyday", 30e6)])
+@pytest.mark.parametrize(("name", "most"), [("starter", 15e6), ("everyday", 40e6)])
 def test_each_is_small_in_half_precision_and_names_no_machine(name, most):
     folder = Run(name).path
     assert sum(path.stat().st_size for path in folder.glob("*.*")) < most

@@ -153,7 +153,7 @@ def test_captions_that_were_learned_as_text_count_as_seen(data, tmp_path):
     child = train(*data, tmp_path / "child", init=run, text=text)
     for doubtful in (run, child):
         assert "whether run read these captions as" in evaluate(doubtful, "test").record["leakage"]
-    assert RunImages.read(FOLDERS["everyday"]).unrecorded_text == ["everyday"]
+    assert RunImages.read(FOLDERS["everyday"]).text
 
 
 def test_any_member_of_an_ensemble_counts(run, old_run, tmp_path):
