@@ -21,6 +21,8 @@ PACKAGES = ("captioner", "extract", "pipelines")
 PATIENCE = 3600  # seconds
 COCO = ROOT.parent / "shared/data/coco/train2017"
 PHOTOS = {"bus": 252639, "elephants": 54718, "panda": 249346, "pitcher": 433998}
+OBJECTS = ROOT.parent / "shared/data/objects/images"
+PANDAS = ("192fc350e7", "2c54ceb6ea", "9c0cb71cc9", "a6c1588eb2")
 WALKS_PORT = 8642
 OUTSIDE = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VIRTUAL_ENV")}
 
@@ -37,6 +39,17 @@ def walk(page, programs, folder):
     folder.mkdir(exist_ok=True)
     environment = OUTSIDE | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
     follow((ROOT / "docs" / page).read_text("utf-8"), folder, environment, PATIENCE)
+
+
+def zoo(folder):
+    """The photographs of first-model.md."""
+    pictures = {f"photos/{n}": OBJECTS / f"{name}.jpg" for n, name in enumerate(PANDAS, 1)}
+    sources = {"photos/5": "elephants", "new/6": "panda", "new/7": "bus"}
+    pictures |= {place: COCO / f"{PHOTOS[name]:012}.jpg" for place, name in sources.items()}
+    for place, source in pictures.items():
+        (folder / place).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, folder / f"{place}.jpg")
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -92,8 +105,6 @@ def test_a_clean_install_runs_the_demo_the_walks_and_the_outside_model(source, r
         (work / f"{name}.py").unlink()
     walk("first-table.md", programs, work)  # whose demo is already done
     run(programs / "pip", "install", "--no-compile", f"captioner[onnx,server] @ {target}", cwd=work)
-    socket.create_server(("127.0.0.1", WALKS_PORT)).close()  # or another program would be asked
-    walk("first-model.md", programs, tmp_path / "shop")
 
     example = shutil.copytree(ROOT / "examples/outside_model", tmp_path / "example")
     assert " passed" in run(programs / "pytest", "-k", "contract", cwd=example).stdout
@@ -102,12 +113,14 @@ def test_a_clean_install_runs_the_demo_the_walks_and_the_outside_model(source, r
     assert "glimpse" in known.stderr
     assert " passed" in run(programs / "pytest", "-k", "learns", cwd=example).stdout
 
-    if not COCO.is_dir():
-        pytest.skip("all else passed, but the first walk needs the photographs in ../shared/data")
+    if not (COCO.is_dir() and OBJECTS.is_dir()):
+        pytest.skip("all else passed, but two walks need the photographs in ../shared/data")
     (photos := tmp_path / "first/photos").mkdir(parents=True)
     for name, number in PHOTOS.items():
         shutil.copy(COCO / f"{number:012}.jpg", photos / f"{name}.jpg")
     walk("first-captions.md", programs, photos.parent)
+    socket.create_server(("127.0.0.1", WALKS_PORT)).close()  # or another program would be asked
+    walk("first-model.md", programs, zoo(tmp_path / "zoo"))
 
 
 @pytest.mark.slow
