@@ -21,16 +21,18 @@ class DataSet(NamedTuple):
     all_held_out: bool = False  # see `held_out_together`
 
 
-_MODERN = {"preset": "modern"}
-_MODERN_INT8 = {"preset": "modern", "settings": {"precision": "int8"}}  # for a CPU
+_MODERN: dict[str, Any] = {"preset": "modern"}
+_FIRST_SIGLIP = {"siglip.backbone": "google/siglip-base-patch16-224"}
+_FIRST = _MODERN | {"settings": _FIRST_SIGLIP}
+_FIRST_INT8 = _MODERN | {"settings": _FIRST_SIGLIP | {"precision": "int8"}}  # for a CPU
 _RESNET = {"views": ["resnet"], "settings": {"resnet.backbone": "resnet50.a1_in1k"}}
 DATA_SETS = {
     "coco7k": DataSet("dataset_coco7k.json", [_MODERN, _RESNET], all_held_out=True),
     "coco7k-bitmulv": DataSet("dataset_coco7k.json", [{"preset": "light"}], all_held_out=True),
     "coco7k-lbpf": DataSet("dataset_coco7k.json", [_MODERN], all_held_out=True),
-    "coco7k-text": DataSet("dataset_coco7k.json", [_MODERN]),
+    "coco7k-text": DataSet("dataset_coco7k.json", [_FIRST]),
     "flickr8k": DataSet("Flickr8k.token.txt", [{"preset": "light"}]),
-    "flickr8k-modern": DataSet("Flickr8k.token.txt", [_MODERN_INT8]),
+    "flickr8k-modern": DataSet("Flickr8k.token.txt", [_FIRST_INT8]),
 }
 
 
