@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from benchmarks.everyday.rehearsal import keep_pictures
 from benchmarks.results import coco_text
 from captioner import extract_features
 from captioner.runs import Run
@@ -70,6 +71,7 @@ def main(data: Path, out: Path) -> None:
             sys.exit(status)
         start = ["--init", out / name, "--text", coco_text(out)]
     ship(Run(out / name), out / "shipped")
+    keep_pictures(out / name, out / "shipped")
 
 
 if __name__ == "__main__":
