@@ -84,5 +84,5 @@ def test_everyday_is_fine_tuned_to_other_words_and_still_knows_its_own(shared_da
     (captions := tmp_path / "captions.jsonl").write_text("\n".join(rows))
     settings = {"xe.epochs": 1, "scst.epochs": 0, "xe.learning_rate": 1e-6}
     run = train(store, captions, tmp_path / "run", init="everyday", settings=settings).run
-    assert "zyzzyva" in Run(run).vocabulary.words
+    assert {" zyzzyva", " giraffe"} <= {*Run(run).vocabulary.words}
     assert "giraffe" in Captioner.load(run).caption(giraffe).text
