@@ -15,12 +15,14 @@ from torch.nn.functional import normalize
 from captioner.data.features import RecordSource
 from captioner.runs.tensors import read_tensors, write_tensors
 from captioner.text.codec import in_units
+from extract.base.formats import Format
 from extract.store import ViewRecord
 
 logger = logging.getLogger(__name__)
 
 REHEARSAL_NAME, KEY = "rehearsal.tensors", "<rehearsal> "  # A key ends with a number.
 SHOWN = 3  # the first pictures, which show what fine-tuning did, and so are not rehearsed
+_FORMAT = Format("captioner-rehearsal")
 _PICTURES, _CELLS, _MOST = 1000, 10, 448  # the last is what float8 can hold
 # A style is a word that this much more of the new captions has, for 20 or more pictures, which
 # are as near to this share of the old ones as they are to each other.
@@ -53,16 +55,17 @@ class Rehearsal:
 
     @classmethod
     def read(cls, run: Path) -> "Rehearsal":
-        if not (run / REHEARSAL_NAME).exists():
+        if not (path := run / REHEARSAL_NAME).exists():
             return cls()
-        features, note = read_tensors(run / REHEARSAL_NAME)
+        features, note = read_tensors(path)
+        note = _FORMAT.upgraded(note, note["version"], path)
         return cls(note["captions"], features, note["inherited"])
 
     def write(self, run: Path) -> None:
         (run / REHEARSAL_NAME).unlink(missing_ok=True)
         if self.captions:
             note = {"captions": self.captions, "inherited": self.inherited}
-            write_tensors(run / REHEARSAL_NAME, self.features, note)
+            write_tensors(run / REHEARSAL_NAME, self.features, note | {"version": _FORMAT.version})
 
     def after(self, old: "Rehearsal", may_take_over: bool) -> "Rehearsal":
         """With those of `old` that do not contradict these, in the same case and punctuation."""
