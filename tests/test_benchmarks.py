@@ -10,6 +10,7 @@ import pytest
 from benchmarks import results
 from benchmarks.coco_text import coco_captions
 from benchmarks.confidence import area_under_curve
+from benchmarks.everyday.training import ship
 from benchmarks.gpu import rows as gpu
 from benchmarks.speed.comparison import table_lines
 from benchmarks.speed.contestant import ROOT, Done, Setup, Side
@@ -93,7 +94,7 @@ def test_the_hours_projected_for_coco():
 
 def test_a_copy_for_others_captions_alike_and_names_no_path(tmp_path):
     run = Run(make_run(tmp_path, "lstm-a", xe__epochs=6))
-    results.copy_for_others(run, tmp_path / "copy")
+    ship(run, tmp_path / "copy")
     assert str(tmp_path) not in (tmp_path / "copy" / "run.json").read_text()
     data = {name: run.record.inputs[name] for name in ("features", "captions")}
     copied, own = (

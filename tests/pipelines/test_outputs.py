@@ -18,10 +18,7 @@ INPUT_OPTIONS = {
     *("--run", "--features", "--captions", "--val-captions", "--test-captions", "--frequencies"),
     *("--config", "--glove", "--init", "--model", "--images", "--font", "--archive", "--folder"),
     *("--text", "--ids", "--instances", "--training-captions", "--relations", "--graphs"),
-    *(
-        "--names",
-        "--labels",
-    ),
+    *("--names", "--labels", "--review"),  # The last opens only a job's file: see test_review.py.
 }
 # For each command that has an output: a call that lacks only that, and the files that it reads.
 CALLS = {
