@@ -233,7 +233,7 @@ def read_split(
             images = file.images
             logger.info("%s gives no splits, so all its %d images are used", source, len(images))
     if not images:
-        raise CaptionerError(f"{source}: has no {split} split")
+        raise CaptionerError(f"{source}: has no {split} split; name another with --split")
     return source, images
 
 
