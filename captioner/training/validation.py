@@ -99,10 +99,8 @@ def by_captions(plan: Plan, stage: str, model: CaptionModel) -> Validation | Non
 
 def _review_threshold(plan: Plan, predictor: Predictor, best: dict[str, Hypothesis]) -> float:
     keys, size = [*best][:: len(best) // _REVIEW_SAMPLE + 1], predictor.batch_size()
-    batches = [keys[start : start + size] for start in range(0, len(keys), size)]
     sure: list[float] = []
-    loaded = load_batches(plan.records, batches, [*predictor.views], predictor.device)
-    for batch, features in zip(batches, loaded, strict=True):
+    for batch, features in predictor.batches(plan.records, keys, size):
         captions = [best[key] for key in batch]
         log_probs = token_log_probs(encode(predictor.models, features), captions)
         sure += map(confidence, captions, log_probs, repeat(plan.run.codec))
