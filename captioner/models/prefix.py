@@ -91,6 +91,7 @@ class _LanguageModel(Decoder):
                 f"model.language_model: a {network.config.model_type} model cannot take a prefix; "
                 "name a plain causal Transformer, such as one of Llama's, Qwen's or GPT-2's kind"
             )
+        network.set_attn_implementation("eager")  # Fused attention is slower on so few tokens.
         read, written = _token_ids(source.open("AutoTokenizer"), sizes)
         reads = [network.get_input_embeddings()(ids).mean(0) for ids in read]
         writes = [network.get_output_embeddings().weight[ids].mean(0) for ids in written]
