@@ -53,21 +53,10 @@ class NameList:
 
     @classmethod
     def encoded(cls, names: Sequence[Name], view: ViewInfo) -> "NameList":
-        """By the text tower that belongs to the view's network. It runs once for each list."""
+        """For the pictures of that view."""
         phrases = (f"a photo of {name.article} {name.gloss or name.text}." for name in names)
         prompts = [" ".join(re.sub("[-_]", " ", phrase).split()) for phrase in phrases]
-        digest = hashlib.sha256(ascii([view.identity.get("weights"), prompts]).encode())
-        kept = cache_folder() / "names-1" / f"{digest.hexdigest()}.npy"
-        try:
-            return cls(names, np.load(kept))
-        except (OSError, ValueError, EOFError):
-            vectors = _encode(prompts, view)
-        try:
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            _write_vectors(kept, vectors)
-        except OSError as error:
-            logger.warning("%s: %s, so the names will be encoded again", kept, error.strerror)
-        return cls(names, vectors)
+        return cls(names, text_vectors(prompts, view))
 
     def joined(self, others: "NameList") -> "NameList":
         """With those of `others` that it lacks."""
@@ -130,6 +119,22 @@ def _inflected(text: str, gloss: str, known: dict[str, Name]) -> Name:
     if article in ("a", "an") and text.islower() and not any(map(str.isdigit, text)):
         plural = listed.plural if listed else english.plural_noun(text)
     return Name(text, plural, article, gloss=gloss, prior=4 * _PER_SOURCE, preferred=True)
+
+
+def text_vectors(prompts: Sequence[str], view: ViewInfo) -> np.ndarray:
+    """[prompts, width], at unit length. The view's own text tower runs once for each list."""
+    digest = hashlib.sha256(ascii([view.identity.get("weights"), prompts]).encode())
+    kept = cache_folder() / "names-1" / f"{digest.hexdigest()}.npy"
+    try:
+        return np.load(kept)
+    except (OSError, ValueError, EOFError):
+        vectors = _encode(prompts, view)
+    try:
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        _write_vectors(kept, vectors)
+    except OSError as error:
+        logger.warning("%s: %s, so the text will be encoded again", kept, error.strerror)
+    return vectors
 
 
 def _encode(prompts: Sequence[str], view: ViewInfo) -> np.ndarray:

@@ -25,6 +25,7 @@ class DataSettings:
     split_seed: int = 0  # of the hash that draws missing splits; runs of any `seed` share it
     min_to_split: int = 0  # with fewer images none is drawn, and the last weights are kept
     skip_missing: bool = False  # leave out images that have no features
+    drop_worst: float = 0.0  # the share of training pairs to leave out, by SigLIP's agreement
     text_neighbours: int = 20  # --text: the training images from which a group draws its donor
     # spaCy's pipeline, for a recipe that learns from sentence graphs and is given no --graphs
     parser: Literal["en_core_web_sm", "en_core_web_md", "en_core_web_lg"] = "en_core_web_sm"
@@ -37,6 +38,7 @@ class DataSettings:
         require(0 <= self.max_words <= MAX_WORDS, f"max_words must be from 0 to {MAX_WORDS}")
         require(1 <= self.subwords <= 10**6, "subwords must be from 1 to a million")
         require(0 <= self.max_lost <= 1, "max_lost must be from 0 to 1")
+        require(0 <= self.drop_worst < 1, "drop_worst must be at least 0 and under 1")
         require(self.min_word_count >= 1, "min_word_count must be at least 1")
         require(self.text_neighbours >= 1, "text_neighbours must be at least 1")
 

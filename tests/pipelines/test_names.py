@@ -32,7 +32,7 @@ from tests.extract.test_backbones import saved
 from tests.pipelines.test_bundles import assert_same_captions
 from tests.support.commands import error_of, run_command
 from tests.support.pretrained import save_pretrained
-from tests.support.tiny import make_images, side_files, train_tiny
+from tests.support.tiny import make_data, make_images, side_files, train_tiny
 
 SEEN = ["dog", "cat", "horse", "cow", "apple", "chair", "lamp", "boat", "kite", "owl", "bus", "cup"]
 UNSEEN = ["ocelot", "sea lion"]
@@ -346,3 +346,22 @@ def test_a_likelihood_is_compared_only_among_models_with_the_same_names(world, n
     ours, theirs = (Evaluator.open(path, "val", device="cpu") for path in (run, plain))
     assert ours.predictor.runs[0].vocabulary.words == theirs.predictor.runs[0].vocabulary.words
     assert held_out_likelihood(ours).summary != held_out_likelihood(theirs).summary
+
+
+def test_the_pairs_that_agree_least_are_left_out_and_counted(world, tmp_path, caplog):
+    rows = [json.loads(line) for line in world[1].read_text().splitlines()]
+    rows = [row | {"caption": f"a {SEEN[n % 12]}"} for n, row in enumerate(rows)]
+    for wrong in (3, 40, 80):  # The last is held out.
+        rows[wrong]["caption"] = "a unicorn"
+    rows.append(rows[5] | {"caption": "a dragon"})
+    (path := tmp_path / "teacher.jsonl").write_text("".join(json.dumps(r) + "\n" for r in rows))
+    changes = {"model__views": "siglip", "data__drop_worst": 0.05}
+    tower = mock.Mock(side_effect=lambda texts, _: np.float16([*map(meaning, texts)]))
+    with mock.patch.object(lists, "_encode", tower), caplog.at_level("INFO"):
+        for epochs in (1, 2):
+            run = train_tiny(world[0], path, tmp_path / "run", xe__epochs=epochs, **changes).run
+    assert set(RunFolder(run).vocabulary.words) == {"a", *SEEN} and tower.call_count == 1
+    assert "the 3 of 73 pairs" in caplog.text and "leaves 70 of 72 images" in caplog.text
+    assert "70 training and 24 validation images" in caplog.text
+    with pytest.raises(SettingsError, match="drop_worst needs a model that reads a view from Sig"):
+        train_tiny(*make_data(tmp_path), tmp_path / "other", data__drop_worst=0.1)

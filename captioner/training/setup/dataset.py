@@ -20,6 +20,7 @@ from captioner.runs.images import Fingerprint, RunImages, sentence_digest
 from captioner.text.languages import check_segmented, is_english, tokenizer_for
 from captioner.training.corpus import Corpus
 from captioner.training.rehearsal import KEY, SHOWN, Rehearsal
+from captioner.training.setup.agreement import without_worst
 from captioner.training.setup.request import Request
 from captioner.training.setup.side_inputs import SideInputs
 from extract.base.bulk import collector_paused
@@ -62,6 +63,9 @@ class TrainingSet:
         self.validation = {key: image for key, image in val.items() if image.captions}
         # Sorted by name, so that the order of the file's rows does not change a run.
         captions = {key: train[key].captions for key in sorted(train, key=lambda k: train[k].name)}
+        if data.drop_worst:
+            captions = without_worst(captions, store, views, data.drop_worst)
+            self.listed, self.stored = self.listed - len(train) + len(captions), len(captions)
         groups = _read_text(request, listing, splits["train"]) if "text" in inputs else []
         tokenizer, used = tokenizer_for(data.language), (*train.values(), *val.values())
         for name, texts in {"captions": [i.captions for i in used], "text": groups}.items():

@@ -25,6 +25,7 @@ def inherited(recipe: Recipe, base: Run) -> TrainSettings:
     """The recipe's, with the other run's `model.*` and `data.*` but for what was asked anew."""
     ours, theirs, record = recipe.settings, base.settings, base.record
     changes: dict[str, Any] = {"data.max_lost": ours.data.max_lost}
+    changes["data.drop_worst"] = ours.data.drop_worst
     changes |= {f"pretrain.{name}.epochs": 0 for name in ours.pretrain}  # It has had those.
     if recipe.name != record.model:  # a variant: whatever sets the two recipes apart
         if not recipe.builds(record):
