@@ -20,6 +20,12 @@ _LISTED = 50  # things in a user's list
 Row = dict[str, str]  # of the labels
 
 
+def things_outside_coco(data: Path) -> list[Row]:
+    """Of the test split."""
+    with (data / "objects/labels.csv").open(encoding="utf-8") as file:
+        return [r for r in csv.DictReader(file) if (r["split"], r["in_coco"]) == ("test", "0")]
+
+
 def show(title: str, values: list[float]) -> None:
     """With a bootstrap's 95% interval."""
     means = np.random.default_rng(0).choice(values, (10_000, len(values))).mean(1)
@@ -61,8 +67,7 @@ def stored(pictures: list[Path], out: Path) -> Path:
 @click.option("--run", default="everyday", show_default=True)
 def main(data: Path, out: Path, run: str) -> None:
     """On the test splits of DATA's objects and coco7k, and on its nocaps."""
-    with (data / "objects/labels.csv").open(encoding="utf-8") as file:
-        rows = [r for r in csv.DictReader(file) if (r["split"], r["in_coco"]) == ("test", "0")]
+    rows = things_outside_coco(data)
     store = stored([data / "objects" / row["image"] for row in rows], out / "objects")
     keys = "image", "label", "also"
     (labels := out / "labels.json").write_text(json.dumps([{k: r[k] for k in keys} for r in rows]))

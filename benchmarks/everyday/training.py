@@ -41,6 +41,17 @@ def pairs(data: Path) -> Iterator[dict[str, object]]:
             yield row | {"image": row["image"].replace("/images", ""), "split": "train"}
 
 
+def training_set(data: Path, out: Path) -> tuple[Path, Path]:
+    """A store, and its captions."""
+    for name in ("coco7k", "objects", "scenes"):
+        shutil.copytree(data / name / "images", out / "pictures" / name, dirs_exist_ok=True)
+    store, captions = out / "store", out / "pairs.json"
+    with reporting("Extracting"):
+        extract_features(out / "pictures", store, preset="modern", settings=FEATURES)
+    captions.write_text(json.dumps([*pairs(data)]), "utf-8")
+    return store, captions
+
+
 def ship(run: Run, folder: Path) -> None:
     """With float16 weights, no optimiser state, and no path of this machine."""
     folder.mkdir(exist_ok=True)
@@ -55,12 +66,7 @@ def ship(run: Run, folder: Path) -> None:
 @click.argument("out", type=click.Path(file_okay=False, path_type=Path))
 def main(data: Path, out: Path) -> None:
     """DATA holds the folders coco7k, objects and scenes. Run again, it resumes."""
-    for name in ("coco7k", "objects", "scenes"):
-        shutil.copytree(data / name / "images", out / "pictures" / name, dirs_exist_ok=True)
-    store, captions = out / "store", out / "pairs.json"
-    with reporting("Extracting"):
-        extract_features(out / "pictures", store, preset="modern", settings=FEATURES)
-    captions.write_text(json.dumps([*pairs(data)]), "utf-8")
+    store, captions = training_set(data, out)
     inputs: list[str | Path] = ["--features", store, "--captions", captions]
     start: list[str | Path] = []
     for name, settings in STAGES.items():

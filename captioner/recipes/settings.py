@@ -65,6 +65,7 @@ class StageSettings:
     clip_norm: float = 0.0  # of the gradient; 0 turns clipping off
     clip_value: float = 0.0  # of each of its entries; 0 turns clipping off
     validations_per_epoch: int = 1  # each also saves
+    validation_steps: int = 0  # short epochs are validated as one, up to this many steps
     text_ratio: float = 3.0  # --text: groups of sentences in an epoch, for each training image
     drift_penalty: float = 0.0  # times each token's KL divergence from the stage's first weights
     # Layers and weights are named as in the state dict.

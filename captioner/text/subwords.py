@@ -25,7 +25,8 @@ _UNIT = r"\s*(?:\p{Han}|[\p{L}\p{M}&&\P{Han}]+|\p{N}+|\S)"
 # Where no word is too rare to be one piece, it keeps the signs before it and within it. So no piece
 # is part of a word, and no model can join two into a non-word.
 _LETTERS = rf"[\p{{L}}\p{{M}}\p{{N}}&&[^{UNSPACED.pattern}]]+"
-_WORD = rf"\s*(?:[\p{{P}}\p{{S}}]*{_LETTERS}(?:[\p{{P}}\p{{S}}]+{_LETTERS})*|\S)"
+_SIGNS = r"[\p{P}\p{S}]+"
+_WORD = rf"\s*(?:(?:(?<!\S){_SIGNS})?{_LETTERS}(?:{_SIGNS}{_LETTERS})*|\S)"
 _UNSEEN = "<unk>"
 _SURROGATE = re.compile(r"[\ud800-\udfff]")  # half an emoji, as JSON can hold
 

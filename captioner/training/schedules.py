@@ -55,8 +55,6 @@ def learning_rate(settings: StageSettings, step: int, steps_per_epoch: int, plat
 
 def validation_due(settings: StageSettings, step: int, steps_per_epoch: int) -> bool:
     """Whether the update that brought the count to `step` passed a validation point."""
-    # The many short epochs of fine-tuning would spend their time on validating.
-    least = getattr(settings, "min_steps", 0) if getattr(settings, "rehearsal", 0) else 0
-    period = steps_per_epoch * max(1, least // (10 * steps_per_epoch))
+    period = steps_per_epoch * max(1, settings.validation_steps // steps_per_epoch)
     before, now = (n * settings.validations_per_epoch // period for n in (step - 1, step))
     return step > 0 and now > before

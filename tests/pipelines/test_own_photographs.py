@@ -60,7 +60,7 @@ def test_fine_tuning_gives_the_sentences_back_character_for_character(
 
     caption = Captioner.load(run, device="cpu").caption(photos / "00.png", attention=True)
     shown = caption.to_json()
-    words = sentences[0].split() if language == "de" else [*"一件红色的夹", "克（XL", "码），"]
+    words = sentences[0].split() if language == "de" else [*"一件红色的夹", "克（", "XL", "码），"]
     assert shown["words"][: len(words)] == words
     assert len(shown["attention"]["weights"]) == len(shown["words"])
     draw_attention(photos / "00.png", caption)

@@ -52,6 +52,7 @@ logger = logging.getLogger(__name__)
 
 _KNOWN_BY_FILE = {"glove", "relations", "graphs"}
 _OPTIONAL = ("glove", "init", "text", "relations", "graphs")
+_FEW_CAPTIONS, _HASTE = 32, 5  # of fine-tuning; the second is the most that its rate is raised by
 _DIFFERS = {
     "features": "the store's training or validation images differ",
     "init": "the weights of --init differ",
@@ -196,6 +197,9 @@ def _fitted(request: Request, corpus: Corpus, codec: Codec) -> TrainSettings:
     kept = (len(codec.split(text)) for texts in corpus.rehearsed.values() for text in texts)
     length = min(max([corpus.length(codec), *kept]), MAX_WORDS)
     fitted = {"decode.max_words": length, "xe.epochs": max(xe.epochs, epochs)}
+    # A few captions must not move what is rehearsed. Many have more to teach.
+    haste = math.sqrt(len(corpus.words.lengths) / _FEW_CAPTIONS) if corpus.rehearsed else _HASTE
+    fitted["xe.learning_rate"] = float(f"{xe.learning_rate * min(max(haste, 1), _HASTE):.2g}")
     if changes := {key: fitted[key] for key in request.to_fit}:
         logger.info("to suit the captions, %s", ", ".join(f"{k}={v}" for k, v in changes.items()))
     return with_changes(request.settings, changes)

@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from captioner.decoding.settings import DecodeSettings
 from captioner.decoding.steering import Steering
-from captioner.devices import pick_device, seeded
+from captioner.devices import autocast_dtype, pick_device, seeded
 from extract.base.errors import CaptionerError, SettingsError, examples
 from extract.base.memory import explaining_memory
 from extract.base.settings import require, with_changes
@@ -23,7 +23,7 @@ from pipelines.captioning.engines.interface import Engine, EngineOptions, Pendin
 
 logger = logging.getLogger(__name__)
 
-_INSTRUCTION = "Describe this image in one short sentence."
+_INSTRUCTION = "Write a short caption for this photo."
 # By `model_type`, for those that follow no instructions. None takes no prompt at all.
 _PROMPTS = {
     "blip": "",
@@ -124,7 +124,7 @@ class TransformersEngine(Engine):
         self.check()
         on_cpu = self._device.type == "cpu"
         self.batch_size = self._settings.batch_size or (4 if on_cpu else 16)
-        usual = torch.float32 if on_cpu else None  # Few CPUs compute in 16 bits.
+        usual = (autocast_dtype(self._device, "auto") or torch.float32) if on_cpu else None
         dtype = usual if precision == "auto" else getattr(torch, precision)
         with explaining_memory("name a smaller model, or pass --set precision=bfloat16"):
             network = self._source.network("AutoModelForImageTextToText", dtype)

@@ -308,3 +308,5 @@ def test_learning_rates(settings, step, plateaus, factor):
 def test_validation_every_half_epoch():
     stage = StageSettings(validations_per_epoch=2)
     assert [step for step in range(15) if validation_due(stage, step, 7)] == [4, 7, 11, 14]
+    seldom = StageSettings(validation_steps=10)
+    assert [step for step in range(20) if validation_due(seldom, step, 3)] == [9, 18]

@@ -79,6 +79,18 @@ def test_without_rehearsal_it_forgets(base, tmp_path):
     assert says(base, run, range(NEW)) == ["a Zorblat"] * NEW
 
 
+@pytest.mark.parametrize(
+    ("pictures", "settings", "rate"),
+    [(4, {}, 1.2e-4), (40, {}, 1.3e-4), (4, {"xe.rehearsal": 0}, 6e-4), (40, QUICK, 5e-3)],
+)
+def test_the_rate_rises_with_what_there_is_to_learn(base, tmp_path, pictures, settings, rate):
+    captions = {key(NEW + n // EACH, n % EACH): "a Zorblat" for n in range(pictures)}
+    inputs = base.parent / "features", write(tmp_path / "few.jsonl", captions), tmp_path / "run"
+    for epochs in (1, 2):  # It holds when the run is resumed, too.
+        run = train(*inputs, init=base, settings=settings | {"xe.epochs": epochs}).run
+        assert Run(run).settings.xe.learning_rate == rate
+
+
 def test_a_corrected_picture_is_not_rehearsed_with_its_old_caption(base, tmp_path):
     run = taught(base, tmp_path, {key(0, n): "a Rex on the grass" for n in range(10)}).run
     assert says(base, run, [0, 1]) == ["a Rex on the grass", "a cat on the grass"]
@@ -147,3 +159,4 @@ def test_no_piece_is_part_of_a_word_where_every_word_is_kept():
     text = "A McFlumber's X-200 (rund), 8,50 € 红色。"
     pieces = [" A", " McFlumber's", " X-200", " (rund", ")", ",", " 8,50", " €", " 红", "色", "。"]
     assert SubwordCodec.learn([text], 1000, 1).split(text) == pieces
+    assert SubwordCodec.learn([text := "克（XL"], 1000, 1).split(text) == [" 克", "（", "XL"]

@@ -1,0 +1,114 @@
+"""Quality beside speed, for docs/results.md: `python -m benchmarks.pretrained DATA OUT`."""
+
+import csv
+import json
+import shutil
+import statistics
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import click
+
+import captioner
+from benchmarks.everyday.scores import things_outside_coco
+from benchmarks.everyday.training import training_set
+from extract.base.memory import keep_freed_memory
+from extract.base.progress import reporting
+from extract.networks.pretrained import Pretrained
+
+TEACHER = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_PREFIX = {"model.views": "siglip,siglip:pooled", "model.names": "siglip"}
+_STUDENT = {"data.drop_worst": 0.1}
+_ROUNDS, _TIMED = 3, 16  # each model's turns; the pictures of a turn
+
+
+def copied(pictures: Iterable[Path], folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    for picture in pictures:
+        shutil.copy2(picture, folder)
+    return folder
+
+
+def captioned(folder: Path, run: str, out: Path) -> dict[str, str]:
+    """By file name."""
+    if not out.exists():
+        captioner.caption_images(folder, run=run, out=out, workers=0)
+    rows = map(json.loads, out.read_text("utf-8").splitlines())
+    return {Path(row["image"]).name: row["caption"] for row in rows}
+
+
+def prefix(data: Path, out: Path) -> Path:
+    """On the pairs that `everyday` starts from."""
+    store, captions = training_set(data, out)
+    return captioner.train(store, captions, out / "prefix", model="prefix", settings=_PREFIX).run
+
+
+def student(data: Path, out: Path) -> Path:
+    """As docs/pretrained.md distils."""
+    with (data / "objects/labels.csv").open(encoding="utf-8") as file:
+        things = [
+            data / "objects" / r["image"] for r in csv.DictReader(file) if r["split"] == "train"
+        ]
+    photos = copied([*things, *(data / "scenes/images").iterdir()], out / "photos")
+    captioned(photos, f"hf:{TEACHER}", captions := out / "teacher.jsonl")
+    captioner.extract_features(photos, store := out / "features", preset="modern", workers=0)
+    return captioner.train(store, captions, out / "student", init="everyday", settings=_STUDENT).run
+
+
+def pictures_a_second(runs: dict[str, str], pictures: list[Path]) -> dict[str, float]:
+    """The median of turns that alternate, after each model has warmed up."""
+    models = {title: captioner.Captioner.load(run, device="cpu") for title, run in runs.items()}
+    rates: dict[str, list[float]] = {title: [] for title in runs}
+    for turn in range(_ROUNDS + 1):
+        batch = pictures[turn * _TIMED :][: _TIMED if turn else 1]
+        for title, model in models.items():
+            began = time.perf_counter()
+            rates[title].append(len([*model.caption_all(batch)]) / (time.perf_counter() - began))
+    return {title: statistics.median(its[1:]) for title, its in rates.items()}
+
+
+@click.command()
+@click.argument("data", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("out", type=click.Path(file_okay=False, path_type=Path))
+def main(data: Path, out: Path) -> None:
+    """DATA holds the folders coco7k, nocaps, objects and scenes. Run again, it resumes."""
+    keep_freed_memory()
+    things, nocaps = things_outside_coco(data), sorted((data / "nocaps/images").iterdir())
+    unseen = copied([*nocaps, *(data / "objects" / row["image"] for row in things)], out / "unseen")
+    runs = {"SmolVLM": f"hf:{TEACHER}"}
+    sizes = {"SmolVLM": sum(file.stat().st_size for file in Pretrained.named(TEACHER).files())}
+    with reporting("Working"):
+        ours = {"everyday": "everyday", "prefix": prefix(data, out), "student": student(data, out)}
+        for title, run in ours.items():
+            if not (bundle := out / f"{title}.bundle").exists():
+                small = title == "student"
+                captioner.write_bundle(run, bundle, format="onnx" if small else "torch", int8=small)
+            runs[title] = str(bundle)
+            sizes[title] = sum(file.stat().st_size for file in bundle.rglob("*"))
+        said = {title: captioned(unseen, runs[title], out / f"{title}.jsonl") for title in runs}
+        rates = pictures_a_second(runs, nocaps)
+
+    labels = [{key: row[key] for key in ("image", "label", "also")} for row in things]
+    (out / "labels.json").write_text(json.dumps(labels))
+    naming = [captioner.Naming(out / "labels.json")]
+    listed = captioner.read_captions(data / "nocaps/captions.jsonl").images
+    references = {Path(image.name).name: image.captions for image in listed}
+    teachers = {name: [text] for name, text in said["SmolVLM"].items()}
+    titles = "Pictures a second", "MB", "Named", "Invented", "nocaps CIDEr-D", "Against SmolVLM"
+    click.echo(f"| Model | {' | '.join(titles)} |\n{'|---' * (1 + len(titles))}|")
+    for title, texts in said.items():
+        of_things = {row["image"]: texts[Path(row["image"]).name] for row in things}
+        named = captioner.score_captions(of_things, {}, naming).overall
+        of_nocaps = {name: texts[name] for name in references}
+        ciders = (
+            captioner.score_captions(*pair, ["cider"]).overall["CIDEr"]
+            for pair in ((of_nocaps, references), (texts, teachers))
+        )
+        scores = (f"{100 * x:.1f}" for x in (named["Named"], named["Invented"], *ciders))
+        cells = title, f"{rates[title]:.2f}", f"{sizes[title] / 1e6:.0f}", *scores
+        click.echo(f"| {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()
