@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 import numpy as np
 
-from benchmarks.held_out import Validation
+from benchmarks.held_out import Things, Validation
 from captioner import Captioner, write_bundle
 from captioner.metrics.significance import paired_test
 from extract.base.memory import keep_freed_memory
@@ -33,12 +33,12 @@ def engines(run: str, scratch: Path) -> Iterator[tuple[str, Captioner]]:
 @click.argument("data", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--run", default="everyday", show_default=True)
 def main(data: Path, run: str) -> None:
-    """On the validation split of coco7k, which is in DATA."""
+    """On the validation splits of coco7k and objects, which are folders of DATA."""
     keep_freed_memory()
-    validation, first = Validation(data), None
+    validation, things, first = Validation(data / "coco7k"), Things(data, "val"), None
     names = [path.name for path in validation.paths]
-    click.echo("| Engine | Same caption | CIDEr-D | Change (95% interval) | CPU-seconds an image |")
-    click.echo("|---|---|---|---|---|")
+    titles = "Same caption", "CIDEr-D", "Change (95% interval)", "Named", "CPU-seconds an image"
+    click.echo(f"| Engine | {' | '.join(titles)} |\n{'|---' * (1 + len(titles))}|")
     with tempfile.TemporaryDirectory() as scratch:
         for title, captioner in engines(run, Path(scratch)):
             start = time.process_time()
@@ -49,9 +49,11 @@ def main(data: Path, run: str) -> None:
             found = paired_test(first[1], scores, samples=_DRAWS)["CIDEr"]
             cider = 100 * scores.overall["CIDEr"]
             change, low, high = (100 * value for value in (found.value, found.low, found.high))
+            said = zip(things.paths, captioner.caption_all(things.paths), strict=True)
+            named = things.score({path.name: its.text for path, its in said}).overall["Named"]
             click.echo(
                 f"| {title} | {(texts == first[0]).mean():.1%} | {cider:.1f} | "
-                f"{change:+.1f} ({low:+.1f} to {high:+.1f}) | {seconds:.2f} |"
+                f"{change:+.1f} ({low:+.1f} to {high:+.1f}) | {named:.1%} | {seconds:.2f} |"
             )
 
 

@@ -1,9 +1,12 @@
-"""coco7k's validation photographs, and what captions of them score."""
+"""Held-out photographs, and what captions of them score."""
 
+import csv
+import json
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from captioner import Scores, read_captions, score_captions
+from captioner import Naming, Scores, read_captions, score_captions
 
 
 class Validation:
@@ -15,3 +18,24 @@ class Validation:
     def score(self, captions: Mapping[str, str]) -> Scores:
         """`captions` are by file name."""
         return score_captions(captions, self._references, ["cider"])
+
+
+class Things:
+    """The labelled pictures of things that COCO has no class for."""
+
+    def __init__(self, data: Path, split: str) -> None:
+        with (data / "objects/labels.csv").open(encoding="utf-8") as file:
+            rows = csv.DictReader(file)
+            self.rows = [row for row in rows if (row["split"], row["in_coco"]) == (split, "0")]
+        self.paths = [data / "objects" / row["image"] for row in self.rows]
+
+    def write_labels(self, path: Path) -> Path:
+        keys = "image", "label", "also"
+        path.write_text(json.dumps([{key: row[key] for key in keys} for row in self.rows]))
+        return path
+
+    def score(self, captions: Mapping[str, str]) -> Scores:
+        """`captions` are by file name."""
+        texts = {row["image"]: captions[Path(row["image"]).name] for row in self.rows}
+        with tempfile.TemporaryDirectory() as scratch:
+            return score_captions(texts, {}, [Naming(self.write_labels(Path(scratch, "l.json")))])

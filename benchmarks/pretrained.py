@@ -1,6 +1,5 @@
 """Quality beside speed, for docs/results.md: `python -m benchmarks.pretrained DATA OUT`."""
 
-import csv
 import json
 import shutil
 import statistics
@@ -11,8 +10,8 @@ from pathlib import Path
 import click
 
 import captioner
-from benchmarks.everyday.scores import things_outside_coco
 from benchmarks.everyday.training import training_set
+from benchmarks.held_out import Things
 from extract.base.memory import keep_freed_memory
 from extract.base.progress import reporting
 from extract.networks.pretrained import Pretrained
@@ -46,11 +45,9 @@ def prefix(data: Path, out: Path) -> Path:
 
 def student(data: Path, out: Path) -> Path:
     """As docs/pretrained.md distils."""
-    with (data / "objects/labels.csv").open(encoding="utf-8") as file:
-        things = [
-            data / "objects" / r["image"] for r in csv.DictReader(file) if r["split"] == "train"
-        ]
-    photos = copied([*things, *(data / "scenes/images").iterdir()], out / "photos")
+    photos = copied(
+        [*Things(data, "train").paths, *(data / "scenes/images").iterdir()], out / "photos"
+    )
     captioned(photos, f"hf:{TEACHER}", captions := out / "teacher.jsonl")
     captioner.extract_features(photos, store := out / "features", preset="modern", workers=0)
     return captioner.train(store, captions, out / "student", init="everyday", settings=_STUDENT).run
@@ -74,8 +71,8 @@ def pictures_a_second(runs: dict[str, str], pictures: list[Path]) -> dict[str, f
 def main(data: Path, out: Path) -> None:
     """DATA holds the folders coco7k, nocaps, objects and scenes. Run again, it resumes."""
     keep_freed_memory()
-    things, nocaps = things_outside_coco(data), sorted((data / "nocaps/images").iterdir())
-    unseen = copied([*nocaps, *(data / "objects" / row["image"] for row in things)], out / "unseen")
+    things, nocaps = Things(data, "test"), sorted((data / "nocaps/images").iterdir())
+    unseen = copied([*nocaps, *things.paths], out / "unseen")
     runs = {"SmolVLM": f"hf:{TEACHER}"}
     sizes = {"SmolVLM": sum(file.stat().st_size for file in Pretrained.named(TEACHER).files())}
     with reporting("Working"):
@@ -89,17 +86,13 @@ def main(data: Path, out: Path) -> None:
         said = {title: captioned(unseen, runs[title], out / f"{title}.jsonl") for title in runs}
         rates = pictures_a_second(runs, nocaps)
 
-    labels = [{key: row[key] for key in ("image", "label", "also")} for row in things]
-    (out / "labels.json").write_text(json.dumps(labels))
-    naming = [captioner.Naming(out / "labels.json")]
     listed = captioner.read_captions(data / "nocaps/captions.jsonl").images
     references = {Path(image.name).name: image.captions for image in listed}
     teachers = {name: [text] for name, text in said["SmolVLM"].items()}
     titles = "Pictures a second", "MB", "Named", "Invented", "nocaps CIDEr-D", "Against SmolVLM"
     click.echo(f"| Model | {' | '.join(titles)} |\n{'|---' * (1 + len(titles))}|")
     for title, texts in said.items():
-        of_things = {row["image"]: texts[Path(row["image"]).name] for row in things}
-        named = captioner.score_captions(of_things, {}, naming).overall
+        named = things.score(texts).overall
         of_nocaps = {name: texts[name] for name in references}
         ciders = (
             captioner.score_captions(*pair, ["cider"]).overall["CIDEr"]

@@ -123,6 +123,13 @@ def autocast_dtype(device: torch.device, precision: str) -> torch.dtype | None:
     return torch.bfloat16 if device.type == "cpu" and torch_private.has_bfloat16() else None
 
 
+def fastest_precision(device: torch.device) -> str:
+    """For a transformer backbone."""
+    if dtype := autocast_dtype(device, "auto"):
+        return str(dtype).removeprefix("torch.")
+    return "int8" if device.type == "cpu" and torch_private.int8_weight_limit() else "float32"
+
+
 def launch_bound(device: torch.device) -> bool:
     """A CPU's time goes in arithmetic, so it computes no padding and no finished sentence. An
     accelerator's goes in launching kernels, so it fixes shapes and merges operations."""

@@ -137,7 +137,8 @@ def test_an_onnx_bundle_gives_torchs_captions_in_a_small_environment(wheel, prog
 
     done = run(programs / "captioner", "caption", *photos, "--run", bundle, "--json", cwd=tmp_path)
 
-    expected = [caption.text for caption in Captioner.load(device="cpu").caption_all(photos)]
+    exact = Captioner.load(device="cpu", settings={"precision": "float32"})
+    expected = [caption.text for caption in exact.caption_all(photos)]
     said = {Path(row["image"]).stem: row["caption"] for row in json.loads(done.stdout)}
     assert sum(a != b for a, b in zip(said.values(), expected, strict=True)) < 2
     if COCO.is_dir():

@@ -1,6 +1,5 @@
 """The table of the model card: `python -m benchmarks.everyday.scores DATA OUT`."""
 
-import csv
 import json
 import random
 import re
@@ -11,6 +10,7 @@ from statistics import fmean
 import click
 import numpy as np
 
+from benchmarks.held_out import Things
 from captioner import Naming, caption_images, evaluate, extract_features, read_captions
 from captioner.names.lists import read_names
 from extract.base.progress import reporting
@@ -18,12 +18,6 @@ from extract.base.progress import reporting
 _LISTED = 50  # things in a user's list
 
 Row = dict[str, str]  # of the labels
-
-
-def things_outside_coco(data: Path) -> list[Row]:
-    """Of the test split."""
-    with (data / "objects/labels.csv").open(encoding="utf-8") as file:
-        return [r for r in csv.DictReader(file) if (r["split"], r["in_coco"]) == ("test", "0")]
 
 
 def show(title: str, values: list[float]) -> None:
@@ -67,10 +61,9 @@ def stored(pictures: list[Path], out: Path) -> Path:
 @click.option("--run", default="everyday", show_default=True)
 def main(data: Path, out: Path, run: str) -> None:
     """On the test splits of DATA's objects and coco7k, and on its nocaps."""
-    rows = things_outside_coco(data)
-    store = stored([data / "objects" / row["image"] for row in rows], out / "objects")
-    keys = "image", "label", "also"
-    (labels := out / "labels.json").write_text(json.dumps([{k: r[k] for k in keys} for r in rows]))
+    things = Things(data, "test")
+    rows, store = things.rows, stored(things.paths, out / "objects")
+    labels = things.write_labels(out / "labels.json")
     scores = evaluate(run, "test", features=store, metrics=[Naming(labels)]).scores.per_image
     found = [(row["class_in_train"], scores[row["image"]]) for row in rows]
     for title, kinds in ("all", "01"), ("no training picture", "0"), ("with some", "1"):

@@ -4,6 +4,7 @@ import hashlib
 import os
 from http import HTTPStatus
 from pathlib import Path
+from typing import NamedTuple
 
 import requests
 
@@ -17,7 +18,17 @@ ATTEMPTS = 5  # connections a call may use, as long as each brings more of the f
 _BLOCK_BYTES = 1 << 16
 
 
-def fetch(url: str, destination: Path, **digests: str) -> Path:
+class Splice(NamedTuple):
+    """Bytes to keep in place of the file's first ones, which are not downloaded."""
+
+    head: bytes = b""
+    skipped: int = 0
+
+
+_WHOLE = Splice()
+
+
+def fetch(url: str, destination: Path, splice: Splice = _WHOLE, **digests: str) -> Path:
     """Download `url` to `destination`, unless that exists, and check its `md5` or the like.
 
     Bytes collect in `<destination>.part`, from which a later call carries on.
@@ -27,18 +38,21 @@ def fetch(url: str, destination: Path, **digests: str) -> Path:
         with locked(_beside(destination, ".lock"), destination, wait=True):
             if not destination.exists():  # Another process may have finished meanwhile.
                 with naming_errors(destination, _beside(destination, ".part")):
-                    _download(url, destination, digests)
+                    _download(url, destination, splice, digests)
     elif fault := _wrong_digest(destination, digests):
         raise ExtractError(f"{destination}: {fault}; delete it to download it again")
     return destination
 
 
-def _download(url: str, destination: Path, digests: dict[str, str]) -> None:
+def _download(url: str, destination: Path, splice: Splice, digests: dict[str, str]) -> None:
     part, version = _beside(destination, ".part"), _beside(destination, ".part.version")
+    if splice.skipped and (_size(part) < len(splice.head) or not version.exists()):
+        part.write_bytes(splice.head)  # So it is a download that has begun.
+        version.write_text(url)
     for attempt in range(1, ATTEMPTS + 1):
         size_before = _size(part)
         try:
-            _receive(url, part, version, destination.name)
+            _receive(url, part, version, destination.name, splice.skipped - len(splice.head))
             break
         except requests.RequestException as error:
             if attempt == ATTEMPTS or _size(part) <= size_before:
@@ -51,10 +65,10 @@ def _download(url: str, destination: Path, digests: dict[str, str]) -> None:
     part.replace(destination)
 
 
-def _receive(url: str, part: Path, version: Path, label: str) -> None:
+def _receive(url: str, part: Path, version: Path, label: str, shift: int = 0) -> None:
     """Bring `part` up to date over one connection. `version` says whose beginning it holds."""
     known_url, _, validator = (version.read_text() if version.exists() else "").partition("\n")
-    offset = _size(part) if known_url == url else 0
+    offset = _size(part) + shift if known_url == url else 0
     headers = {"Accept-Encoding": "identity"}
     if offset:
         headers["Range"] = f"bytes={offset}-"
@@ -75,8 +89,8 @@ def _receive(url: str, part: Path, version: Path, label: str) -> None:
         elif not content_range.startswith(f"bytes {offset}-"):
             raise ExtractError(f"{url}: asked for byte {offset} on, but got {content_range!r}")
         length = response.headers.get("Content-Length", "")
-        total = offset + int(length) if length.isdigit() else None
-        progress = counting(f"Downloading {label}", total, "bytes", done=offset)
+        total = _size(part) + int(length) if length.isdigit() else None
+        progress = counting(f"Downloading {label}", total, "bytes", done=_size(part))
         with progress as task, part.open("ab") as file:
             for block in response.iter_content(_BLOCK_BYTES):
                 file.write(block)

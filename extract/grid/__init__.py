@@ -19,6 +19,7 @@ from extract.kernels.convolution import pack_convolutions
 from extract.kernels.linear import check_int8, pack_linears
 from extract.networks.hub import Repository
 from extract.networks.inference import at_precision, normalised
+from extract.networks.vision_part import vision_weights
 from extract.networks.weights import Weights
 from extract.settings import GRID_SIDE, GridSettings, Precision
 
@@ -54,7 +55,7 @@ def find_weights(settings: GridSettings) -> Weights:
         return Weights.named(settings.weights)
     architecture, repository = find_architecture(settings)
     if repository:
-        return repository.weights()
+        return vision_weights(repository)
     if not architecture.published:
         raise ExtractError(f"{architecture.name} has no published weights; set weights=FILE")
     return Repository(architecture.published, settings.revision).weights()

@@ -20,6 +20,9 @@ from extract.base.progress import activity
 from extract.networks.inference import seeded_initialisation
 
 INDEX_SUFFIX = ".index.json"  # of the file that says which shard has each tensor
+# A view is known by the digest of the published file, even if only its vision tower was fetched.
+SIGLIP_WHOLE = "sha256:612923381c76ec5a9bed335d1c48827e3f2e506ac31b044b63b2031fadee6a0b"
+SIGLIP_PART = "sha256:0b0360d12742a5289eb89f6722957b10e51f822f7e268794fbabe94fc5728d87"
 _LARGE_BYTES = 200e6
 _ARRAYS = (torch.Tensor, np.ndarray, np.generic)
 
@@ -41,7 +44,8 @@ class Weights:
             raise ExtractError(f"{path}: no such weights file")
         if shards := [cls.named(shard).digest for shard in shards_of(path)]:
             return cls(path, f"sha256:{hashlib.sha256(' '.join(shards).encode()).hexdigest()}")
-        return cls(path, _digest(path, stamp_of(path.stat())))
+        digest = _digest(path, stamp_of(path.stat()))
+        return cls(path, SIGLIP_WHOLE if digest == SIGLIP_PART else digest)
 
     @property
     def files(self) -> list[Path]:

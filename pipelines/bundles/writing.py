@@ -18,6 +18,7 @@ from extract.base.paths import PathLike
 from extract.base.progress import activity
 from extract.base.settings import flatten
 from extract.networks.pretrained import Pretrained
+from extract.networks.vision_part import copy_vision_weights
 from extract.spec import ExtractorSpec
 from pipelines.bundles.notes import write_notes
 from pipelines.captioning.bundle_manifest import write_manifest
@@ -105,8 +106,7 @@ def _copy_extractor(spec: ExtractorSpec, folder: Path) -> None:
         if weights.path:
             files[f"{view}.weights"] = f"extractors/{view}/{weights.path.name}"
             with activity(f"Copying the weights of {view}"):
-                for file in weights.files:
-                    shutil.copyfile(file, place / file.name)
+                copy_vision_weights(weights, place)
         values |= flatten(its.settings | {"revision": ""}, f"{view}.")
     write_manifest(folder, {k: v for k, v in values.items() if k not in files}, files, None)
 

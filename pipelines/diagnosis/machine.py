@@ -17,6 +17,7 @@ from captioner.metrics.meteor import meteor_command
 from captioner.metrics.spice import spice_command
 from extract.base.errors import CaptionerError
 from extract.base.paths import cache_folder
+from extract.networks import vision_part
 from extract.networks.hub import Repository
 from extract.regions.detr import REPOSITORY as DETR
 from extract.regions.visual_genome import FILE_NAME as DETECTOR
@@ -107,4 +108,6 @@ def _is_cached(settings: dict[str, str]) -> bool:
     if settings.get("detector") == "visual-genome":
         return (cache_folder() / DETECTOR).is_file()
     name = settings.get("backbone", DETR)
+    if name == vision_part.SOURCE.place and vision_part.cached_path().exists():
+        return True
     return Repository(name if "/" in name else f"timm/{name}").has_cached_weights()

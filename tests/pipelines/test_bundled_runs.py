@@ -1,13 +1,17 @@
 """The bundled runs."""
 
+import filecmp
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from captioner import Captioner, extract_features, train
+from captioner import Captioner, extract_features, train, write_bundle
 from captioner.data.features import stack_features
 from captioner.evaluation.predictor import Predictor
 from captioner.runs import Run
@@ -15,7 +19,7 @@ from captioner.runs.folder import FOLDERS
 from captioner.runs.tensors import read_tensors
 from pipelines.captioning.captioner import chosen_runs
 from tests.support.commands import error_of, run_command
-from tests.support.tiny import make_run
+from tests.support.tiny import make_images, make_run
 
 
 @pytest.mark.parametrize(("name", "most"), [("starter", 15e6), ("everyday", 40e6)])
@@ -57,6 +61,50 @@ def test_one_is_never_written_to_and_says_what_it_lacks():
     assert "comes without its features; pass --features" in error_of("evaluate", "--run", "starter")
     sweep = "sweep", "--run", "starter", "decode.beam=1,2", "--save"
     assert "not changed in place" in error_of(*sweep, status=2)
+
+
+@pytest.mark.parametrize(
+    ("run", "bfloat16", "limit", "settings", "expected"),
+    [
+        ("everyday", True, 127, {}, "bfloat16"),
+        ("everyday", False, 63, {}, "int8"),
+        ("everyday", False, 0, {}, "float32"),
+        ("everyday", True, 127, {"precision": "float32"}, "float32"),
+        ("starter", True, 127, {}, "float32"),
+    ],
+)
+def test_a_run_from_rounded_features_takes_the_fastest_precision(
+    monkeypatch, run, bfloat16, limit, settings, expected
+):
+    def resolve(views, changes, **_):
+        raise LookupError(changes.get("precision", "float32"))  # before anything is downloaded
+
+    monkeypatch.setattr("extract.kernels.torch_private.has_bfloat16", lambda: bfloat16)
+    monkeypatch.setattr("extract.kernels.torch_private.int8_weight_limit", lambda: limit)
+    monkeypatch.setattr("extract.spec.ExtractorSpec.resolve", resolve)
+    with pytest.raises(LookupError, match=f"^{expected}$"):
+        Captioner.load(run, device="cpu", settings=settings)
+
+
+@pytest.mark.slow
+def test_the_first_caption_downloads_under_400_mb_and_a_bundle_holds_the_same(tmp_path):
+    [photo], fresh = make_images(tmp_path / "photos", 1), {"HF_HOME": str(tmp_path / "hub")}
+    own = {k: v for k, v in os.environ.items() if not k.endswith(("HUB_CACHE", "ASSETS_CACHE"))}
+    command = [
+        sys.executable,
+        "-c",
+        "from pipelines.commands import main; main()",
+        "caption",
+        photo,
+    ]
+    done = subprocess.run(command, env=own | fresh, check=True, capture_output=True, text=True)
+    files = [path for path in (tmp_path / "hub").rglob("*") if path.is_file()]
+    assert sum(path.stat().st_size for path in files) < 400e6
+
+    bundle = write_bundle(None, tmp_path / "bundle").path
+    [downloaded] = (tmp_path / "hub").rglob("model.safetensors")
+    assert filecmp.cmp(downloaded, bundle / "extractors/siglip/model.safetensors", shallow=False)
+    assert run_command("caption", photo, "--run", bundle).stdout == done.stdout
 
 
 @pytest.mark.slow

@@ -122,6 +122,7 @@ class TorchEngine(Engine):
         self.needs_names = bool(predictor.relating)
 
     def _rebuild_extractor(self, changes: Mapping[str, Any]) -> "ExtractorSpec":
+        from captioner.devices import fastest_precision
         from extract.spec import ExtractorSpec
 
         views, run, preset = self.predictor.views, self._runs[0], self._options.get("preset")
@@ -142,6 +143,8 @@ class TorchEngine(Engine):
             weights = str(changes.get(f"{view}.weights", info.provenance.get("weights", "")))
             if Path(weights).is_absolute() and not Path(weights).exists():
                 raise CaptionerError(f"{weights}: no such file; pass --set {view}.weights=FILE")
+        if all(map(_was_rounded, views.values())):
+            named["precision"] = fastest_precision(self.predictor.device)
         device = self.predictor.device.type
         spec = ExtractorSpec.resolve(
             list(views), {**named, **changes}, preset=None, recorded=views, device=device
@@ -169,6 +172,12 @@ class TorchEngine(Engine):
         if side := self.predictor.side_input:
             return [side.added_to(i.name, own) for i, own in zip(images, records, strict=True)]
         return records
+
+
+def _was_rounded(view: ViewInfo) -> bool:
+    """A run that learned from such features loses nothing by them."""
+    is_reduced = view.provenance.get("precision") in ("bfloat16", "float16", "int8")
+    return is_reduced and view.identity.get("backbone") == "siglip"
 
 
 class StoreEngine(TorchEngine):

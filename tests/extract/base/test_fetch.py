@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from extract.base.errors import ExtractError
-from extract.base.fetch import fetch
+from extract.base.fetch import Splice, fetch
 from extract.base.paths import cache_folder
 from tests.support.file_server import file_server
 
@@ -45,6 +45,16 @@ def test_reconnects_while_it_makes_progress(server, tmp_path):
     server.cuts = [BLOCK, 2 * BLOCK]
     assert fetch(f"{server.url}/file", tmp_path / "file").read_bytes() == DATA
     assert server.requests == [("file", 0), ("file", BLOCK), ("file", 3 * BLOCK)]
+
+
+def test_the_end_of_a_file_is_fetched_behind_another_head_and_resumes(server, tmp_path):
+    call = f"{server.url}/file", tmp_path / "file", Splice(b"head", BLOCK)
+    server.cuts = [BLOCK, 0]
+    with pytest.raises(ExtractError, match="run again to resume"):
+        fetch(*call)
+    assert fetch(*call).read_bytes() == b"head" + DATA[BLOCK:]
+    assert [start for _, start in server.requests] == [BLOCK, 2 * BLOCK, 2 * BLOCK]
+    assert list(tmp_path.iterdir()) == [tmp_path / "file"]
 
 
 def test_a_later_call_resumes(server, interrupted):
