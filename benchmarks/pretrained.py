@@ -1,4 +1,4 @@
-"""Quality beside speed, for docs/results.md: `python -m benchmarks.pretrained DATA OUT`."""
+"""The table of quality beside speed: `python -m benchmarks.pretrained DATA OUT`."""
 
 import json
 import shutil
@@ -44,7 +44,7 @@ def prefix(data: Path, out: Path) -> Path:
 
 
 def student(data: Path, out: Path) -> Path:
-    """As docs/pretrained.md distils."""
+    """As docs/guides/fine-tuning.md distils."""
     photos = copied(
         [*Things(data, "train").paths, *(data / "scenes/images").iterdir()], out / "photos"
     )

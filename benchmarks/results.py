@@ -1,4 +1,4 @@
-"""From photographs to a table of docs/results.md: `python -m benchmarks.results`."""
+"""From photographs to a table of docs/explanation/results.md: `python -m benchmarks.results`."""
 
 import json
 from pathlib import Path

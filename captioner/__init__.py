@@ -1,4 +1,4 @@
-"""The Python API: see docs/python-api.md. The subpackages turn features into words.
+"""The Python API: see docs/reference/python-api.md. The subpackages turn features into words.
 
 Each package lists its part in `api.pyi`. A name is imported when it is first used, so that
 `captioner --help` does not wait for torch. Nothing else in this package points up to `pipelines`.

@@ -1,4 +1,4 @@
-# A Ray head and its workers, for extraction. No port is published. See docs/installing.md.
+# A Ray head and its workers, for extraction. No port is published. See docs/guides/installing.md.
 name: captioner
 
 x-node: &node

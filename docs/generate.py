@@ -34,13 +34,16 @@ _SETTINGS_PREFACE = """\
 Change one with `--set KEY=VALUE`, or several with `train --config FILE.toml`. An unknown key is an
 error that suggests the nearest. A list is `a,b` after `--set`, and `["a", "b"]` in TOML.
 
-These are the code's defaults. A [recipe](../captioner/recipes) or a [preset](extraction.md#presets)
-changes some; `captioner inspect RUN` prints what a run has."""
+These are the code's defaults. A [recipe](../../captioner/recipes) or a
+[preset](../guides/extraction.md#choose-a-preset) changes some; `captioner inspect RUN` prints what a run has."""
 
 
 def pages() -> dict[str, str]:
     parts = {"commands.md": _commands(), "settings.md": _settings()}
-    return {name: "\n\n".join([_NOTICE, *blocks]) + "\n" for name, blocks in parts.items()}
+    return {
+        f"reference/{name}": "\n\n".join([_NOTICE, *blocks]) + "\n"
+        for name, blocks in parts.items()
+    }
 
 
 def _commands() -> Iterator[str]:
@@ -68,7 +71,7 @@ def _settings() -> Iterator[str]:
         _rows(training.DataSettings, "data."),
         _rows(training.RuntimeSettings, "runtime."),
     )
-    yield "`STAGE` is `xe`, `scst` or [`pretrain.NAME`](training.md#stages)."
+    yield "`STAGE` is `xe`, `scst` or [`pretrain.NAME`](../guides/extending.md#add-a-stage)."
     yield _table(
         _rows(training.StageSettings, "STAGE."),
         _rows(training.TeacherForcingSettings, "xe."),

@@ -10,7 +10,7 @@ from docs.generate import pages
 from tests.support.walks import agrees, follow
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("captioner/*/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("captioner/*/*.md")]
 
 
 def test_the_generated_pages_are_up_to_date():

@@ -38,7 +38,7 @@ def run(*command, cwd, status=0):
 def walk(page, programs, folder):
     folder.mkdir(exist_ok=True)
     environment = OUTSIDE | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
-    follow((ROOT / "docs" / page).read_text("utf-8"), folder, environment, PATIENCE)
+    follow((ROOT / "docs/tutorials" / page).read_text("utf-8"), folder, environment, PATIENCE)
 
 
 def zoo(folder):

@@ -1,1 +1,1 @@
-"""Times captioner beside its peers: `python -m benchmarks.speed`. See docs/performance.md."""
+"""Times captioner beside its peers: `python -m benchmarks.speed`."""

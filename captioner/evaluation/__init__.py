@@ -1,1 +1,1 @@
-"""Decoding a split and scoring it, for validation and every command. See docs/evaluation.md."""
+"""Decoding a split and scoring it, for validation and every command."""

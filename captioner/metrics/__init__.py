@@ -1,1 +1,1 @@
-"""Scores of text against text: coco-caption's, CHAIR and diversity. See docs/evaluation.md."""
+"""Scores of text against text: coco-caption's, CHAIR and diversity."""

@@ -2,7 +2,7 @@
 
 The model itself never sees a name's id. It reads the picture's names with its first view, and
 once it has written one, it is told a *stand-in*: the nearest word that it knows. So a model that
-has learned "guitar" can write a sentence about a lute. docs/names.md has the method.
+has learned "guitar" can write a sentence about a lute. docs/explanation/models.md has the method.
 """
 
 from dataclasses import replace

@@ -142,7 +142,9 @@ def _encode(prompts: Sequence[str], view: ViewInfo) -> np.ndarray:
     from extract.networks.text_tower import TextTower
 
     if view.identity.get("backbone") != "siglip" or "backbone" not in view.provenance:
-        raise SettingsError("names need a view from a SigLIP that can be found; see docs/names.md")
+        raise SettingsError(
+            "names need a view from a SigLIP that can be found; see docs/explanation/models.md"
+        )
     repository = Repository.at(view.provenance["backbone"], view.provenance.get("revision", ""))
     vectors = TextTower(repository)(prompts)
     return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float16)

@@ -1,4 +1,4 @@
-"""A run: the folder that training writes and everything else reads. See docs/formats.md."""
+"""A run: the folder that training writes. See docs/reference/formats.md."""
 
 import lazy_loader
 

@@ -1,4 +1,4 @@
-"""Features for sentences that have no image. docs/training.md has the method and its reasons."""
+"""Features for sentences that have no image. docs/explanation/models.md has the method."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

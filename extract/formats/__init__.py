@@ -1,1 +1,1 @@
-"""Published feature files, in and out of a store. See docs/published-features.md."""
+"""Published feature files, in and out of a store. See docs/reference/feature-files.md."""

@@ -1,4 +1,4 @@
-"""The feature store: a folder of immutable LMDB shards. See docs/formats.md."""
+"""The feature store: a folder of immutable LMDB shards. See docs/reference/formats.md."""
 
 from extract.store.manifest import VIEWS, ViewInfo
 from extract.store.matching import KeyMatcher

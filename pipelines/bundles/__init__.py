@@ -1,1 +1,1 @@
-"""A run together with its extractor, for other machines. See docs/deploying.md."""
+"""A run together with its extractor, for other machines. See docs/guides/deploying.md."""

@@ -1,1 +1,1 @@
-"""From a plan of rows, seeds and sweeps to a paper's table. See docs/studies.md."""
+"""From a plan of rows, seeds and sweeps to a paper's table. See docs/guides/studies.md."""

@@ -131,7 +131,7 @@ def test_a_setting_is_checked_by_its_type_and_not_by_its_name():
 @pytest.mark.parametrize("model", model_names())
 def test_the_manual_explains_every_setting(model):
     docs = Path(__file__).parents[2] / "docs"
-    manual = (docs / "settings.md").read_text("utf-8").replace("STAGE.", "")
+    manual = (docs / "reference/settings.md").read_text("utf-8").replace("STAGE.", "")
     named = set(re.findall(r"\| `([\w.]+)` \|", manual))
     named |= {name.replace("pretrain.NAME", "xe") for name in named}
     keys = [

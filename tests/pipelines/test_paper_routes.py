@@ -1,4 +1,4 @@
-"""The two routes of docs/coco.md, on the `paper` networks under seeded weights."""
+"""The two routes of docs/guides/studies.md, on the `paper` networks under seeded weights."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The public names are a promise: change one here only on purpose, and in docs/python-api.md."""
+"""The public names are a promise: change one here only on purpose, and in the manual."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from PIL import Image
 import captioner
 from tests.support.tiny import make_image_run, make_images
 
-MANUAL = Path(__file__).resolve().parents[2] / "docs/python-api.md"
+MANUAL = Path(__file__).resolve().parents[2] / "docs/reference/python-api.md"
 
 NAMES = """
     Attention Candidate Caption Captioner CaptionerError Compaction Compared Diagnosis Error

@@ -84,7 +84,11 @@ UNDOCUMENTED = {
 def code_words():
     """Every word that the manual sets as code."""
     root = HERE.parents[1]
-    pages = [root / "README.md", *root.glob("docs/*.md"), *root.glob("captioner/*/MODEL_CARD.md")]
+    pages = [
+        root / "README.md",
+        *root.glob("docs/**/*.md"),
+        *root.glob("captioner/*/MODEL_CARD.md"),
+    ]
     text = "\n".join(page.read_text("utf-8") for page in pages)
     return {*re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL)))}
 

@@ -41,7 +41,7 @@ class CaptionedImage:
 class CaptionFile:
     path: Path
     format: str
-    """Such as coco, karpathy, jsonl, csv or sidecars; docs/caption-files.md lists them."""
+    """Such as coco, karpathy, jsonl, csv or sidecars; the manual lists them."""
     images: list[CaptionedImage]
     """In the order of the file."""
     columns: dict[str, str] = field(default_factory=dict)

@@ -31,7 +31,7 @@ _WORD_BREAK = re.compile(r"[-_. \d]+|(?<=[a-z])(?=[A-Z]|set$)")
 def read_captions(
     path: PathLike, *, image_column: str | None = None, caption_column: str | None = None
 ) -> CaptionFile:
-    """Read captions in any shape that docs/caption-files.md lists.
+    """Read captions in any shape that docs/reference/caption-files.md lists.
 
     Columns are found by their headings and contents. Where that leaves a doubt, it is an error
     that lists the candidates, and `image_column` or `caption_column` settles it.

@@ -1,4 +1,4 @@
-"""Relations between an image's regions, from a file. docs/compared-systems.md has its format."""
+"""Relations between an image's regions, from a file. docs/explanation/models.md has its format."""
 
 import logging
 import reprlib

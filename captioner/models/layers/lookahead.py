@@ -43,7 +43,7 @@ def mixed(logits: Tensor, earlier: Tensor, begun: Tensor, options: StepOptions) 
 class ForwardPredictingDecoder(TransformerDecoder):
     """The last layer runs again on its own output z, which never sees the token that z predicts.
 
-    docs/compared-systems.md has the design.
+    docs/explanation/models.md has the design.
     """
 
     predicts_ahead = True

@@ -1,7 +1,7 @@
 """The bottom-up attention detector: a ResNet-101 Faster R-CNN trained on Visual Genome.
 
 Anderson et al. 2018, "Bottom-Up and Top-Down Attention for Image Captioning and Visual Question
-Answering". docs/detector.md lists the checkpoints and the evidence that the outputs are exact.
+Answering". docs/explanation/models.md lists the checkpoints, and what has been checked.
 """
 
 import functools
@@ -43,8 +43,8 @@ _GFLOP_PER_PROPOSAL = 5.86  # res5
 def find_weights(settings: RegionSettings) -> Weights:
     if settings.backend == "detectron2" and not importlib.util.find_spec("detectron2"):
         raise ExtractError(
-            "regions.backend=detectron2 needs detectron2 0.6, which conda-forge has "
-            "(see docs/detector.md); regions.backend=native gives the same result without it"
+            "regions.backend=detectron2 needs detectron2 0.6, which conda-forge has; "
+            "regions.backend=native gives the same result without it"
         )
     if settings.weights == HUB_NAME:
         weights = Repository(HUB_NAME, settings.revision).weights(HUB_FILE)

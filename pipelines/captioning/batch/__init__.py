@@ -1,1 +1,1 @@
-"""Captioning many images: resumable, and on Ray if asked. See docs/captioning.md."""
+"""Captioning many images: resumable, and on Ray if asked. See docs/guides/captioning.md."""

@@ -28,7 +28,7 @@ from tests.support.tiny import (
 )
 
 ROOT = Path(__file__).parents[3]
-MANUAL = (ROOT / "docs" / "models.md").read_text()
+MANUAL = (ROOT / "docs/guides/extending.md").read_text()
 SOURCE, RECIPE = (
     re.search(rf"```{kind}\n(.*?)```", MANUAL, re.DOTALL)[1] for kind in ("python", "toml")
 )
