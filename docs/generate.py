@@ -35,7 +35,8 @@ Change one with `--set KEY=VALUE`, or several with `train --config FILE.toml`. A
 error that suggests the nearest. A list is `a,b` after `--set`, and `["a", "b"]` in TOML.
 
 These are the code's defaults. A [recipe](../../captioner/recipes) or a
-[preset](../guides/extraction.md#choose-a-preset) changes some; `captioner inspect RUN` prints what a run has."""
+[preset](../guides/extraction.md#choose-a-preset) changes some; `captioner inspect RUN` prints
+what a run has."""
 
 
 def pages() -> dict[str, str]:

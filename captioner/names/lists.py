@@ -107,8 +107,8 @@ def _inflected(text: str, gloss: str, known: dict[str, Name]) -> Name:
 
     english, (first, _, rest) = inflect.engine(), text.partition(" ")
     listed = known.get(text.lower())
-    if rest and first in ("a", "an", "the"):
-        text, article = rest, first
+    if rest and first in ("a", "an", "the", "A", "An"):
+        text, article = rest, first.lower()
     elif listed:
         article = listed.article if listed.text == text.lower() else ""
     elif first == "The" or (text[-1] == "s" and not text.endswith(("ss", "us", "is"))):

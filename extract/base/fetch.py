@@ -46,7 +46,7 @@ def fetch(url: str, destination: Path, splice: Splice = _WHOLE, **digests: str) 
 
 def _download(url: str, destination: Path, splice: Splice, digests: dict[str, str]) -> None:
     part, version = _beside(destination, ".part"), _beside(destination, ".part.version")
-    if splice.skipped and (_size(part) < len(splice.head) or not version.exists()):
+    if splice.skipped and (_size(part) < len(splice.head) or _version(version)[0] != url):
         part.write_bytes(splice.head)  # So it is a download that has begun.
         version.write_text(url)
     for attempt in range(1, ATTEMPTS + 1):
@@ -67,7 +67,7 @@ def _download(url: str, destination: Path, splice: Splice, digests: dict[str, st
 
 def _receive(url: str, part: Path, version: Path, label: str, shift: int = 0) -> None:
     """Bring `part` up to date over one connection. `version` says whose beginning it holds."""
-    known_url, _, validator = (version.read_text() if version.exists() else "").partition("\n")
+    known_url, _, validator = _version(version)
     offset = _size(part) + shift if known_url == url else 0
     headers = {"Accept-Encoding": "identity"}
     if offset:
@@ -82,8 +82,7 @@ def _receive(url: str, part: Path, version: Path, label: str, shift: int = 0) ->
                 _receive(url, part, version, label)
             return
         response.raise_for_status()
-        if response.status_code != HTTPStatus.PARTIAL_CONTENT:
-            offset = 0
+        if response.status_code != HTTPStatus.PARTIAL_CONTENT and not shift:
             part.write_bytes(b"")
             version.write_text(f"{url}\n{_validator(response)}")
         elif not content_range.startswith(f"bytes {offset}-"):
@@ -97,6 +96,10 @@ def _receive(url: str, part: Path, version: Path, label: str, shift: int = 0) ->
                 task.advance(len(block))
             file.flush()
             os.fsync(file.fileno())
+
+
+def _version(path: Path) -> tuple[str, str, str]:
+    return (path.read_text() if path.exists() else "").partition("\n")
 
 
 def _validator(response: requests.Response) -> str:

@@ -9,7 +9,6 @@ from dataclasses import replace
 from http import HTTPStatus
 from pathlib import Path
 
-from extract.base.errors import ExtractError
 from extract.networks.hub import Repository
 from extract.networks.weights import SIGLIP_PART, SIGLIP_WHOLE, Weights
 
@@ -19,9 +18,10 @@ _HEADER, _TEXT_TOWER = 49_024, 1_129_214_984  # bytes
 
 
 def cached_path() -> Path:
-    from huggingface_hub.constants import HF_ASSETS_CACHE
+    from huggingface_hub.constants import HF_HUB_CACHE
 
-    return Path(HF_ASSETS_CACHE, "captioner", SOURCE.revision, _NAME)
+    repository = "--".join(["models", *SOURCE.place.split("/")])  # It goes where the rest does.
+    return Path(HF_HUB_CACHE, repository, f"vision-{SOURCE.revision}", _NAME)
 
 
 def vision_weights(repository: Repository) -> Weights:
@@ -57,8 +57,8 @@ def _download() -> bool:
             if response.status_code != HTTPStatus.PARTIAL_CONTENT:
                 return False
             splice = Splice(_own_header(response.content), _HEADER + _TEXT_TOWER)
-    except (requests.RequestException, ValueError) as error:
-        raise ExtractError(f"{url}: download failed ({type(error).__name__})") from error
+    except (requests.RequestException, ValueError):
+        return False  # The hub's own client may get through, and else says what to do.
     fetch(url, cached_path(), splice, sha256=SIGLIP_PART.removeprefix("sha256:"))
     return True
 

@@ -89,7 +89,7 @@ def test_a_run_from_rounded_features_takes_the_fastest_precision(
 @pytest.mark.slow
 def test_the_first_caption_downloads_under_400_mb_and_a_bundle_holds_the_same(tmp_path):
     [photo], fresh = make_images(tmp_path / "photos", 1), {"HF_HOME": str(tmp_path / "hub")}
-    own = {k: v for k, v in os.environ.items() if not k.endswith(("HUB_CACHE", "ASSETS_CACHE"))}
+    own = {k: v for k, v in os.environ.items() if not k.endswith("HUB_CACHE")}
     command = [
         sys.executable,
         "-c",

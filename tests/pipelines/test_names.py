@@ -198,6 +198,7 @@ def test_a_name_is_found_once_as_whole_words_even_if_they_are_unknown():
         ("tulips", "a", 0, "tulips"),
         ("the Eiffel Tower", "a", 0, "the Eiffel Tower"),
         ("the Eiffel Tower", "the", 0, "the Eiffel Tower"),
+        ("A hat", "a", 0, "a hat"),
         ("iPhone 15", "two", 1, "two iPhone 15"),
         ("Crème Brûlée = custard", "a", 0, "a Crème Brûlée"),
     ],

@@ -21,7 +21,7 @@ from tests.support.pretrained import END, SPECIAL, WORDS, save_pretrained
 from tests.support.tiny import make_image_run, make_images
 
 FAMILIES = ["blip", "git", "florence", "encoder-decoder", "chat"]
-SHORT = {"decode.max_words": 6}
+SHORT = {"decode.max_words": 6, "precision": "float32"}
 
 
 @pytest.fixture(scope="module")

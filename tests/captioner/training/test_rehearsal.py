@@ -15,6 +15,7 @@ from captioner.training.job import train
 from captioner.training.rehearsal import REHEARSAL_NAME, Rehearsal
 from extract.base.errors import CaptionerError, SettingsError
 from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord
+from pipelines.bundles.notes import write_notes
 from tests.support.commands import run_command
 from tests.support.tiny import as_options, tiny_settings
 
@@ -128,6 +129,8 @@ def test_a_handful_is_not_split_and_the_command_shows_before_and_after(base, tmp
     assert "xe done, with no image held out" in lines[18]
     run = Run(tmp_path / "run")
     assert (run.stages()["xe"]["step"], run.review_below()) == (QUICK["xe.min_steps"], None)
+    write_notes(run, "xe", tmp_path)
+    assert "none, since no image was held out" in (tmp_path / "MODEL_CARD.md").read_text()
     with pytest.raises(CaptionerError, match="has no val split"):
         Evaluator.open(run.path, "val")
 
@@ -149,8 +152,10 @@ def test_a_missing_or_damaged_rehearsal_is_said(base, tmp_path, caplog):
     with pytest.raises(CaptionerError, match=f"{REHEARSAL_NAME}: damaged"):
         taught(base, tmp_path, captions, init=parent)
     (parent / REHEARSAL_NAME).unlink()
-    taught(base, tmp_path, captions, {"xe.min_steps": 1}, init=parent)
+    inputs = base.parent / "features", write(tmp_path / "one.jsonl", captions), tmp_path / "run"
+    run = train(*inputs, init=parent, size="own", settings={"xe.epochs": 1}).run
     assert "keeps no pictures to rehearse" in caplog.text
+    assert Run(run).settings.xe.learning_rate == 1.2e-4  # It was not asked to take over.
     with pytest.raises(SettingsError, match="pass --init"):
         train(base.parent / "features", "x", tmp_path / "new", settings={"xe.rehearsal": 1})
 

@@ -55,6 +55,9 @@ def test_the_end_of_a_file_is_fetched_behind_another_head_and_resumes(server, tm
     assert fetch(*call).read_bytes() == b"head" + DATA[BLOCK:]
     assert [start for _, start in server.requests] == [BLOCK, 2 * BLOCK, 2 * BLOCK]
     assert list(tmp_path.iterdir()) == [tmp_path / "file"]
+    server.serves_ranges = False
+    with pytest.raises(ExtractError, match=f"asked for byte {BLOCK} on"):
+        fetch(call[0], tmp_path / "other", call[2])
 
 
 def test_a_later_call_resumes(server, interrupted):
