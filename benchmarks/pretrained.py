@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -19,6 +20,7 @@ from extract.networks.pretrained import Pretrained
 TEACHER = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _PREFIX = {"model.views": "siglip,siglip:pooled", "model.names": "siglip"}
 _STUDENT = {"data.drop_worst": 0.1}
+_DEPLOYED: dict[str, Any] = {"format": "onnx", "int8": True, "settings": {"decode.min_words": 4}}
 _ROUNDS, _TIMED = 3, 16  # each model's turns; the pictures of a turn
 
 
@@ -79,8 +81,7 @@ def main(data: Path, out: Path) -> None:
         ours = {"everyday": "everyday", "prefix": prefix(data, out), "student": student(data, out)}
         for title, run in ours.items():
             if not (bundle := out / f"{title}.bundle").exists():
-                small = title == "student"
-                captioner.write_bundle(run, bundle, format="onnx" if small else "torch", int8=small)
+                captioner.write_bundle(run, bundle, **_DEPLOYED if title == "student" else {})
             runs[title] = str(bundle)
             sizes[title] = sum(file.stat().st_size for file in bundle.rglob("*"))
         said = {title: captioned(unseen, runs[title], out / f"{title}.jsonl") for title in runs}

@@ -19,7 +19,7 @@ from captioner.runs import Run
 from captioner.runs.images import Fingerprint, RunImages, sentence_digest
 from captioner.text.languages import check_segmented, is_english, tokenizer_for
 from captioner.training.corpus import Corpus
-from captioner.training.rehearsal import KEY, REHEARSAL_NAME, SHOWN, Rehearsal
+from captioner.training.rehearsal import KEY, SHOWN, Rehearsal
 from captioner.training.setup.agreement import without_worst
 from captioner.training.setup.request import Request
 from captioner.training.setup.side_inputs import SideInputs
@@ -88,9 +88,6 @@ class TrainingSet:
         self.rehearsal = Rehearsal.read(request.out) if request.begun else self._rehearsal(request)
         numbers = range(SHOWN, self.rehearsal.inherited)
         self.corpus.rehearsed = {f"{KEY}{n}": self.rehearsal.captions[n] for n in numbers}
-        is_chosen = self.is_foreign or not request.settings.xe.rehearsal
-        could_rehearse = base is not None and (base.path / REHEARSAL_NAME).exists()
-        self.takes_over = not self.corpus.rehearsed and (is_chosen or could_rehearse)
 
     def word_vectors(self, words: Sequence[str]) -> dict[str, np.ndarray]:
         """Any of --glove. It is streamed once: a new run keeps just the words that were found."""

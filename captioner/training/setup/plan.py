@@ -167,7 +167,7 @@ def _create_run(request: Request, record: RunRecord[TrainSettings], dataset: Tra
     vectors = dataset.word_vectors(codec.vocabulary.words)
     replace(
         record,
-        settings=_fitted(request, dataset, codec),
+        settings=_fitted(request, corpus, codec),
         word_vectors=base.record.word_vectors if base else len(next(iter(vectors.values()), ())),
         labels=labels | (base.record.labels if base else {}),
         sources=record.sources | sources,
@@ -190,15 +190,15 @@ def _codec_files(codec: Codec, corpus: Corpus) -> dict[str, str]:
     return files | {FREQUENCIES_NAME: compact(frequencies)}
 
 
-def _fitted(request: Request, dataset: TrainingSet, codec: Codec) -> TrainSettings:
+def _fitted(request: Request, corpus: Corpus, codec: Codec) -> TrainSettings:
     """With those settings filled in that were left to the captions."""
-    xe, corpus = request.settings.xe, dataset.corpus
+    xe = request.settings.xe
     epochs = math.ceil(xe.min_steps / Epochs(corpus, xe).steps)
     kept = (len(codec.split(text)) for texts in corpus.rehearsed.values() for text in texts)
     length = min(max([corpus.length(codec), *kept]), MAX_WORDS)
     fitted = {"decode.max_words": length, "xe.epochs": max(xe.epochs, epochs)}
     # A few captions must not move what the model knows. Many have more to teach.
-    haste = _HASTE if dataset.takes_over else math.sqrt(len(corpus.words.lengths) / _FEW_CAPTIONS)
+    haste = math.sqrt(len(corpus.words.lengths) / _FEW_CAPTIONS)
     fitted["xe.learning_rate"] = float(f"{xe.learning_rate * min(max(haste, 1), _HASTE):.2g}")
     if changes := {key: fitted[key] for key in request.to_fit}:
         logger.info("to suit the captions, %s", ", ".join(f"{k}={v}" for k, v in changes.items()))

@@ -82,7 +82,7 @@ def test_without_rehearsal_it_forgets(base, tmp_path):
 
 @pytest.mark.parametrize(
     ("pictures", "settings", "rate"),
-    [(4, {}, 1.2e-4), (40, {}, 1.3e-4), (4, {"xe.rehearsal": 0}, 6e-4), (40, QUICK, 5e-3)],
+    [(4, {}, 1.2e-4), (40, {}, 1.3e-4), (40, QUICK, 5e-3)],
 )
 def test_the_rate_rises_with_what_there_is_to_learn(base, tmp_path, pictures, settings, rate):
     captions = {key(NEW + n // EACH, n % EACH): "a Zorblat" for n in range(pictures)}
@@ -152,10 +152,8 @@ def test_a_missing_or_damaged_rehearsal_is_said(base, tmp_path, caplog):
     with pytest.raises(CaptionerError, match=f"{REHEARSAL_NAME}: damaged"):
         taught(base, tmp_path, captions, init=parent)
     (parent / REHEARSAL_NAME).unlink()
-    inputs = base.parent / "features", write(tmp_path / "one.jsonl", captions), tmp_path / "run"
-    run = train(*inputs, init=parent, size="own", settings={"xe.epochs": 1}).run
+    taught(base, tmp_path, captions, {"xe.min_steps": 1}, init=parent)
     assert "keeps no pictures to rehearse" in caplog.text
-    assert Run(run).settings.xe.learning_rate == 1.2e-4  # It was not asked to take over.
     with pytest.raises(SettingsError, match="pass --init"):
         train(base.parent / "features", "x", tmp_path / "new", settings={"xe.rehearsal": 1})
 
