@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import click
 
-from benchmarks.coco_text import coco_captions
 from captioner import Error, extract_features, run_study
 from extract.base.files import atomic_write
 from extract.base.memory import keep_freed_memory
@@ -22,17 +21,12 @@ class DataSet(NamedTuple):
 
 
 _MODERN: dict[str, Any] = {"preset": "modern"}
-_FIRST_SIGLIP = {"siglip.backbone": "google/siglip-base-patch16-224"}
-_FIRST = _MODERN | {"settings": _FIRST_SIGLIP}
-_FIRST_INT8 = _MODERN | {"settings": _FIRST_SIGLIP | {"precision": "int8"}}  # for a CPU
 _RESNET = {"views": ["resnet"], "settings": {"resnet.backbone": "resnet50.a1_in1k"}}
 DATA_SETS = {
     "coco7k": DataSet("dataset_coco7k.json", [_MODERN, _RESNET], all_held_out=True),
     "coco7k-bitmulv": DataSet("dataset_coco7k.json", [{"preset": "light"}], all_held_out=True),
     "coco7k-lbpf": DataSet("dataset_coco7k.json", [_MODERN], all_held_out=True),
-    "coco7k-text": DataSet("dataset_coco7k.json", [_FIRST]),
     "flickr8k": DataSet("Flickr8k.token.txt", [{"preset": "light"}]),
-    "flickr8k-modern": DataSet("Flickr8k.token.txt", [_FIRST_INT8]),
 }
 
 
@@ -58,8 +52,6 @@ def main(plan: str, data: Path, out: Path, features: Path | None, **study: Any) 
                 extract_features(data / "images", inputs["features"], **options)
             if all_held_out:
                 inputs["captions"] = held_out_together(data / captions, out)
-            else:
-                inputs["text"] = coco_text(out)
             result = run_study(PLANS / f"{plan}.toml", out, inputs=inputs, **study)
     except Error as error:
         raise click.ClickException(str(error)) from error
@@ -76,14 +68,6 @@ def held_out_together(captions: Path, out: Path) -> Path:
             image["split"] = "test" if image["split"] == "val" else image["split"]
         with atomic_write(path) as file:
             file.write(json.dumps(whole).encode())
-    return path
-
-
-def coco_text(out: Path) -> Path:
-    """The only text that any plan of ours learns from: val2014 holds the held-out images."""
-    if not (path := out / "captions_train2014.json").exists():
-        with atomic_write(path) as file:
-            file.write(coco_captions("train2014"))
     return path
 
 

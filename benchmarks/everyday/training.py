@@ -9,12 +9,13 @@ from pathlib import Path
 
 import click
 
+from benchmarks.coco_text import coco_captions
 from benchmarks.everyday.rehearsal import keep_pictures
-from benchmarks.results import coco_text
 from captioner import extract_features
 from captioner.runs import Run
 from captioner.runs.run import copy_record
 from captioner.runs.tensors import read_tensors, write_tensors
+from extract.base.files import atomic_write
 from extract.base.progress import reporting
 
 FEATURES = {"precision": "bfloat16"}
@@ -50,6 +51,14 @@ def training_set(data: Path, out: Path) -> tuple[Path, Path]:
         extract_features(out / "pictures", store, preset="modern", settings=FEATURES)
     captions.write_text(json.dumps([*pairs(data)]), "utf-8")
     return store, captions
+
+
+def coco_text(out: Path) -> Path:
+    """The only text that it learns from: val2014 holds the held-out images."""
+    if not (path := out / "captions_train2014.json").exists():
+        with atomic_write(path) as file:
+            file.write(coco_captions("train2014"))
+    return path
 
 
 def ship(run: Run, folder: Path) -> None:
