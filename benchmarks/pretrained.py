@@ -78,7 +78,11 @@ def main(data: Path, out: Path) -> None:
     runs = {"SmolVLM": f"hf:{TEACHER}"}
     sizes = {"SmolVLM": sum(file.stat().st_size for file in Pretrained.named(TEACHER).files())}
     with reporting("Working"):
-        ours = {"everyday": "everyday", "prefix": prefix(data, out), "student": student(data, out)}
+        ours = {
+            "everyday": Path("everyday"),
+            "prefix": prefix(data, out),
+            "student": student(data, out),
+        }
         for title, run in ours.items():
             if not (bundle := out / f"{title}.bundle").exists():
                 captioner.write_bundle(run, bundle, **_DEPLOYED if title == "student" else {})
@@ -96,8 +100,8 @@ def main(data: Path, out: Path) -> None:
         named = things.score(texts).overall
         of_nocaps = {name: texts[name] for name in references}
         ciders = (
-            captioner.score_captions(*pair, ["cider"]).overall["CIDEr"]
-            for pair in ((of_nocaps, references), (texts, teachers))
+            captioner.score_captions(written, right, ["cider"]).overall["CIDEr"]
+            for written, right in ((of_nocaps, references), (texts, teachers))
         )
         scores = (f"{100 * x:.1f}" for x in (named["Named"], named["Invented"], *ciders))
         cells = title, f"{rates[title]:.2f}", f"{sizes[title] / 1e6:.0f}", *scores

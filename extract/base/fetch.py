@@ -28,7 +28,7 @@ class Splice(NamedTuple):
 _WHOLE = Splice()
 
 
-def fetch(url: str, destination: Path, splice: Splice = _WHOLE, **digests: str) -> Path:
+def fetch(url: str, destination: Path, splice: Splice = _WHOLE, /, **digests: str) -> Path:
     """Download `url` to `destination`, unless that exists, and check its `md5` or the like.
 
     Bytes collect in `<destination>.part`, from which a later call carries on.

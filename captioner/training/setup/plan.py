@@ -196,7 +196,7 @@ def _fitted(request: Request, corpus: Corpus, codec: Codec) -> TrainSettings:
     epochs = math.ceil(xe.min_steps / Epochs(corpus, xe).steps)
     kept = (len(codec.split(text)) for texts in corpus.rehearsed.values() for text in texts)
     length = min(max([corpus.length(codec), *kept]), MAX_WORDS)
-    fitted = {"decode.max_words": length, "xe.epochs": max(xe.epochs, epochs)}
+    fitted: dict[str, float] = {"decode.max_words": length, "xe.epochs": max(xe.epochs, epochs)}
     # A few captions must not move what the model knows. Many have more to teach.
     haste = math.sqrt(len(corpus.words.lengths) / _FEW_CAPTIONS)
     fitted["xe.learning_rate"] = float(f"{xe.learning_rate * min(max(haste, 1), _HASTE):.2g}")

@@ -58,7 +58,7 @@ def implied(
     if not is_english(asked.data.language):
         changes["model.names"] = ""  # They are English.
     open_ended = {"decode.max_words": not length, "xe.epochs": asked.xe.min_steps}
-    open_ended["xe.learning_rate"] = unchanged.xe.rehearsal  # as the recipe of fine-tuning has
+    open_ended["xe.learning_rate"] = unchanged.xe.rehearsal > 0  # as the recipe of fine-tuning has
     return (
         with_changes(asked, {key: value for key, value in changes.items() if key not in named}),
         [key for key, left in open_ended.items() if left and key not in named],
