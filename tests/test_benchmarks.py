@@ -10,7 +10,7 @@ import pytest
 from benchmarks import results
 from benchmarks.coco_text import coco_captions
 from benchmarks.confidence import area_under_curve
-from benchmarks.everyday.training import ship
+from benchmarks.everyday.training import coco_text, ship
 from benchmarks.gpu import rows as gpu
 from benchmarks.speed.comparison import table_lines
 from benchmarks.speed.contestant import ROOT, Done, Setup, Side
@@ -109,7 +109,7 @@ def test_nothing_of_val2014_reaches_training(shared_data, tmp_path):
     """Vocabulary, donors and rewards all come from the training split and the text."""
     pytest.importorskip("pycocoevalcap")
     held_out = {image["id"] for image in json.loads(coco_captions("val2014"))["images"]}
-    text = read_captions(results.coco_text(tmp_path)).images
+    text = read_captions(coco_text(tmp_path)).images
     assert sum(len(image.captions) for image in text) == 414_113
     listing = Listing({"captions": shared_data / "coco7k" / "dataset_coco7k.json"}, Columns())
     splits = listing.divide(0, Overlaps())
