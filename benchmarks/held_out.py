@@ -2,11 +2,19 @@
 
 import csv
 import json
+import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from captioner import Naming, Scores, read_captions, score_captions
+
+
+def copied(pictures: Iterable[Path], folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    for picture in pictures:
+        shutil.copy2(picture, folder)
+    return folder
 
 
 class Validation:

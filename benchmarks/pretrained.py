@@ -1,10 +1,8 @@
 """The table of quality beside speed: `python -m benchmarks.pretrained DATA OUT`."""
 
 import json
-import shutil
 import statistics
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ import click
 
 import captioner
 from benchmarks.everyday.training import training_set
-from benchmarks.held_out import Things
+from benchmarks.held_out import Things, copied
 from extract.base.memory import keep_freed_memory
 from extract.base.progress import reporting
 from extract.networks.pretrained import Pretrained
@@ -22,13 +20,6 @@ _PREFIX = {"model.views": "siglip,siglip:pooled", "model.names": "siglip"}
 _STUDENT = {"data.drop_worst": 0.1}
 _DEPLOYED: dict[str, Any] = {"format": "onnx", "int8": True, "settings": {"decode.min_words": 4}}
 _ROUNDS, _TIMED = 3, 16  # each model's turns; the pictures of a turn
-
-
-def copied(pictures: Iterable[Path], folder: Path) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    for picture in pictures:
-        shutil.copy2(picture, folder)
-    return folder
 
 
 def captioned(folder: Path, run: str, out: Path) -> dict[str, str]:

@@ -3,14 +3,13 @@
 import json
 import random
 import re
-import shutil
 from pathlib import Path
 from statistics import fmean
 
 import click
 import numpy as np
 
-from benchmarks.held_out import Things
+from benchmarks.held_out import Things, copied
 from captioner import Naming, caption_images, evaluate, extract_features, read_captions
 from captioner.names.lists import read_names
 from extract.base.progress import reporting
@@ -47,9 +46,7 @@ def with_own_names(rows: list[Row], store: Path, run: str, out: Path) -> list[fl
 
 def stored(pictures: list[Path], out: Path) -> Path:
     """Their features, by the default settings."""
-    (folder := out.with_suffix(".pictures")).mkdir(parents=True, exist_ok=True)
-    for picture in pictures:
-        shutil.copy2(picture, folder)
+    folder = copied(pictures, out.with_suffix(".pictures"))
     with reporting("Extracting"):
         extract_features(folder, out, preset="modern", workers=0)
     return out

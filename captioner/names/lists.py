@@ -139,15 +139,14 @@ def text_vectors(prompts: Sequence[str], view: ViewInfo) -> np.ndarray:
 
 def _encode(prompts: Sequence[str], view: ViewInfo) -> np.ndarray:
     from extract.networks.hub import Repository
-    from extract.networks.text_tower import TextTower
+    from extract.networks.text_tower import TextTower, unit_length
 
     if view.identity.get("backbone") != "siglip" or "backbone" not in view.provenance:
         raise SettingsError(
             "names need a view from a SigLIP that can be found; see docs/explanation/models.md"
         )
     repository = Repository.at(view.provenance["backbone"], view.provenance.get("revision", ""))
-    vectors = TextTower(repository)(prompts)
-    return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float16)
+    return unit_length(TextTower(repository)(prompts)).astype(np.float16)
 
 
 def _write_vectors(path: Path, vectors: np.ndarray) -> None:

@@ -175,7 +175,7 @@ class TorchEngine(Engine):
 
 
 def _was_rounded(view: ViewInfo) -> bool:
-    """A run that learned from such features loses nothing by them."""
+    """A run that learned from such features loses little by them."""
     is_reduced = view.provenance.get("precision") in ("bfloat16", "float16", "int8")
     return is_reduced and view.identity.get("backbone") == "siglip"
 
