@@ -21,6 +21,7 @@ from captioner.models.layers import Dropout, Linear
 from captioner.models.layers.attention import AdditiveAttention, AdditiveSource
 from captioner.models.layers.embedding import WordEmbedding, WordScores
 from captioner.models.layers.features import projection
+from captioner.models.layers.likelihood import token_losses
 from captioner.models.layers.recurrent_decoder import TopDownDecoder, TopDownMemory
 
 
@@ -74,7 +75,7 @@ class Model(CaptionModel):
         vectors = Vectors(self._recall(nodes) if name == "dictionary" else nodes, graphs.packing)
         memory = TopDownMemory(vectors, self.summary(features[self.views[0]].mean()))
         logits, _ = self.graph_decoder(self.graph_decoder.prepare(memory), sentences)
-        return functional.cross_entropy(logits.float(), sentences.targets, reduction="sum")
+        return token_losses(logits, sentences.targets).sum()
 
     def _recall(self, rows: Tensor) -> Tensor:
         """R(x) = softmax(D x) D."""

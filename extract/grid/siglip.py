@@ -100,7 +100,13 @@ class _FeedForward(nn.Sequential):
 def _attend(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
     """[B, queries, C] and twice [B, tokens, C] to [B, queries, C]."""
     by_head = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in (query, key, value))
-    return functional.scaled_dot_product_attention(*by_head).transpose(1, 2).flatten(2)
+    return _attention(*by_head).transpose(1, 2).flatten(2)
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if query.is_cpu and query.dtype == torch.bfloat16:  # The fused kernel has half the speed.
+        return (query * query.shape[-1] ** -0.5 @ key.mT).softmax(-1) @ value
+    return functional.scaled_dot_product_attention(query, key, value)
 
 
 class _Layer(nn.Module):

@@ -44,7 +44,7 @@ class _PackedForward:
         layer = self._layer
         if torch.is_autocast_enabled("cpu"):
             return _finished(nn.Conv2d.forward(layer, inputs), relu, added)
-        if gains_by_winograd(layer, inputs):
+        if gains_by_winograd(layer, inputs) and not torch_private.plain_products_are_slow():
             self._winograd = self._winograd or WinogradConvolution(layer)
             return _finished(self._winograd(inputs), relu, added)
         if self._packed is None:

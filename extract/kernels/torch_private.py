@@ -9,6 +9,7 @@ import logging
 import platform
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,12 +44,21 @@ def packing_pays_on_many_rows() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+@functools.cache
+def plain_products_are_slow() -> bool:
+    """In float32 they are MKL's, which leaves AVX-512 unused on AMD's CPUs: half oneDNN's speed."""
+    return packing_pays_on_many_rows() and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+
+
 def pack_linear(weight: Tensor, typical_rows: int) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, typical_rows)
 
 
 def linear(rows: Tensor, packed: Tensor, bias: Tensor | None, gelu: str = "") -> Tensor:
-    """`gelu` is the approximation, "none" or "tanh", of one that is to follow."""
+    """`packed` may also be a plain matrix, or the transpose of one.
+
+    `gelu` is the approximation, "none" or "tanh", of one that is to follow.
+    """
     activation = "gelu" if gelu else "none"
     return torch.ops.mkldnn._linear_pointwise(rows, packed, bias, activation, [], gelu)
 
@@ -134,6 +144,7 @@ def _onednn_probe() -> None:
     rows, weight, bias = made_up(3, 16), made_up(8, 16), made_up(8)
     packed, plain = pack_linear(weight, 3), functional.linear(rows, weight, bias)
     check(linear(rows, packed, bias), plain)
+    check(linear(rows.T.contiguous().T, weight.T.contiguous().T, bias), plain)
     check(linear(rows, packed, bias, "tanh"), functional.gelu(plain, approximate="tanh"))
     check(linear(rows, packed, bias, "none"), functional.gelu(plain))
     if has_bfloat16():

@@ -4,14 +4,14 @@ from typing import TypeVar
 
 from torch import nn
 
-from captioner.models.fast import attention, elementwise, linear, recurrent, transformer
+from captioner.models.fast import attention, dropout, linear, recurrent, transformer
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
 # Each class whose name starts with Fast, by the plain layer that it stands for: its first base.
 FASTER: dict[type, type[nn.Module]] = {
     fast.__bases__[0]: fast
-    for module in (attention, elementwise, linear, recurrent, transformer)
+    for module in (attention, dropout, linear, recurrent, transformer)
     for name, fast in vars(module).items()
     if name.startswith("Fast")
 }

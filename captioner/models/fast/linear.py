@@ -3,6 +3,7 @@
 - Inside `repeated_calls`, a layer that is called once for every token is cast, or laid out for the
   CPU's kernel, once, and its weight gradient is one product over all the calls. A CPU multiplies
   equal rows once.
+- Where torch's float32 products are slow, oneDNN computes them, and their gradients.
 - Inside `one_cast`, all of a model's layers share a single cast to autocast's precision.
 - `fused` computes several layers of one input as one product.
 """
@@ -27,6 +28,7 @@ from extract.kernels import torch_private
 _SMALLEST_PACKED = 1 << 18  # weights; fewer stay in the cache, and gain nothing
 _SMALLEST_SHARED = 1 << 21  # weights; with fewer, looking for equal rows costs what it saves
 _TYPICAL_ROWS, _MANY_ROWS = 64, 256
+_NARROWEST = 256  # oneDNN compiles a kernel for each shape, which a thinner product does not repay
 _ALIGNMENT = 128  # elements; the fastest kernels want their operands to start at such a multiple
 
 _Calls = list[tuple[Tensor, Tensor]]  # each call's input, and the gradient of its output
@@ -41,9 +43,7 @@ class FastLinear(Linear):
 
 
 class FastWordScores(WordScores, FastLinear):
-    def forward(self, input: Tensor) -> Tensor:
-        with repeated_calls():  # The packed kernel writes such wide rows faster, even once.
-            return super().forward(input)
+    pass
 
 
 def fused(layers: tuple[nn.Linear, ...], rows: Tensor) -> Tensor:
@@ -51,6 +51,8 @@ def fused(layers: tuple[nn.Linear, ...], rows: Tensor) -> Tensor:
     held = None if torch.compiler.is_compiling() else _held.get()
     if held is None:
         weight, bias = _weights(layers)
+        if _for_onednn(weight):
+            return _HeldWeights(weight, bias).apply(rows)
         return _linear(cast_like(rows, weight), weight, bias)
     key = layers, torch.is_grad_enabled(), working_dtype(rows)
     if key not in held:
@@ -137,6 +139,27 @@ def _cast(weight: Tensor) -> Tensor:
     return weight if torch.is_grad_enabled() and not cast.requires_grad else cast
 
 
+def _packable(weight: Tensor) -> bool:
+    if torch.compiler.is_compiling() or not weight.is_cpu or weight.ndim != 2:
+        return False
+    fit = working_dtype(weight) == torch.float32 and weight.numel() >= _SMALLEST_PACKED
+    return fit and torch_private.has_onednn()
+
+
+def _for_onednn(weight: Tensor) -> bool:
+    wide = _packable(weight) and min(weight.shape) >= _NARROWEST
+    return wide and torch_private.plain_products_are_slow()
+
+
+def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """[..., in] and [out, in] to [..., out]. Autograd does not follow it."""
+    if not _for_onednn(weight):
+        return _linear(rows, weight, bias)
+    # On a slice of a matrix, oneDNN falls back to a kernel that is a thousand times slower.
+    whole = weight if weight.T.is_contiguous() else weight.contiguous()
+    return torch_private.linear(rows, whole, bias)
+
+
 def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     stacked = weight.ndim == 3  # Each of a stacked layer's members has its share of the rows.
     rows = rows.unflatten(0, (len(weight), -1)) if stacked else rows
@@ -187,8 +210,7 @@ class _HeldWeights:
         if torch.is_grad_enabled():
             self._anchor = _WeightGradient.apply(weight, bias, self.calls)
         self.weight, self._bias = weight.detach(), None if bias is None else bias.detach()
-        fit = weight.device.type == "cpu" and dtype == torch.float32 and weight.ndim == 2
-        self._packable = fit and weight.numel() >= _SMALLEST_PACKED and torch_private.has_onednn()
+        self._packable, self._used = _packable(weight), False
 
     def apply(self, rows: Tensor) -> Tensor:
         rows = rows.to(self.weight.dtype)
@@ -203,9 +225,11 @@ class _HeldWeights:
         return self._product(rows)
 
     def _product(self, rows: Tensor) -> Tensor:
-        if self._packable and (len(rows) < _MANY_ROWS or torch_private.packing_pays_on_many_rows()):
+        again, self._used = self._used, True  # For one product, packing costs what it saves.
+        pays = len(rows) < _MANY_ROWS or torch_private.packing_pays_on_many_rows()
+        if self._packable and again and pays:
             return torch_private.linear(rows, self._packed, self._bias)
-        return _linear(rows, self.weight, self._bias)
+        return _product(rows, self.weight, self._bias)
 
     @functools.cached_property
     def _packed(self) -> Tensor:
@@ -240,7 +264,8 @@ class _WeightGradient(torch.autograd.Function):
         rows, gradient = map(torch.cat, zip(*ctx.calls, strict=True)) if several else ctx.calls[0]
         ctx.calls.clear()
         rows, gradient = _at_a_usual_count(rows), _at_a_usual_count(gradient)
-        return gradient.T @ rows, gradient.sum(0) if ctx.needs_input_grad[1] else None, None
+        of_bias = gradient.sum(0) if ctx.needs_input_grad[1] else None
+        return _product(gradient.T, rows.T), of_bias, None
 
 
 class _OneCall(torch.autograd.Function):
@@ -255,4 +280,4 @@ class _OneCall(torch.autograd.Function):
         rows, weight = ctx.saved_tensors
         if ctx.needs_input_grad[1]:
             ctx.calls.append((rows.reshape(-1, weight.shape[1]), gradient.reshape(-1, len(weight))))
-        return gradient @ weight if ctx.needs_input_grad[0] else None, None, None
+        return _product(gradient, weight.T) if ctx.needs_input_grad[0] else None, None, None

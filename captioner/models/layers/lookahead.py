@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from captioner.data.packing import Packing, Sentences
 from captioner.models.interface import Prediction, Sizes, State, Step, StepOptions
 from captioner.models.layers.embedding import WordScores
+from captioner.models.layers.likelihood import token_losses
 from captioner.models.layers.transformer import TransformerDecoder
 
 SecondHead = Literal["layer", "plain"]  # p3 comes after a second pass of the last layer, or from z
@@ -23,9 +23,8 @@ def count_later(sentences: Sentences) -> int:
 def loss_ahead(head: Callable[[Tensor], Tensor], outputs: Tensor, sentences: Sentences) -> Tensor:
     """(13). `head` gives the logits of p3 from rows of `outputs`, which has one for each token."""
     later = torch.nonzero_static(sentences.positions, size=count_later(sentences))[:, 0]
-    logits = head(outputs.index_select(0, later - 1)).float()
-    targets = sentences.targets.index_select(0, later)
-    return functional.cross_entropy(logits, targets, reduction="sum")
+    logits = head(outputs.index_select(0, later - 1))
+    return token_losses(logits, sentences.targets.index_select(0, later)).sum()
 
 
 def mixed(logits: Tensor, earlier: Tensor, begun: Tensor, options: StepOptions) -> Tensor:

@@ -19,6 +19,7 @@ from captioner.data.packing import Sentences
 from captioner.models import CaptionModel
 from captioner.models.fast.linear import one_cast
 from captioner.models.interface import Examples, Prediction
+from captioner.models.layers.likelihood import token_losses
 from captioner.text.vocabulary import Direction, SpecialIds
 
 
@@ -81,9 +82,8 @@ class BatchLoss(nn.Module):
             with one_cast(self.model):
                 return self.model.own_loss(batch.own_loss, examples) / counts["own"]
         directions, predictions = self.model.directions, predict(self.model, batch)
-        # CUDA's autocast would leave the loss's log-softmax in half precision.
         nll = {
-            direction: _nll(logits.float(), batch.sentences[direction], batch, self.model.special)
+            direction: _nll(logits, batch.sentences[direction], batch, self.model.special)
             for direction, (logits, _) in predictions.items()
         }
         if batch.advantages:
@@ -116,14 +116,10 @@ def _drift(logits: Tensor, start: Tensor) -> Tensor:
 def _nll(logits: Tensor, sentences: Sentences, batch: MicroBatch, special: SpecialIds) -> Tensor:
     """The negative log-likelihood: in all, or [sentences] where each has an advantage."""
     if batch.advantages is None:
-        return functional.cross_entropy(
-            logits, sentences.targets, reduction="sum", label_smoothing=batch.label_smoothing
-        )
+        return token_losses(logits, sentences.targets, batch.label_smoothing).sum()
     # Under the distribution that drew them: no `<unk>`, and no empty sentence.
-    barred = torch.zeros_like(logits, dtype=torch.bool)
+    barred = torch.zeros_like(logits)  # Added, it costs the backward pass nothing.
     for token in special.never_written:
-        barred[:, token] = True
-    barred[:, special.end] = sentences.positions == 0
-    logits = logits.masked_fill(barred, -math.inf)
-    nll = functional.cross_entropy(logits, sentences.targets, reduction="none")
-    return sentences.sum_by_sentence(nll)
+        barred[:, token] = -math.inf
+    barred[:, special.end].masked_fill_(sentences.positions == 0, -math.inf)
+    return sentences.sum_by_sentence(token_losses(logits + barred, sentences.targets))

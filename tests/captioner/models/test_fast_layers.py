@@ -1,5 +1,7 @@
 """The layers that exist for speed give what torch's own give."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -8,9 +10,10 @@ from torch.testing import assert_close
 
 from captioner.data.packing import Packing, Vectors
 from captioner.models.fast import recurrent, speed_up
-from captioner.models.fast.elementwise import FastDropout
+from captioner.models.fast.dropout import FastDropout
 from captioner.models.fast.linear import FastLinear, one_cast, repeated_calls
 from captioner.models.layers.attention import DotProductAttention, KeysValues, MultiHeadAttention
+from captioner.models.layers.likelihood import token_losses
 from captioner.runs import Run
 from extract.kernels import torch_private
 from tests.support.models import build, random_features, stepwise, teacher_forced
@@ -37,30 +40,59 @@ def test_repeated_calls_change_no_value_and_no_gradient(width, bias, device):
     layer = FastLinear(width, width, bias=bias, device=device)
     start = torch.randn(5, width, device=device, requires_grad=True)
     inputs = [start, *layer.parameters()]
-    plain = unrolled(layer, start)
+    plain = unrolled(partial(nn.Linear.forward, layer), start)
     expected = torch.autograd.grad(plain, inputs)
     with repeated_calls():
         held = unrolled(layer, start)
-    assert_close(held, plain)
-    for _ in range(2):
-        assert_close(torch.autograd.grad(held, inputs, retain_graph=True), expected)
+    for found in (held, unrolled(layer, start)):
+        assert_close(found, plain)
+        for _ in range(2):
+            assert_close(torch.autograd.grad(found, inputs, retain_graph=True), expected)
+
+
+@pytest.mark.skipif(not torch_private.has_onednn(), reason="no oneDNN")
+def test_onednn_gives_torchs_gradients_and_is_never_given_a_slice(monkeypatch):
+    torch.manual_seed(0)
+    layer, wide = FastLinear(520, 600), torch.randn(510, 900, requires_grad=True)
+    given, real = [], torch_private.linear
+    monkeypatch.setattr(torch_private, "plain_products_are_slow", lambda: True)
+    monkeypatch.setattr(torch_private, "linear", lambda *a: given.append(a[1]) or real(*a))
+    outputs = layer(wide[:, :520]), nn.Linear.forward(layer, wide[:, :520])
+    inputs, slopes = [wide, *layer.parameters()], torch.randn(510, 600)
+    found = ([output, *torch.autograd.grad(output, inputs, slopes)] for output in outputs)
+    assert_close(*found, atol=1e-3, rtol=0)
+    assert len(given) == 3 and all(x.is_contiguous() or x.T.is_contiguous() for x in given)
+
+
+@pytest.mark.parametrize("spread", [1, 100])  # At 100, most targets' probabilities round to 0.
+def test_token_losses_are_torchs(spread):
+    torch.manual_seed(0)
+    logits, targets, slopes = spread * torch.randn(40, 9), torch.randint(8, (40,)), torch.randn(40)
+    logits[:, 8] = -torch.inf
+    ways = token_losses, partial(functional.cross_entropy, reduction="none")
+    losses = (way(logits.requires_grad_(), targets) for way in ways)
+    assert_close(*([loss, *torch.autograd.grad(loss, logits, slopes)] for loss in losses))
 
 
 @pytest.mark.skipif(not torch_private.has_onednn(), reason="no oneDNN")
 def test_equal_rows_are_multiplied_once_and_rows_of_equal_sums_are_not_confused(monkeypatch):
     torch.manual_seed(0)
     layer, distinct = FastLinear(1024, 2048), torch.randint(-9, 9, (3, 1024)).float()
-    counts, real = [], torch_private.linear
+    counts, counted, real = [], [], torch_private.linear
     monkeypatch.setattr(torch_private, "linear", lambda x, *a: counts.append(len(x)) or real(x, *a))
     for rows in (distinct[[2, 0, 2, 1, 0]], torch.cat([distinct, distinct[:1].flip(1)])):
         inputs = [rows.requires_grad_(), *layer.parameters()]
-        plain = layer(rows)
+        plain = nn.Linear.forward(layer, rows)
+        with repeated_calls(), torch.no_grad():
+            layer(rows)  # On most CPUs, only a second call goes to oneDNN.
+            layer(rows)
+        counted.append(counts[-1])
         with repeated_calls():
             held = layer(rows)
         assert_close(held, plain, atol=1e-4, rtol=0)
         slopes = torch.randn_like(plain)
         assert_close(*(torch.autograd.grad(output, inputs, slopes) for output in (held, plain)))
-    assert counts == [3, 4]
+    assert counted == [3, 4]
 
 
 def test_weights_are_held_no_longer_than_the_block():

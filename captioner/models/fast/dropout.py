@@ -1,11 +1,10 @@
-"""Layers that take fewer passes over their rows on a CPU."""
+"""Dropout from fewer random numbers."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from captioner.models.layers import Dropout
-from captioner.models.preprocessing import Standardiser
 
 _LEVELS = 1 << 16
 
@@ -25,11 +24,3 @@ class FastDropout(Dropout):
         # Comparing straight into floats saves a pass over booleans.
         kept = levels.float().ge_(dropped - _LEVELS // 2).mul_(_LEVELS / (_LEVELS - dropped))
         return input * kept.to(input.dtype)
-
-
-class FastStandardiser(Standardiser):
-    def forward(self, rows: Tensor) -> Tensor:
-        if rows.requires_grad or torch.compiler.is_exporting():  # ONNX has no copysign.
-            return super().forward(rows)
-        roots = rows.abs().sqrt_().copysign_(rows)
-        return functional.normalize(roots, out=roots).mul_(rows.shape[1] ** 0.5).sub_(self.mean)
