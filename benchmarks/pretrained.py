@@ -18,7 +18,8 @@ from extract.networks.pretrained import Pretrained
 TEACHER = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _PREFIX = {"model.views": "siglip,siglip:pooled", "model.names": "siglip"}
 _STUDENT = {"data.drop_worst": 0.1}
-_DEPLOYED: dict[str, Any] = {"format": "onnx", "int8": True, "settings": {"decode.min_words": 4}}
+_DECODING = {"decode.direction": "forward", "decode.min_words": 4}
+_DEPLOYED: dict[str, Any] = {"format": "onnx", "int8": True, "settings": _DECODING}
 _ROUNDS, _TIMED = 3, 16  # each model's turns; the pictures of a turn
 
 

@@ -3,8 +3,10 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -39,11 +41,11 @@ logger = logging.getLogger(__name__)
 Arrays = dict[str, np.ndarray]
 
 _IN_THE_GRAPHS = ("lookahead", "normalise_lookahead", "weights", "capture", "precision")
+_IMAGES_A_THREAD = 4
 
 
 class OnnxEngine(Engine):
     has_scores = True
-    batch_size = 2  # Each image is computed alone; this only has the next one decoded meanwhile.
 
     def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
         assert bundle.graphs
@@ -82,6 +84,7 @@ class OnnxEngine(Engine):
                 ]
                 for direction in graphs.directions
             }
+        self.batch_size = _IMAGES_A_THREAD * _usual_threads()
         self.has_attention = "attention" in self._steps["forward"][0].outputs
 
     def prepare(self, picture: Image.Image) -> Arrays:
@@ -95,20 +98,29 @@ class OnnxEngine(Engine):
         if attention and self._note:
             logger.warning("%s: %s", self._run.stored.model, self._note)
             self._note = ""
-        return [self._caption(image, attention, steering) for image in images]
+        # A backbone can use every core. A search is too small to, so several run side by side.
+        features = [*map(self._features, images)]
+        in_turn = self._settings.method == "sample"  # Draws come from one seeded generator.
+        with ThreadPoolExecutor(1 if in_turn else _usual_threads()) as pool:
+            return [*pool.map(partial(self._caption, attention, steering), images, features)]
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         self._chance = np.random.default_rng(seed)
         return nullcontext()
 
-    def _caption(self, image: Pending, attention: bool, steering: Steering) -> Caption:
-        run, graphs, settings = self._run, self._graphs, self._settings
-        automaton, opening = steering.automaton(settings, run.codec), steering.start_with
+    def _features(self, image: Pending) -> Arrays:
         features = {"size": np.array([image.size], np.float32)}
         for view, backbone in self._backbones.items():
-            stored = run.stored.views[view].dtype  # The model was trained on values so rounded.
+            stored = self._run.stored.views[view].dtype  # It was trained on values so rounded.
             outputs = backbone({"pixels": image.inputs[view][None]})
             features |= {name: x.astype(stored).astype(np.float32) for name, x in outputs.items()}
+        return features
+
+    def _caption(
+        self, attention: bool, steering: Steering, image: Pending, features: Arrays
+    ) -> Caption:
+        run, graphs, settings = self._run, self._graphs, self._settings
+        automaton, opening = steering.automaton(settings, run.codec), steering.start_with
         encoded = self._encoder(features)
         places, scores = (encoded.get(key, np.empty(0)).tolist() for key in ("names", "scores"))
         names = BestNames(places, scores, len(run.vocabulary))
