@@ -18,6 +18,7 @@ from pipelines.cluster.resources import usable_cpus
 _TESTS = [sys.executable, "-m", "pytest", "tests", "-m", "gpu", "--skip-uninstalled"]
 _TESTS += ["-q", "--tb=short", "--durations=5"]
 _TEST_SECONDS = 180
+_MOST_SECONDS = 560  # A borrowed machine may end a command after ten minutes.
 
 
 @click.command(epilog=f"Rows: {', '.join(ROWS)}.")
@@ -35,6 +36,8 @@ def main(names: tuple[str, ...], device: str, limit: float, tiny: bool) -> None:
     except Error as error:
         raise click.ClickException(str(error)) from error
     start, failed, timings = time.monotonic(), [], {}
+    waiting = [name for name in names or ROWS if name in ROWS]
+    testing = not names or "tests" in names
     hardware = nvidia_card() if device == "cuda" else "no GPU"
     click.echo(f"{hardware}, {usable_cpus()} cores, torch {torch.__version__}\n\n{HEADER}")
     with tempfile.TemporaryDirectory() as scratch:
@@ -42,17 +45,21 @@ def main(names: tuple[str, ...], device: str, limit: float, tiny: bool) -> None:
             scratch=scratch, device=device, threads=usable_cpus(), image_count=32, tiny=tiny
         )
         with closing(Worker(setup, limit)) as worker:
-            for name in [name for name in names or ROWS if name in ROWS]:
-                outcome = worker.measure(name)
+            while waiting:
+                outcome = worker.measure(name := waiting.pop(0))
                 click.echo(ROWS[name].line(outcome))
                 if isinstance(outcome, str):
                     failed.append(name)
                 else:
                     timings[name] = outcome
+                if time.monotonic() - start + limit + testing * _TEST_SECONDS > _MOST_SECONDS:
+                    break
     click.echo("\n".join(["", *projections(load_recipe("bitmulv", "paper").settings, timings), ""]))
-    if (not names or "tests" in names) and not _tests_pass():
+    if testing and not _tests_pass():
         failed.append("tests")
     click.echo(f"That took {time.monotonic() - start:.0f} seconds.")
+    if waiting:
+        click.echo(f'There was no time for the rest: make gpu-check ROWS="{" ".join(waiting)}"')
     if failed:
         raise click.ClickException(f"failed: {', '.join(failed)}")
 

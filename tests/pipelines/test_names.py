@@ -92,7 +92,7 @@ def named(world):
 
     @tower
     def captions(runs, *keys, **options):
-        predictor = Predictor.load(runs, device="cpu", **options)
+        predictor = Predictor.load(runs, **{"device": "cpu"} | options)
         found = predictor.caption_stored(FeatureStore(world[0]), keys, 8)
         return [predictor.text(best) for best, *_ in found]
 
@@ -102,6 +102,14 @@ def named(world):
 @pytest.fixture(scope="module")
 def run(named):
     return named.train("run", xe__epochs=12, xe__warmup_steps=5, scst__epochs=1)
+
+
+def test_a_card_learns_with_names_and_writes_those_of_the_cpu(named, run, cuda, tmp_path):
+    keys = "ocelot 0", "sea lion 1"
+    assert named.captions(run, *keys, device="cuda") == named.captions(run, *keys)
+    changes = {"xe__epochs": 1, "scst__epochs": 1, "xe__batch_size": 36, "scst__batch_size": 72}
+    changes |= {"decode__max_words": 3, "runtime__precision": "auto"}
+    assert all(named.captions(named.train(tmp_path, options={"device": "cuda"}, **changes), *keys))
 
 
 @pytest.mark.parametrize("stage", ["xe", "scst"])

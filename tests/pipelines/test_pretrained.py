@@ -8,14 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from fastapi.testclient import TestClient
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import captioner
 from captioner import Captioner
 from pipelines.captioning.engines.on_transformers import shortened
-from pipelines.server import create_app
 from tests.support.commands import error_of, run_command
 from tests.support.pretrained import END, SPECIAL, WORDS, save_pretrained
 from tests.support.tiny import make_image_run, make_images
@@ -125,6 +123,10 @@ def test_a_job_resumes_only_with_the_same_model_and_prompt(saved):
 
 def test_the_server_answers_as_python_does(saved, photos):
     model = Captioner.load(f"hf:{saved('blip')}", device="cpu", settings=SHORT)
+    from fastapi.testclient import TestClient  # late, for a GPU machine that lacks it
+
+    from pipelines.server import create_app
+
     reply = TestClient(create_app(model)).post("/api/caption", content=photos[0].read_bytes())
     assert reply.json()["caption"] == model.caption(photos[0]).text
 
