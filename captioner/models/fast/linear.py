@@ -28,7 +28,8 @@ from extract.kernels import torch_private
 _SMALLEST_PACKED = 1 << 18  # weights; fewer stay in the cache, and gain nothing
 _SMALLEST_SHARED = 1 << 21  # weights; with fewer, looking for equal rows costs what it saves
 _TYPICAL_ROWS, _MANY_ROWS = 64, 256
-_NARROWEST = 256  # oneDNN compiles a kernel for each shape, which a thinner product does not repay
+# oneDNN compiles a kernel for each shape, which a thinner or a smaller product does not repay.
+_NARROWEST, _FEWEST_PRODUCTS = 256, 1 << 25
 _ALIGNMENT = 128  # elements; the fastest kernels want their operands to start at such a multiple
 
 _Calls = list[tuple[Tensor, Tensor]]  # each call's input, and the gradient of its output
@@ -51,7 +52,7 @@ def fused(layers: tuple[nn.Linear, ...], rows: Tensor) -> Tensor:
     held = None if torch.compiler.is_compiling() else _held.get()
     if held is None:
         weight, bias = _weights(layers)
-        if _for_onednn(weight):
+        if _for_onednn(rows, weight):
             return _HeldWeights(weight, bias).apply(rows)
         return _linear(cast_like(rows, weight), weight, bias)
     key = layers, torch.is_grad_enabled(), working_dtype(rows)
@@ -139,21 +140,20 @@ def _cast(weight: Tensor) -> Tensor:
     return weight if torch.is_grad_enabled() and not cast.requires_grad else cast
 
 
-def _packable(weight: Tensor) -> bool:
-    if torch.compiler.is_compiling() or not weight.is_cpu or weight.ndim != 2:
+def _onednn_takes(weight: Tensor) -> bool:
+    plain = not torch.compiler.is_compiling() and weight.is_cpu and weight.ndim == 2
+    return plain and working_dtype(weight) == torch.float32 and torch_private.has_onednn()
+
+
+def _for_onednn(rows: Tensor, weight: Tensor) -> bool:
+    if not (_onednn_takes(weight) and torch_private.plain_products_are_slow()):
         return False
-    fit = working_dtype(weight) == torch.float32 and weight.numel() >= _SMALLEST_PACKED
-    return fit and torch_private.has_onednn()
-
-
-def _for_onednn(weight: Tensor) -> bool:
-    wide = _packable(weight) and min(weight.shape) >= _NARROWEST
-    return wide and torch_private.plain_products_are_slow()
+    return min(weight.shape) >= _NARROWEST and rows.numel() * len(weight) >= _FEWEST_PRODUCTS
 
 
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """[..., in] and [out, in] to [..., out]. Autograd does not follow it."""
-    if not _for_onednn(weight):
+    if not _for_onednn(rows, weight):
         return _linear(rows, weight, bias)
     # On a slice of a matrix, oneDNN falls back to a kernel that is a thousand times slower.
     whole = weight if weight.T.is_contiguous() else weight.contiguous()
@@ -210,7 +210,8 @@ class _HeldWeights:
         if torch.is_grad_enabled():
             self._anchor = _WeightGradient.apply(weight, bias, self.calls)
         self.weight, self._bias = weight.detach(), None if bias is None else bias.detach()
-        self._packable, self._used = _packable(weight), False
+        self._packable = _onednn_takes(weight) and weight.numel() >= _SMALLEST_PACKED
+        self._used = False
 
     def apply(self, rows: Tensor) -> Tensor:
         rows = rows.to(self.weight.dtype)
