@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from benchmarks import results
 from benchmarks.coco_text import coco_captions
@@ -14,7 +15,9 @@ from benchmarks.everyday.training import coco_text, ship
 from benchmarks.gpu import rows as gpu
 from benchmarks.speed.comparison import table_lines
 from benchmarks.speed.contestant import ROOT, Done, Setup, Side
+from benchmarks.speed.limit import Costs
 from benchmarks.speed.rows import Row
+from benchmarks.speed_ups import SPEED_UPS, WORK
 from captioner import evaluate, read_captions
 from captioner.data.caption_files import Columns
 from captioner.data.splits import Listing, Overlaps
@@ -36,6 +39,22 @@ def test_ratios_are_taken_within_each_round():
     assert table_lines(row, rounds) == [expected]
 
 
+def test_the_limit_counts_a_layers_three_products_and_its_update():
+    layer, rows = torch.nn.Linear(30, 20, bias=False), torch.ones(5, 30, requires_grad=True)
+    optimiser = torch.optim.AdamW(layer.parameters(), fused=True)
+    with Costs() as costs:
+        layer(rows).sum().backward()
+        optimiser.step()
+    assert costs.found == [(2 * 5 * 30 * 20, 4 * 600)] * 3 + [(0, 7 * 4 * 600)]
+
+
+@pytest.mark.parametrize("name", SPEED_UPS)
+def test_each_speed_up_still_has_its_switch(name):
+    work, off = SPEED_UPS[name]
+    with off():  # which raises if what it replaces is gone
+        assert work in WORK
+
+
 def benchmark(name, *arguments):
     command = [sys.executable, "-m", f"benchmarks.{name}", *arguments]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
@@ -44,7 +63,7 @@ def benchmark(name, *arguments):
 @pytest.mark.slow
 def test_a_row_runs_without_any_data():
     done = benchmark("speed", "xe-lbpf", "--tiny", "--rounds", "1")
-    assert done.returncode == 0 and "step, LBPF |" in done.stdout, done.stderr
+    assert done.returncode == 0 and "step, LBPF, float32 |" in done.stdout, done.stderr
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import torch
 from benchmarks.speed.comparison import HEADER, measure, table_lines
 from benchmarks.speed.contestant import Setup
 from benchmarks.speed.rows import ROWS
+from captioner.devices import autocast_dtype
 from pipelines.cluster.resources import usable_cpus
 
 _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True)
@@ -18,14 +19,12 @@ _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True)
 @click.argument("names", nargs=-1, type=click.Choice(list(ROWS)), metavar="[ROW]...")
 @click.option("--peer", type=_FOLDER, help="A checkout of ImageCaptioning.pytorch.")
 @click.option("--against", type=_FOLDER, help="Another checkout of captioner, in place of peers.")
-@click.option("--release", type=_FOLDER, help="A checkout of the first release of captioner.")
 @click.option("--scoring", type=_FOLDER, help="Holds COCO's references.json and a results.json.")
 @click.option("--images", type=_FOLDER, help="JPEGs.  [default: made up]")
 @click.option("--image-count", type=click.IntRange(1), default=1000, show_default=True)
 @click.option("--detectron2-python", type=click.Path(exists=True), help="One that has detectron2.")
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), help="[default: a GPU, if any]")
 @click.option("--rounds", type=click.IntRange(1), default=5, help="[default: 5; 2 if long]")
-@click.option("--float32", is_flag=True, help="Train in it even where `train` would use bfloat16.")
 @click.option("--tiny", is_flag=True, help="Tiny models, to try the benchmark itself.")
 def main(
     names: tuple[str, ...],
@@ -33,7 +32,6 @@ def main(
     device: str | None,
     rounds: int,
     image_count: int,
-    float32: bool,
     tiny: bool,
     **paths: str | None,
 ) -> None:
@@ -43,11 +41,13 @@ def main(
     if device == "cuda" and not torch.cuda.is_available():
         raise click.UsageError("--device cuda: torch sees no GPU")
     given = {name: str(Path(path).absolute()) for name, path in paths.items() if path}
-    chosen = []
+    chosen, has_bfloat16 = [], autocast_dtype(torch.device(device), "auto") == torch.bfloat16
     for name in names or ROWS:
         row = ROWS[name].against(Path(against)) if against else ROWS[name]
         lacking = [need for need in row.needs if need not in given]
         wants = ", ".join("--" + n.replace("_", "-") for n in lacking)
+        if row.sides[0].options.get("precision") == "bfloat16" and not has_bfloat16:
+            lacking, wants = ["bfloat16"], "hardware for bfloat16"
         if lacking and names:
             raise click.UsageError(f"{name} needs {wants}")
         if lacking:
@@ -62,7 +62,6 @@ def main(
             device=device,
             threads=usable_cpus(),
             image_count=image_count,
-            precision="float32" if float32 else "auto",
             tiny=tiny,
             **given,
         )

@@ -27,14 +27,14 @@ def everyday(setup: Setup, precision: str) -> Work:
     return lambda number: Done(len([*captioner.caption_all(paths if number else paths[:1])]))
 
 
-def blip(setup: Setup) -> Work:
+def blip(setup: Setup, precision: str) -> Work:
     """With seeded weights, so each batch is made to end where our longest caption of it does."""
     from transformers import BlipConfig, BlipForConditionalGeneration, BlipImageProcessor
 
     torch.manual_seed(0)
     config = BlipConfig(text_config={"num_attention_heads": 12})  # as in the published captioner
     model, processor = BlipForConditionalGeneration(config), BlipImageProcessor()
-    model.eval().to(setup.device)
+    model.eval().to(setup.device, getattr(torch, precision))
     lengths = json.loads((Path(setup.scratch) / _LENGTHS_NAME).read_text())
     paths = photographs(setup)[: len(lengths)]
 
@@ -44,7 +44,8 @@ def blip(setup: Setup) -> Work:
         batches = [slice(start, start + _BLIP_BATCH) for start in starts]
         for batch in batches:
             pictures = [Image.open(path).convert("RGB") for path in paths[batch]]
-            pixels = processor(pictures, return_tensors="pt")["pixel_values"].to(setup.device)
+            pixels = processor(pictures, return_tensors="pt")["pixel_values"]
+            pixels = pixels.to(setup.device, model.dtype)
             tokens = max(lengths[batch]) + 1
             model.generate(pixels, num_beams=3, min_new_tokens=tokens, max_new_tokens=tokens)
         return Done(sum(len(paths[batch]) for batch in batches))

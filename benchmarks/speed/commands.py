@@ -69,16 +69,21 @@ def extract(setup: Setup, options: Sequence[str] = _RANDOM_GRID) -> Work:
     return work
 
 
-def one_photograph(setup: Setup, released: bool = False, onnx: bool = False) -> Work:
-    """With each checkout's default model."""
+def one_photograph(setup: Setup, onnx: bool = False) -> Work:
+    """With the default model."""
     from benchmarks.speed.photographs import photographs
 
-    program = [sys.executable, f"{setup.release}/cli.py"] if released else _CAPTIONER
-    command = [*program, "caption", str(photographs(setup)[0])]
+    command = [*_CAPTIONER, "caption", str(photographs(setup)[0])]
     if onnx:
         bundle = f"{setup.scratch}/bundle"
         _run([*_CAPTIONER, "bundle", "--format", "onnx", "--out", bundle], watch_seconds=60)
         command += ["--run", bundle]
+    return lambda _: Done(1, megabytes=_run(command, watch_seconds=0.5)[1])
+
+
+def importing_torch(setup: Setup) -> Work:
+    """And nothing else, as quickly as Python can."""
+    command = [sys.executable, "-c", "import gc, os; gc.disable(); import torch; os._exit(0)"]
     return lambda _: Done(1, megabytes=_run(command, watch_seconds=0.5)[1])
 
 

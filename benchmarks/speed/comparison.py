@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 
 from benchmarks.speed.contestant import Done, Setup, started
-from benchmarks.speed.rows import Row
+from benchmarks.speed.rows import LIMIT, Row
 
 HEADER = """\
 | Work | Images a second | Peak MB | Against | Times as fast (range) | Its peak MB | Notes |
@@ -37,24 +37,16 @@ def measure(row: Row, setup: Setup, rounds: int) -> Rounds:
 def table_lines(row: Row, rounds: Rounds) -> list[str]:
     ours = [done["captioner"] for done in rounds]
     notes = [_note(name, [side.notes[name] for side in ours]) for name in ours[0].notes]
-    others = [side.name for side in row.sides[1:]]
-    if "peak" in others:
-        work = [done["count"].notes["GFLOP"] for done in rounds]
-        peak = max(done["peak"].notes["GFLOP/s"] for done in rounds)
-        shares = [100 * gflop / side.seconds / peak for gflop, side in zip(work, ours, strict=True)]
-        notes.append(f"{median(work):.0f} GFLOP at {_spread(shares, 0)}% of the peak, {peak:.0f}/s")
-        others = []
     start = [row.title, f"{median(map(_rate, ours)):,.{_decimals(ours)}f}", _memory(ours)]
     lines = []
-    for name in others:
+    for name in (side.name for side in row.sides[1:]):
         theirs = [done[name] for done in rounds]
         ratios = [_rate(a) / _rate(b) for a, b in zip(ours, theirs, strict=True)]
-        notes += [f"its {_note(n, [side.notes[n] for side in theirs])}" for n in theirs[0].notes]
-        lines.append([*start, name, _spread(ratios, 2), _memory(theirs), "; ".join(notes)])
+        its, memory = ("", "") if name == LIMIT else ("its ", _memory(theirs))
+        notes += [its + _note(n, [side.notes[n] for side in theirs]) for n in theirs[0].notes]
+        lines.append([*start, name, _spread(ratios), memory, "; ".join(notes)])
         start, notes = [""] * 3, []
-    return [
-        f"| {' | '.join(cells)} |" for cells in lines or [[*start, "", "", "", "; ".join(notes)]]
-    ]
+    return [f"| {' | '.join(cells)} |" for cells in lines]
 
 
 def _rate(done: Done) -> float:
@@ -69,13 +61,11 @@ def _memory(rounds: Sequence[Done]) -> str:
     return f"{max(done.megabytes for done in rounds):,.0f}"
 
 
-def _spread(values: Sequence[float], decimals: int) -> str:
-    return "{:.{n}f} ({:.{n}f}–{:.{n}f})".format(
-        median(values), min(values), max(values), n=decimals
-    )
+def _spread(values: Sequence[float]) -> str:
+    return f"{median(values):.2f} ({min(values):.2f}–{max(values):.2f})"
 
 
 def _note(name: str, values: Sequence[float]) -> str:
     if name.endswith(" share"):
         return f"{name.removesuffix(' share')} {median(values):.1%}"
-    return f"{name} {median(values):g}"
+    return f"{name} {median(values):.{0 if median(values) >= 10 else 1}f}"

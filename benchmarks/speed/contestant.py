@@ -27,12 +27,10 @@ class Setup:
     device: str
     threads: int
     peer: str = ""
-    release: str = ""
     scoring: str = ""
     images: str = ""
     image_count: int = 1000
     detectron2_python: str = ""
-    precision: str = "auto"  # of our training steps
     tiny: bool = False  # models too small to measure anything, to try the benchmark itself
 
 
@@ -41,7 +39,7 @@ class Done:
     items: int
     check: list[float] = field(default_factory=list)  # must agree between the sides
     notes: dict[str, float] = field(default_factory=dict)
-    seconds: float = 0.0
+    seconds: float = 0.0  # timed, unless the work gives them
     megabytes: float = 0.0
 
 
@@ -98,7 +96,7 @@ def timed(work: Work, number: int) -> Done:
     if cuda:
         cuda.synchronize()
         done.megabytes = cuda.max_memory_allocated() / 1e6
-    done.seconds = time.perf_counter() - start
+    done.seconds = done.seconds or time.perf_counter() - start
     peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     done.megabytes = done.megabytes or int(peak) * 1024 / 1e6
     return done

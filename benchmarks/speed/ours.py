@@ -4,7 +4,7 @@ import functools
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.speed import workload
 from benchmarks.speed.contestant import Done, Setup, Work
@@ -38,9 +37,9 @@ from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord
 LEXICON = Lexicon(WordCodec().with_tokens([f"w{n}" for n in range(workload.TOKENS - 2)]))
 
 
-def training(setup: Setup, model: str, stage: str, precision: str = "") -> Work:
+def training(setup: Setup, model: str, stage: str, precision: str, size: str = "paper") -> Work:
     """One update, with its batch read from a store."""
-    network, settings = _model(setup, model)
+    network, settings = _model(setup, model, size)
     captions, device = workload.captions(setup), torch.device(setup.device)
     spent: Counter[str] = Counter()
     objective: Objective = CrossEntropy(settings.xe, {str(n): c for n, c in enumerate(captions)})
@@ -48,7 +47,6 @@ def training(setup: Setup, model: str, stage: str, precision: str = "") -> Work:
         decode = DecodeSettings(max_words=workload.DECODED_WORDS)
         reward: Any = _clocked(spent, "reward share")(reward_of(captions))
         objective = SelfCritical(settings.scst, decode, reward, LEXICON, {})
-    precision = precision or setup.precision
     updater = Updater(network, getattr(settings, stage), precision, ProcessGroup(device))
     keys = [[str(n) for n in workload.batch_of(number)] for number in range(20)]
     store = store_of(setup, len(keys) * workload.BATCH)
@@ -74,36 +72,6 @@ def training(setup: Setup, model: str, stage: str, precision: str = "") -> Work:
         return Done(len(chosen), [tokens[0]], notes)
 
     return step
-
-
-def counted_training(setup: Setup, model: str) -> Work:
-    """The same steps, for their arithmetic alone: counting is slow."""
-    step = training(setup, model, "xe", "float32")
-
-    def packed_linear(rows: Sequence[int], *_: Any, out_shape: Sequence[int], **__: Any) -> int:
-        return 2 * rows[0] * rows[1] * out_shape[1]
-
-    def count(number: int) -> Done:
-        packed = {torch.ops.mkldnn._linear_pointwise: packed_linear}
-        with FlopCounterMode(display=False, custom_mapping=packed) as counter:
-            done = step(number)
-        return Done(done.items, done.check, {"GFLOP": counter.get_total_flops() / 1e9})
-
-    return count
-
-
-def matrix_multiply(setup: Setup) -> Work:
-    """The best of several products of large float32 matrices."""
-    side = 256 if setup.tiny else 2048 if setup.device == "cpu" else 8192
-    matrix = torch.randn(side, side, device=setup.device)
-    product = torch.empty_like(matrix)
-
-    def seconds() -> float:
-        start = time.perf_counter()
-        torch.mm(matrix, matrix, out=product)[0, 0].item()
-        return time.perf_counter() - start
-
-    return lambda _: Done(1, [], {"GFLOP/s": 2e-9 * side**3 / min(seconds() for _ in range(5))})
 
 
 def beam_search(setup: Setup, model: str) -> Work:
@@ -155,9 +123,9 @@ def reading(setup: Setup) -> Work:
     return work
 
 
-def _model(setup: Setup, name: str) -> tuple[CaptionModel, TrainSettings]:
+def _model(setup: Setup, name: str, size: str = "paper") -> tuple[CaptionModel, TrainSettings]:
     keep_freed_memory()
-    recipe = load_recipe(name, "paper")
+    recipe = load_recipe(name, size)
     # As the peer trains: samples against greedy, dropout in the gradient's pass, clipped values.
     changes: dict[str, Any] = {"scst.baseline": "greedy", "scst.dropout": True}
     changes |= {"xe.clip_value": 0.1, "scst.clip_value": 0.1}

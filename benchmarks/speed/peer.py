@@ -22,7 +22,7 @@ _SIZES = {
 }
 
 
-def training(setup: Setup, model: str, stage: str, cached: bool = False) -> Work:
+def training(setup: Setup, model: str, stage: str, precision: str, cached: bool = False) -> Work:
     captions = workload.captions(setup)
     network, options = _model(setup, model, cached)
     loss_of = _import(setup, "captioning.modules.loss_wrapper").LossWrapper(network, options)
@@ -44,7 +44,8 @@ def training(setup: Setup, model: str, stage: str, cached: bool = False) -> Work
         network.train()
         optimiser.zero_grad()
         batch = means, features, labels, masks, present, references, torch.arange(len(images))
-        loss = loss_of(*batch, stage == "scst", False, False)["loss"]
+        with torch.autocast(setup.device, torch.bfloat16, precision == "bfloat16"):
+            loss = loss_of(*batch, stage == "scst", False, False)["loss"]
         loss.backward()
         torch.nn.utils.clip_grad_value_(network.parameters(), 0.1)
         optimiser.step()

@@ -7,6 +7,8 @@ from typing import Any
 from benchmarks.speed.contestant import Side
 
 _TITLES = {"updown": "Up-Down", "transformer": "Transformer", "bitmulv": "BiTMulV", "lbpf": "LBPF"}
+_COMPARED = ("updown", "transformer")
+LIMIT = "the limit"
 
 
 @dataclass(frozen=True)
@@ -27,61 +29,45 @@ def _ours(entry: str, **options: Any) -> Side:
     return Side("captioner", entry, options)
 
 
-def _against_peer(work: str, entry: str, model: str, **options: Any) -> Row:
+def _of_a_model(work: str, entry: str, model: str, **options: Any) -> Row:
+    """Beside its limit, and the peer if that has the model."""
     options["model"] = model
-    peers = [Side("peer", f"peer:{entry}", options)]
+    peers = [Side("peer", f"peer:{entry}", options)] if model in _COMPARED else []
     if model == "transformer" and options.get("stage") != "xe":
         # Its second class keeps keys and values. Its own recipes train with the first.
         cached = Side("peer, cached class", f"peer:{entry}", options | {"cached": True})
         peers = [*peers, cached] if entry == "training" else [cached]
-    return Row(f"{work}, {_TITLES[model]}", [_ours(f"ours:{entry}", **options), *peers], ("peer",))
+    limit = Side(LIMIT, "limit:limit", {"entry": f"ours:{entry}", **options})
+    title = f"{work}, {_TITLES[model]}, {options.get('precision', 'float32')}"
+    return Row(title, [_ours(f"ours:{entry}", **options), *peers, limit], ("peer",) * bool(peers))
 
 
-def _share_of_peak(model: str) -> Row:
-    sides = [
-        _ours("ours:training", model=model, stage="xe", precision="float32"),
-        Side("count", "ours:counted_training", {"model": model}),
-        Side("peak", "ours:matrix_multiply"),
-    ]
-    return Row(f"Cross-entropy step, {_TITLES[model]}", sides)
+def _step(stage: str, model: str, precision: str = "float32") -> Row:
+    work = "Cross-entropy step" if stage == "xe" else "Self-critical step"
+    return _of_a_model(work, "training", model, stage=stage, precision=precision)
 
 
 def _pixels_to_caption(precision: str) -> Row:
-    sides = [_ours("captioning:everyday", precision=precision), Side("BLIP", "captioning:blip")]
+    options = {"precision": precision}
+    sides = [_ours("captioning:everyday", **options), Side("BLIP", "captioning:blip", options)]
     return Row(f"Pixels to caption, {precision}", sides, long=True)
 
 
 def _one_photograph(title: str, onnx: bool) -> Row:
-    released = Side("first release", "commands:one_photograph", {"released": True})
-    return Row(title, [_ours("commands:one_photograph", onnx=onnx), released], ("release",))
+    floor = Side("importing torch", "commands:importing_torch")
+    return Row(title, [_ours("commands:one_photograph", onnx=onnx), floor])
 
 
-def _modern(precision: str) -> Row:
-    sides = [
-        _ours("commands:extract", options=["--preset=modern", f"--set=precision={precision}"]),
-        Side("plain loop", "networks:plain_siglip"),
-        Side("bare network", "networks:bare_siglip", {"precision": precision}),
-    ]
-    return Row(f"`extract --preset modern`, {precision}", sides, long=True)
-
-
-_COMPARED = ("updown", "transformer")
 ROWS = {
+    **{f"xe-{m}": _step("xe", m) for m in _TITLES},
+    **{f"scst-{m}": _step("scst", m) for m in _COMPARED},
+    **{f"xe-{m}-bfloat16": _step("xe", m, "bfloat16") for m in _COMPARED},
+    "scst-updown-bfloat16": _step("scst", "updown", "bfloat16"),
+    **{f"beam-{m}": _of_a_model("Beam 3", "beam_search", m) for m in _COMPARED},
     "caption": _pixels_to_caption("float32"),
-    "caption-int8": _pixels_to_caption("int8"),
-    "one": _one_photograph("One photograph", onnx=False),
-    "one-onnx": _one_photograph("One photograph, ONNX", onnx=True),
-    "modern": _modern("float32"),
-    "modern-int8": _modern("int8"),
-    **{
-        f"xe-{m}": _against_peer("Cross-entropy step", "training", m, stage="xe") for m in _COMPARED
-    },
-    **{
-        f"scst-{m}": _against_peer("Self-critical step", "training", m, stage="scst")
-        for m in _COMPARED
-    },
-    **{f"beam-{m}": _against_peer("Beam 3", "beam_search", m) for m in _COMPARED},
-    **{f"xe-{m}": _share_of_peak(m) for m in ("bitmulv", "lbpf")},
+    "caption-bfloat16": _pixels_to_caption("bfloat16"),
+    "one": _one_photograph("One photograph, no flags", onnx=False),
+    "one-onnx": _one_photograph("One photograph, ONNX, float32", onnx=True),
     "score": Row(
         "`score`",
         [_ours("commands:score"), Side("pycocoevalcap", "commands:score", {"official": True})],
@@ -97,8 +83,17 @@ ROWS = {
         ],
         ("peer",),
     ),
+    "modern": Row(
+        "`extract --preset modern`, float32",
+        [
+            _ours("commands:extract", options=["--preset=modern", "--set=precision=float32"]),
+            Side("plain loop", "networks:plain_siglip"),
+            Side("bare network", "networks:bare_siglip", {"precision": "float32"}),
+        ],
+        long=True,
+    ),
     "grid": Row(
-        "`extract`, ResNet-101 grid",
+        "`extract`, ResNet-101 grid, float32",
         [
             _ours("commands:extract"),
             Side("plain loop", "networks:plain_loop"),
@@ -107,7 +102,7 @@ ROWS = {
         long=True,
     ),
     "detector": Row(
-        "Visual Genome detector",
+        "Visual Genome detector, float32",
         [_ours("networks:detector"), Side("stock detectron2", "networks:stock_detector")],
         ("detectron2_python",),
         long=True,
