@@ -64,11 +64,12 @@ class Bundle:
 
 def write_manifest(folder: Path, settings: Json, files: Json, graphs: Json | None) -> None:
     """Last of all. `files` are the settings that name a place in the bundle."""
+    # People edit the notes, and `sweep --save` the record.
+    edited = [*folder.glob("*.md"), *folder.glob("*.txt"), folder / RECORD_NAME]
     digests = {
         path.relative_to(folder).as_posix(): _digest(path)
         for path in sorted(folder.rglob("*"))
-        # People edit the notes, and `sweep --save` the record.
-        if path.is_file() and path.suffix not in (".md", ".txt") and path.name != RECORD_NAME
+        if path.is_file() and path not in edited
     }
     fields = {"settings": settings, "files": files, "graphs": graphs, "digests": digests}
     BUNDLE.write(folder / MANIFEST_NAME, fields)

@@ -83,6 +83,10 @@ def names_a_caption(heading: str, *, vaguely: bool = False) -> bool:
     return exactly or (vaguely and bool(_words(heading) & {*_SAYS_TEXT, "prompt"}))
 
 
+def names_a_prediction(heading: str) -> bool:
+    return _fits(_PREDICTION, heading)
+
+
 def _chosen(columns: list[Column], name: str | None, role: str) -> list[Column]:
     """By its heading or dotted path, or by its position in a table, counted from 1."""
     if not name:

@@ -56,6 +56,8 @@ def test_faulty_results(tmp_path, document, message):
         '{"image": "b.jpg", "caption": "", "candidates": [{"caption": "x y"}]}\n',
         '{"a.jpg": ["<start> -5 degrees <end>"], "b.jpg": [""]}',
         "image,caption,prediction\na.jpg,A cold day,-5 degrees\nb.jpg,A dog,\n",
+        '{"image_id": "a.jpg", "caption": "A cold day", "prediction": "-5 degrees"}\n'
+        '{"image_id": "b.jpg", "caption": "A dog", "prediction": ""}\n',
         "image,reference,text\na.jpg,A cold day,-5 degrees\nb.jpg,A dog,\n",
         '[{"image_id": "a.jpg", "caption": "-5 degrees", "captions": ["A cold day"], "split": "?"},'
         '{"image_id": "b.jpg", "caption": ""}]',

@@ -19,6 +19,7 @@ from captioner.data.caption_files.choosing import (
     choose_captions,
     choose_roles,
     names_a_caption,
+    names_a_prediction,
     names_an_image,
 )
 from captioner.data.caption_files.collector import Collector
@@ -89,7 +90,11 @@ def _read_document(document: list[Any] | Record, into: Collector) -> str:
 
 def _read_list(records: list[tuple[int, Any]], kind: str, into: Collector) -> None:
     first = records[0][1] if records and isinstance(records[0][1], dict) else {}
-    is_coco_result = "image_id" in first and isinstance(first.get("caption"), str)
+    texts = [key for key, value in first.items() if isinstance(value, str)]
+    # Beside a prediction, the caption is the truth.
+    is_coco_result = (
+        "image_id" in first and "caption" in texts and not any(map(names_a_prediction, texts))
+    )
     if into.results and not into.chosen.caption and is_coco_result:
         _read_results(records, kind, into)
     elif not into.needs_images and all(isinstance(text, str) for _, text in records):
