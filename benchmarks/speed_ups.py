@@ -66,21 +66,25 @@ WORK: dict[str, Callable[[Setup], Work]] = {
 _UNFUSED = _set(
     likelihood._FromSoftmax, "apply", partial(functional.cross_entropy, reduction="none")
 )
+_EVERY_SENTENCE = partial(
+    patch.multiple, ensemble, launch_bound=lambda _: True, _rounded_up=lambda view: view
+)
 # The work that each helps most, and how it is turned off.
 SPEED_UPS: dict[str, tuple[str, Off]] = {
-    "One weight gradient": ("xe-updown", _plain(linear.FastLinear, "forward")),
+    "All of linear.py": ("xe-updown", _plain(linear.FastLinear, "forward")),
     "No padding": ("xe-updown", _plain(recurrent.FastTeacherForcing, "forward")),
     "oneDNN's products": ("xe-transformer", _set(linear, "_NARROWEST", math.inf)),
     "Dropout": ("xe-transformer", _plain(dropout.FastDropout, "forward")),
-    "The loss": ("xe-small", _UNFUSED),
+    # First on its work, so that it meets shapes that are not yet compiled.
     "Usual row counts": ("xe-small", _set(linear, "_at_a_usual_count", lambda rows: rows)),
+    "The loss": ("xe-small", _UNFUSED),
     "Packed weights": (
         "beam-updown",
         _set(linear._HeldWeights, "_packed", property(lambda held: held.weight)),
     ),
     "Equal rows": ("beam-updown", _set(linear, "_SMALLEST_SHARED", math.inf)),
     "Additive attention": ("beam-updown", _plain(attention.FastAdditive, "source", "weights")),
-    "No finished sentences": ("beam-updown", _set(ensemble, "launch_bound", lambda _: True)),
+    "No finished sentences": ("beam-updown", _EVERY_SENTENCE),
     "Whole heads": ("beam-transformer", _plain(attention.FastMultiHead, "keys_values")),
     "One product for attention": ("beam-transformer", _plain(attention.FastMultiHead, "among")),
     "Unfused attention": (

@@ -1,7 +1,7 @@
 """How fast some work could be, were it only its matrix products and its optimiser.
 
 Each takes as long as its arithmetic at the machine's best rate, or as moving its largest operand
-through memory, whichever is the longer.
+through memory, whichever is the longer. The second errs high where a cache holds the operand.
 """
 
 import pkgutil
@@ -33,6 +33,7 @@ def limit(setup: Setup, entry: str, **options: Any) -> Work:
         totals = {"GFLOP": operations.sum(), "GFLOP/s": peak, "GB": moved.sum(), "GB/s": bandwidth}
         notes = {name: float(value) / 1e9 for name, value in totals.items()}
         notes["memory share"] = float(waiting)
+        notes |= {name: size for name, size in done.notes.items() if name == "batch size"}
         return Done(done.items, done.check, notes, seconds=float(seconds.sum()))
 
     return count

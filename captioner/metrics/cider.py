@@ -6,6 +6,7 @@ candidates against fixed ones, on any hashable tokens, such as ids for a reward.
 
 import math
 import sys
+import threading
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
 from itertools import chain, repeat
@@ -21,6 +22,7 @@ from extract.base.errors import CaptionerError
 Token = TypeVar("Token", bound=Hashable)
 Frequencies = Iterable[tuple[Sequence[Token], int]]  # n-grams, each with its number of images
 
+_NAMING = threading.Lock()
 _SIGMA = 6.0
 _SCALE = 10.0
 _CODE_BITS = sys.maxunicode.bit_length()
@@ -56,7 +58,8 @@ class Alphabet(dict[Token, str]):
     def __missing__(self, token: Token) -> str:
         if len(self) >= sys.maxunicode:
             raise CaptionerError(f"cannot score more than {sys.maxunicode:,} different words")
-        return self.setdefault(token, chr(len(self) + 1))
+        with _NAMING:  # An ONNX bundle ranks in several threads.
+            return self.setdefault(token, chr(len(self) + 1))
 
     def spell(self, sentence: Iterable[Token]) -> str:
         return "".join(map(self.__getitem__, sentence))

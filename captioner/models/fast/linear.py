@@ -154,7 +154,7 @@ def _for_onednn(rows: Tensor, weight: Tensor) -> bool:
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """[..., in] and [out, in] to [..., out]. Autograd does not follow it."""
     if not _for_onednn(rows, weight):
-        return _linear(rows, weight, bias)
+        return functional.linear(rows, weight, bias)
     # On a slice of a matrix, oneDNN falls back to a kernel that is a thousand times slower.
     whole = weight if weight.T.is_contiguous() else weight.contiguous()
     return torch_private.linear(rows, whole, bias)
@@ -230,7 +230,9 @@ class _HeldWeights:
         pays = len(rows) < _MANY_ROWS or torch_private.packing_pays_on_many_rows()
         if self._packable and again and pays:
             return torch_private.linear(rows, self._packed, self._bias)
-        return _product(rows, self.weight, self._bias)
+        return (_product if _for_onednn(rows, self.weight) else _linear)(
+            rows, self.weight, self._bias
+        )
 
     @functools.cached_property
     def _packed(self) -> Tensor:

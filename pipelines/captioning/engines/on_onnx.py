@@ -41,11 +41,11 @@ logger = logging.getLogger(__name__)
 Arrays = dict[str, np.ndarray]
 
 _IN_THE_GRAPHS = ("lookahead", "normalise_lookahead", "weights", "capture", "precision")
-_IMAGES_A_THREAD = 4
 
 
 class OnnxEngine(Engine):
     has_scores = True
+    batch_size = 8  # the most searches that run side by side
 
     def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
         assert bundle.graphs
@@ -84,7 +84,6 @@ class OnnxEngine(Engine):
                 ]
                 for direction in graphs.directions
             }
-        self.batch_size = _IMAGES_A_THREAD * _usual_threads()
         self.has_attention = "attention" in self._steps["forward"][0].outputs
 
     def prepare(self, picture: Image.Image) -> Arrays:

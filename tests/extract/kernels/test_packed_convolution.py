@@ -25,7 +25,8 @@ class Tangled(nn.Module):
 
 @pytest.mark.parametrize("side", [8, 24])  # too few pixels for Winograd's method, and enough
 @torch.no_grad()
-def test_a_wide_layer_gives_the_same_by_either_method(side):
+def test_a_wide_layer_gives_the_same_by_either_method(side, monkeypatch):
+    monkeypatch.setattr("extract.kernels.torch_private.plain_products_are_slow", lambda: False)
     torch.manual_seed(0)
     plain, pixels = (
         nn.Sequential(nn.Conv2d(128, 130, 3, padding=1), nn.ReLU()),
