@@ -8,9 +8,9 @@ import importlib.util
 import sys
 import traceback
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from extract.base.errors import CaptionerError, Error
 
@@ -23,6 +23,12 @@ class Plugin:
 
 def names_a_file(name: str) -> bool:
     return name.endswith(".py")
+
+
+def entry_points(**which: str) -> Any:
+    from importlib import metadata  # slow to import
+
+    return metadata.entry_points(**which)
 
 
 def installed_names(group: str) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from extract.base.errors import Error, SettingsError
-from extract.base.memory import explaining_memory
+from extract.base.memory import explaining_memory, keep_freed_memory
 from extract.base.progress import reporting
 from extract.base.safe_text import terminal_text
 from extract.base.threads import handling_signals
@@ -70,3 +70,5 @@ def _failure(message: str, status: int = 1) -> click.ClickException:
 def main() -> None:
     """From a folder of images to a trained, scored captioning model."""
     atexit.register(gc.freeze)  # or Python would walk all of torch's objects before it ends
+    gc.set_threshold(50_000)  # By default it walks what is imported again and again.
+    keep_freed_memory()

@@ -2,7 +2,6 @@ from typing import Any
 
 import click
 
-from extract.base.memory import keep_freed_memory
 from pipelines.commands import _shared
 
 
@@ -15,7 +14,6 @@ def command(**options: Any) -> None:
     """The whole flow on drawn scenes: extract, train, caption, report."""
     from pipelines.demo.flow import run_demo
 
-    keep_freed_memory()
     result = run_demo(**options)
     scenes, width = result.scenes, max(len(scene.caption) for scene in result.scenes)
     right = sum(scene.right for scene in scenes)

@@ -3,7 +3,6 @@ from typing import Any
 import click
 
 import captioner
-from extract.base.memory import keep_freed_memory
 from pipelines.commands import _shared
 
 
@@ -34,7 +33,6 @@ def command(**options: Any) -> None:
 
     Run again, it does only what is missing or changed.
     """
-    keep_freed_memory()
     result = captioner.extract_features(**options)
     counts = f"{result.extracted} extracted, {result.unchanged} unchanged"
     _shared.show(result, f"{result.store}: {counts}, {len(result.skipped)} skipped")

@@ -4,7 +4,6 @@ from typing import Any
 import click
 
 import captioner
-from extract.base.memory import keep_freed_memory
 from extract.base.settings import parse_assignments
 from pipelines.commands import _scoring, _shared
 
@@ -34,7 +33,6 @@ def command(plan: Path, out: Path | None, others: tuple[str, ...], **options: An
     """
     inputs = {name: options.pop(name) for name in ("features", "captions")}
     inputs |= parse_assignments(others, "--input")
-    keep_freed_memory()
     result = captioner.run_study(plan, out or Path("studies", plan.stem), inputs=inputs, **options)
     _shared.show(result, *result.markdown.split("\n"))
     if result.files:

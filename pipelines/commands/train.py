@@ -4,7 +4,6 @@ from typing import Any
 import click
 
 import captioner
-from extract.base.memory import keep_freed_memory
 from extract.base.progress import leads
 from pipelines.commands import _shared
 from pipelines.commands._scoring import points
@@ -60,7 +59,6 @@ def command(out: Path | None, processes: int, **options: Any) -> None:
     from captioner.training.setup.request import default_folder
 
     options["out"] = out = out or default_folder(options["model"], options["init"])
-    keep_freed_memory()
     result = (
         train_in_processes(processes, **options) if processes > 1 else captioner.train(**options)
     )
