@@ -36,7 +36,8 @@ def has_onednn() -> bool:
 def has_bfloat16() -> bool:
     """Whether this CPU multiplies bfloat16 in hardware. torch has no public way to ask."""
     ask = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
-    return not plain_requested() and ask is not None and bool(ask())
+    allowed = not plain_requested() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return allowed and ask is not None and bool(ask())
 
 
 def packing_pays_on_many_rows() -> bool:
