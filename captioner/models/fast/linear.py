@@ -3,7 +3,8 @@
 - Inside `repeated_calls`, a layer that is called once for every token is cast, or laid out for the
   CPU's kernel, once, and its weight gradient is one product over all the calls. A CPU multiplies
   equal rows once.
-- Where torch's float32 products are slow, oneDNN computes them, and their gradients.
+- On a few rows, and wherever torch's float32 products are slow, oneDNN computes them and their
+  gradients.
 - Inside `one_cast`, all of a model's layers share a single cast to autocast's precision.
 - `fused` computes several layers of one input as one product.
 """
@@ -146,9 +147,11 @@ def _onednn_takes(weight: Tensor) -> bool:
 
 
 def _for_onednn(rows: Tensor, weight: Tensor) -> bool:
-    if not (_onednn_takes(weight) and torch_private.plain_products_are_slow()):
+    if not _onednn_takes(weight) or min(weight.shape) < _NARROWEST:
         return False
-    return min(weight.shape) >= _NARROWEST and rows.numel() * len(weight) >= _FEWEST_PRODUCTS
+    count = rows.shape[:-1].numel()
+    wins = count < _MANY_ROWS or torch_private.plain_products_are_slow()
+    return wins and count * weight.numel() >= _FEWEST_PRODUCTS
 
 
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
