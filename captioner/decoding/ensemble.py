@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from captioner.data.features import Features, View
 from captioner.data.packing import Packing, Sentences
 from captioner.devices import aligned, launch_bound
 from captioner.models.fast.linear import one_cast
 from captioner.models.interface import CaptionModel, Decoder, State, StepOptions
+from captioner.models.layers.likelihood import token_losses
 from captioner.names.best import BestNames
 from captioner.text.vocabulary import Direction, SpecialIds, TokenIds
 from extract.base.errors import SettingsError
@@ -54,9 +54,7 @@ class Ensemble:
         """[tokens], and how they are laid out."""
         batch = self.packed(sentences)
         by_member = [
-            -functional.cross_entropy(
-                decoder(context, batch).logits.float(), batch.targets, reduction="none"
-            )
+            -token_losses(decoder(context, batch).logits, batch.targets)
             for decoder, context in self.members
         ]
         return _mean_probability(by_member, self.weights), batch

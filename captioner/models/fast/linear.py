@@ -154,10 +154,15 @@ def _for_onednn(rows: Tensor, weight: Tensor) -> bool:
     return wins and count * weight.numel() >= _FEWEST_PRODUCTS
 
 
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """[..., in] and [out, in] to [..., out]. Autograd does not follow it."""
-    if not _for_onednn(rows, weight):
-        return functional.linear(rows, weight, bias)
+def _in_backward(rows: Tensor, weight: Tensor) -> Tensor:
+    """[..., in] and [out, in] to [..., out]. Unlike `_linear`, it pads nothing."""
+    if _for_onednn(rows, weight):
+        return _by_onednn(rows, weight, None)
+    return functional.linear(rows, weight)
+
+
+def _by_onednn(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Autograd does not follow it."""
     # On a slice of a matrix, oneDNN falls back to a kernel that is a thousand times slower.
     whole = weight if weight.T.is_contiguous() else weight.contiguous()
     return torch_private.linear(rows, whole, bias)
@@ -233,9 +238,9 @@ class _HeldWeights:
         pays = len(rows) < _MANY_ROWS or torch_private.packing_pays_on_many_rows()
         if self._packable and again and pays:
             return torch_private.linear(rows, self._packed, self._bias)
-        return (_product if _for_onednn(rows, self.weight) else _linear)(
-            rows, self.weight, self._bias
-        )
+        if _for_onednn(rows, self.weight):
+            return _by_onednn(rows, self.weight, self._bias)
+        return _linear(rows, self.weight, self._bias)
 
     @functools.cached_property
     def _packed(self) -> Tensor:
@@ -271,7 +276,7 @@ class _WeightGradient(torch.autograd.Function):
         ctx.calls.clear()
         rows, gradient = _at_a_usual_count(rows), _at_a_usual_count(gradient)
         of_bias = gradient.sum(0) if ctx.needs_input_grad[1] else None
-        return _product(gradient.T, rows.T), of_bias, None
+        return _in_backward(gradient.T, rows.T), of_bias, None
 
 
 class _OneCall(torch.autograd.Function):
@@ -286,4 +291,4 @@ class _OneCall(torch.autograd.Function):
         rows, weight = ctx.saved_tensors
         if ctx.needs_input_grad[1]:
             ctx.calls.append((rows.reshape(-1, weight.shape[1]), gradient.reshape(-1, len(weight))))
-        return _product(gradient, weight.T) if ctx.needs_input_grad[0] else None, None, None
+        return _in_backward(gradient, weight.T) if ctx.needs_input_grad[0] else None, None, None

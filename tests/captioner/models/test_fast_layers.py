@@ -78,21 +78,18 @@ def test_token_losses_are_torchs(spread):
 def test_equal_rows_are_multiplied_once_and_rows_of_equal_sums_are_not_confused(monkeypatch):
     torch.manual_seed(0)
     layer, distinct = FastLinear(1024, 2048), torch.randint(-9, 9, (3, 1024)).float()
-    counts, counted, real = [], [], torch_private.linear
+    counts, real = [], torch_private.linear
     monkeypatch.setattr(torch_private, "linear", lambda x, *a: counts.append(len(x)) or real(x, *a))
     for rows in (distinct[[2, 0, 2, 1, 0]], torch.cat([distinct, distinct[:1].flip(1)])):
         inputs = [rows.requires_grad_(), *layer.parameters()]
         plain = nn.Linear.forward(layer, rows)
-        with repeated_calls(), torch.no_grad():
-            layer(rows)  # On most CPUs, only a second call goes to oneDNN.
-            layer(rows)
-        counted.append(counts[-1])
         with repeated_calls():
+            layer(rows)  # The weights are packed only for a second call.
             held = layer(rows)
         assert_close(held, plain, atol=1e-4, rtol=0)
         slopes = torch.randn_like(plain)
         assert_close(*(torch.autograd.grad(output, inputs, slopes) for output in (held, plain)))
-    assert counted == [3, 4]
+    assert counts == [3, 4]
 
 
 def test_weights_are_held_no_longer_than_the_block():
