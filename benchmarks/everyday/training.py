@@ -13,7 +13,7 @@ from benchmarks.coco_text import coco_captions
 from benchmarks.everyday.rehearsal import keep_pictures
 from captioner import extract_features
 from captioner.runs import Run
-from captioner.runs.run import copy_record
+from captioner.runs.sharing import copy_record
 from captioner.runs.tensors import read_tensors, write_tensors
 from extract.base.files import atomic_write
 from extract.base.progress import reporting
