@@ -32,7 +32,7 @@ class GridSettings:
 class RegionSettings:
     # the `paper` preset's, or the `light` one's
     detector: Literal["visual-genome", "detr"] = "visual-genome"
-    weights: str = ""  # a file, "random" or a hub name; empty means the published weights
+    weights: str = ""  # a file, "random" or unc-nlp/frcnn-vg-finetuned; empty is the published one
     revision: str = ""  # of the hub's files
     backend: Literal["native", "detectron2"] = "native"  # what runs the Visual Genome detector
     anchors: Literal["", "caffe", "detectron2"] = ""  # for an `airsplay` file that stores none

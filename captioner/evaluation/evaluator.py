@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from captioner.data.caption_files import CaptionedImage, CaptionFile, Columns, ImageId
-from captioner.data.caption_files.reader import read_captions, source_digest
 from captioner.data.features import RecordSource
 from captioner.data.matching import find_features
-from captioner.data.unpaired import read_unpaired
 from captioner.decoding.ranking import Hypothesis
 from captioner.evaluation.leakage import check_leakage
 from captioner.evaluation.loading import LoadOptions
 from captioner.evaluation.predictor import Predictor
+from captioner.evaluation.splits import is_own_data, read_split, read_training_text
 from captioner.metrics.contract import ImageSet, NBest, Scores, TrainingText
 from captioner.metrics.diversity import length_and_endings
 from captioner.metrics.results import ScoredResults
@@ -26,18 +25,14 @@ from captioner.metrics.scoring import (
     DEFAULT_METRICS,
     Metrics,
     check_metrics,
-    listed_by,
     needs_references,
     prepare_scorer,
     warn_of_few_images,
 )
 from captioner.recipes import TrainSettings
-from captioner.runs import Run, RunFolder
 from captioner.runs.folder import RunPaths
 from captioner.runs.images import fingerprints
-from captioner.runs.record import input_path
 from captioner.text.languages import ENGLISH, check_segmented, language_record, tokenizer_for
-from extract.base.errors import CaptionerError, SettingsError
 from extract.base.paths import PathLike, sha256_of
 from extract.base.progress import counted
 from extract.base.settings import flatten, with_changes
@@ -45,7 +40,6 @@ from extract.store import FeatureStore
 
 logger = logging.getLogger(__name__)
 
-SPLITS = ("train", "val", "test")
 _RUN_SETTINGS = ("data.skip_missing", "runtime.decode_batch_size", "seed")  # besides decode.*
 
 
@@ -108,11 +102,15 @@ class Evaluator:
         texts = {image: images[image.key].captions for image in prints}
         source = {"split": split, "captions": str(file), "features": str(store.path)}
         source |= check_leakage(predictor.runs, texts, split, allow_seen=allow_seen)
-        own = _is_own_data(run, file, store.path, columns) and changed.data == run.settings.data
+        own = is_own_data(run, file, store.path, columns) and changed.data == run.settings.data
         variant = None if own else short_digest([prints, [i.image_id for i in images.values()]])
         records = predictor.records(store, images)
         if relations := loading.get("relations"):
             variant = short_digest([variant, sha256_of(Path(relations))])
+        if names := loading.get("names"):
+            variant = short_digest(
+                [variant, sha256_of(Path(names)), bool(loading.get("only_names"))]
+            )
         return cls(predictor, store, records, images, changed, metrics, source, variant, language)
 
     @property
@@ -156,7 +154,7 @@ class Evaluator:
     @cached_property
     def _scoring(self) -> Callable[[NBest], ScoredResults]:
         def training() -> TrainingText:
-            return _read_training_text(self.predictor.runs, Path(self.source["captions"]))
+            return read_training_text(self.predictor.runs, Path(self.source["captions"]))
 
         scored = ImageSet([*self.images.values()], self.language, self.store.path, training)
         return prepare_scoring(scored, self.metrics)
@@ -210,65 +208,6 @@ def prepare_scoring(whole: ImageSet, metrics: Metrics) -> Callable[[NBest], Scor
         return ScoredResults(texts, references, scores, summary | {"images": len(texts)})
 
     return score
-
-
-def read_split(
-    run: RunFolder | None, split: Any, captions: Any, columns: Columns, metrics: Metrics
-) -> tuple[Path, list[CaptionedImage]]:
-    """The run's own file is divided as in training; another without splits is taken whole."""
-    if split not in SPLITS:
-        raise SettingsError(f"no split is called {split!r}; choose from {', '.join(SPLITS)}")
-    captions = captions or listed_by(metrics)
-    if file := captions if isinstance(captions, CaptionFile) else None:
-        captions, run = file.path, None
-    source = run.find_input("captions", captions) if run else Path(captions or "")
-    own = run and run.stored.inputs.get("captions")
-    if run and (input_path(source) == own or _is_unchanged(run, source)):
-        images = run.splits(source, _or_own(columns, run))[split]
-    else:
-        named = {"image_column": columns.image, "caption_column": columns.caption}
-        file = file or read_captions(source, **named)
-        images = [image for image in file.images if image.split == split]
-        if all(image.split is None for image in file.images):
-            images = file.images
-            logger.info("%s gives no splits, so all its %d images are used", source, len(images))
-    if not images:
-        raise CaptionerError(f"{source}: has no {split} split; name another with --split")
-    return source, images
-
-
-def _read_training_text(runs: Sequence[Run], given: Path) -> TrainingText:
-    """What the runs learned from, or nothing if any of it is gone. `given` may be their file."""
-    found: dict[Path, list[Sequence[str]]] = {}
-    for run in runs:
-        inputs = run.record.inputs
-        # A copy for others names no inputs, so it may have learned from text as well.
-        places = [inputs["captions"], given] if "captions" in inputs else []
-        source = next((path for path in places if path.exists() and _is_unchanged(run, path)), None)
-        text = inputs.get("text")
-        if source is None or (text and not text.exists()):
-            logger.warning("%s: the captions that it was trained on are not at hand", run.path)
-            return {}
-        images = run.splits(source, run.record.columns)["train"]
-        found.setdefault(source, []).extend(image.captions for image in images)
-        if text and text not in found:
-            found[text] = [*read_unpaired(text, ())]
-    return found
-
-
-def _is_own_data(run: Run, captions: Path, features: Path, columns: Columns) -> bool:
-    same_store = features.resolve() == run.record.inputs.get("features")
-    same_columns = _or_own(columns, run) == run.record.columns
-    return same_store and same_columns and _is_unchanged(run, captions)
-
-
-def _or_own(columns: Columns, run: RunFolder) -> Columns:
-    own = run.stored.columns
-    return Columns(columns.image or own.image, columns.caption or own.caption)
-
-
-def _is_unchanged(run: RunFolder, captions: Path) -> bool:
-    return source_digest(captions) == run.stored.captions_digest
 
 
 def short_digest(value: object) -> str:

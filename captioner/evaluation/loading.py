@@ -43,3 +43,7 @@ class EvaluateOptions(DataOptions, total=False):
 
     metrics: Metrics
     allow_seen: bool  # score a test split with images that a run trained or validated on
+
+
+class ScoringOptions(EvaluateOptions, total=False):
+    prompt: str | None  # for `hf:NAME`

@@ -91,10 +91,6 @@ class CiderD(Generic[Token]):
     def from_corpus(cls, references: Iterable[Sequence[Sequence[Token]]]) -> "CiderD[Token]":
         return cls(*count_ngrams(references))
 
-    def prepare(self, references: Sequence[Sequence[Token]]) -> Sequence[Sequence[Token]]:
-        """One image's references, as `score` takes them: unchanged."""
-        return references
-
     def score(self, candidate: Sequence[Token], references: Sequence[Sequence[Token]]) -> float:
         """Of one candidate. For several, `score_batch` is much faster."""
         return float(self.score_batch([[candidate]], [references])[0])

@@ -1,13 +1,11 @@
 """Against labels alone: how often captions name the labelled thing, and invent a COCO animal."""
 
-import csv
 import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from importlib.resources import files
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,6 +16,7 @@ from captioner.data.caption_files.collector import Collector
 from captioner.data.caption_files.reader import read_source
 from captioner.metrics.coco_objects import objects_in, words_of
 from captioner.metrics.contract import ImageSet, Metric, NBest, Scorer, Scores
+from captioner.names.lists import bundled_rows
 from extract.base.errors import CaptionerError, examples
 from extract.base.paths import PathLike
 
@@ -158,9 +157,7 @@ def _last_words(names: Names) -> frozenset[str]:
 @cache
 def _broader() -> dict[str, list[str]]:
     """For each bundled name, in any of its forms: its gloss, itself, and its broader names."""
-    lines = (files("captioner") / "names" / "names.tsv").read_text("utf-8").splitlines()
-    table = csv.DictReader((line for line in lines if not line.startswith("#")), delimiter="\t")
-    rows, found = {row["name"]: row for row in table}, dict[str, list[str]]()
+    rows, found = {row["name"]: row for row in bundled_rows()}, dict[str, list[str]]()
     for name, row in rows.items():
         kinds = [row["gloss"], name]
         while (wider := rows.get(kinds[-1], {}).get("broader")) and wider not in kinds:

@@ -6,7 +6,7 @@ import io
 import logging
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from captioner.data.caption_files.markup import list_items
 from captioner.text.codec import Name
-from extract.base.errors import CaptionerError, SettingsError
+from extract.base.errors import CaptionerError
 from extract.base.files import atomic_write
 from extract.base.formats import Format
 from extract.base.paths import cache_folder
@@ -66,10 +66,13 @@ class NameList:
         return NameList(names, np.concatenate([self.vectors, others.vectors[kept]]))
 
 
-def bundled_names() -> list[Name]:
+def bundled_rows() -> Iterator[dict[str, str]]:
     lines = Path(__file__).with_name("names.tsv").read_text("utf-8").splitlines()
-    rows = csv.DictReader((line for line in lines if not line.startswith("#")), delimiter="\t")
-    priors = ((row, _PER_SOURCE * int(row["sources"])) for row in rows)
+    return csv.DictReader((line for line in lines if not line.startswith("#")), delimiter="\t")
+
+
+def bundled_names() -> list[Name]:
+    priors = ((row, _PER_SOURCE * int(row["sources"])) for row in bundled_rows())
     return [
         Name(r["name"], r["plural"], r["article"], r["broader"], r["gloss"], p) for r, p in priors
     ]
@@ -121,6 +124,12 @@ def _inflected(text: str, gloss: str, known: dict[str, Name]) -> Name:
     return Name(text, plural, article, gloss=gloss, prior=4 * _PER_SOURCE, preferred=True)
 
 
+def pooled_by_siglip(views: Mapping[str, ViewInfo]) -> str | None:
+    """The first whose vector of a whole image can be compared with text."""
+    fit = (n for n, v in views.items() if v.pooled and v.identity.get("backbone") == "siglip")
+    return next(fit, None)
+
+
 def text_vectors(prompts: Sequence[str], view: ViewInfo) -> np.ndarray:
     """[prompts, width], at unit length. The view's own text tower runs once for each list."""
     digest = hashlib.sha256(ascii([view.identity.get("weights"), prompts]).encode())
@@ -138,15 +147,9 @@ def text_vectors(prompts: Sequence[str], view: ViewInfo) -> np.ndarray:
 
 
 def _encode(prompts: Sequence[str], view: ViewInfo) -> np.ndarray:
-    from extract.networks.hub import Repository
     from extract.networks.text_tower import TextTower, unit_length
 
-    if view.identity.get("backbone") != "siglip" or "backbone" not in view.provenance:
-        raise SettingsError(
-            "names need a view from a SigLIP that can be found; see docs/explanation/models.md"
-        )
-    repository = Repository.at(view.provenance["backbone"], view.provenance.get("revision", ""))
-    return unit_length(TextTower(repository)(prompts)).astype(np.float16)
+    return unit_length(TextTower.of_view(view)(prompts)).astype(np.float16)
 
 
 def _write_vectors(path: Path, vectors: np.ndarray) -> None:

@@ -134,8 +134,7 @@ class RunFolder:
     def splits(self, captions: Path, columns: Columns) -> Splits:
         """The run's own caption file, wherever it is now, divided as in training."""
         listing = Listing(self.stored.inputs | {"captions": captions}, columns)
-        least = self._data.get("min_to_split", 0)
-        return listing.divide(self._data["split_seed"], self.overlaps, least)
+        return listing.divide(self._data["split_seed"], self.overlaps, self._data["min_to_split"])
 
     def find_input(self, name: str, given: PathLike | None = None) -> Path:
         """One of the files that it was trained on, such as "captions", unless one is `given`."""

@@ -67,7 +67,7 @@ class RunRecord(Generic[Settings]):
     tokenizer_version: int
     word_vectors: int = 0  # the width of the GloVe vectors; 0 where the embedding is learned
     tuned: dict[str, dict[str, Any]] = field(default_factory=dict)  # by stage: a sweep's choice
-    origin: dict[str, str] = field(default_factory=dict)  # of an outside model's code; only shown
+    origin: dict[str, str] = field(default_factory=dict)  # of an outside model's code
     columns: Columns = field(default_factory=Columns)  # of the caption file, where they were named
     command: list[str] = field(default_factory=list)  # the one that last trained it
     package_version: str = ""  # of captioner, at that time

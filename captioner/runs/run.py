@@ -1,6 +1,5 @@
 """A run together with its model's code: typed settings, and weights that can be loaded."""
 
-import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -21,16 +20,10 @@ from captioner.models.fast import speed_up
 from captioner.models.naming import with_names
 from captioner.recipes import TrainSettings
 from captioner.runs.folder import (
-    ADDED_NAMES,
-    FREQUENCIES_NAME,
-    OVERLAPS_NAME,
     PRETRAINED,
-    SUBWORDS_NAME,
-    VOCABULARY_NAME,
     ModelFiles,
     RunFolder,
 )
-from captioner.runs.images import RunImages
 from captioner.runs.record import RECORD_NAME, RunRecord
 from captioner.runs.tensors import read_tensors
 from captioner.stages import Stage
@@ -166,38 +159,3 @@ def _find_code(run: Path, record: RunRecord[Json], model_file: ModelFiles) -> Pl
         f"{run}: its model's code came from {source}, and a run executes nothing unasked; "
         f"if you trust that code, install it or name it with --model {name}.py"
     )
-
-
-def copy_record(run: Run, folder: Path, stage: str, decoding: DecodeSettings) -> None:
-    """A run for other people: without its command, its inputs' places or its pictures' names.
-
-    It copies all but the weights. That stage's will be decoded with `decoding`.
-    """
-    for name in (VOCABULARY_NAME, FREQUENCIES_NAME, SUBWORDS_NAME, OVERLAPS_NAME, "MODEL_CARD.md"):
-        if (run.path / name).exists():
-            shutil.copyfile(run.path / name, folder / name)
-    RunImages.read(run.path).write(folder)
-    if run.own_names and run.names:
-        run.own_names.write(folder)
-        if run.names is not run.own_names:
-            (folder / ADDED_NAMES).mkdir()
-            run.names.write(folder / ADDED_NAMES)
-    usual = flatten(run.recipe_decoding(stage))
-    tuned = {key: value for key, value in flatten(decoding).items() if value != usual[key]}
-    record = replace(run.record, inputs={}, command=[], tuned={stage: tuned} if tuned else {})
-    views = {
-        name: replace(info, provenance=_without_paths(info.provenance))
-        for name, info in record.views.items()
-    }
-    origin = {k: Path(v).name if k == "file" else v for k, v in record.origin.items()}
-    places = {"best_by": record.settings.best_by, "scst.reward": record.settings.scst.reward}
-    names: dict[str, Any] = {key: [Path(item).name for item in mix] for key, mix in places.items()}
-    names["data.codec"] = Path(record.settings.data.codec).name
-    if (place := Path(record.settings.model.pretrained)).is_absolute() and not record.origin:
-        names["model.language_model"] = place.name
-    settings = with_changes(record.settings, names)
-    replace(record, views=views, origin=origin, settings=settings).write(folder)
-
-
-def _without_paths(facts: dict[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in facts.items() if not (isinstance(v, str) and Path(v).is_absolute())}

@@ -16,7 +16,7 @@ from extract.store import ViewRecord
 
 _MOST_DONORS = 10_000
 _MOST_TOKENS = 4096
-_RIDGE = 0.7
+RIDGE_PENALTY = 0.7
 
 
 class Draw(NamedTuple):
@@ -123,7 +123,7 @@ class _Fit(NamedTuple):
 def _ridge(bags: np.ndarray, targets: Mapping[str, np.ndarray]) -> dict[str, _Fit]:
     """Of each target less its mean. `bags` is [donors, tokens], and a target [donors, width]."""
     inputs = torch.from_numpy(bags)
-    gram = inputs.T @ inputs + _RIDGE * torch.eye(inputs.shape[1])
+    gram = inputs.T @ inputs + RIDGE_PENALTY * torch.eye(inputs.shape[1])
     solver = torch.cholesky_solve(inputs.T, torch.linalg.cholesky(gram))  # [tokens, donors]
     leverage = (inputs * solver.T).sum(1, keepdim=True)
     fits = {}

@@ -71,9 +71,10 @@ def train(
     """Train into the folder `out`, or resume there. Under torchrun, call it in every process.
 
     `model` is a name, a model's .py file or a recipe's .toml file. It and `size` default to those
-    of the run `init`, and otherwise to BiTMulV at the paper's size. `text` is a file of
-    sentences without images, to learn from as well. `relations` and `graphs` are for models that
-    read those. Each of `callbacks` is given every `TrainingEvent`, in the first process alone.
+    of the run `init` (but `own` for one that is bundled or rehearses), and otherwise to BiTMulV at
+    the paper's size. `text` is a file of sentences without images, to learn from as well.
+    `relations` and `graphs` are for models that read those. Each of `callbacks` is given every
+    `TrainingEvent`, in the first process alone.
     """
     inputs = {"features": features, "captions": captions, "val": val_captions}
     inputs |= {"test": test_captions, "glove": glove, "init": init, "text": text}

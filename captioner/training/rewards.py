@@ -14,6 +14,7 @@ from captioner.metrics.cider import CiderD
 from captioner.metrics.coco_objects import objects_in
 from captioner.metrics.ngram_index import NgramIndex
 from captioner.metrics.outside import OutsideFunction
+from captioner.names.lists import pooled_by_siglip
 from captioner.runs import Run
 from captioner.text.codec import Codec, Lexicon
 from captioner.text.encoded import EncodedCaptions
@@ -76,21 +77,11 @@ def invented_penalty(samples: Samples) -> list[float]:
 
 def agreement_reward(run: Run, device: torch.device) -> Reward:
     """The cosine between SigLIP's vector of a sentence and its image's pooled vector."""
-    from extract.networks.hub import Repository
     from extract.networks.text_tower import TextTower, unit_length
 
-    for name, view in run.record.views.items():
-        place = view.identity.get("backbone") == "siglip" and view.provenance.get("backbone")
-        if view.pooled and place:
-            repository = Repository.at(place, view.provenance.get("revision", ""))
-            if repository.weights().digest == view.identity["weights"]:
-                tower, pooled_view = TextTower(repository, device), name
-                break
-    else:
-        raise SettingsError(
-            "scst.reward: agreement needs the model to read a view with the pooled vectors of a "
-            "SigLIP's own weights, as `extract --preset modern` makes"
-        )
+    if not (pooled_view := pooled_by_siglip(run.record.views)):
+        raise SettingsError("scst.reward: agreement needs a model that reads a view from SigLIP")
+    tower = TextTower.of_view(run.record.views[pooled_view], device)
 
     def reward(samples: Samples) -> list[float]:
         pooled = samples.features[pooled_view].pooled

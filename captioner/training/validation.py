@@ -98,7 +98,8 @@ def by_captions(plan: Plan, stage: str, model: CaptionModel) -> Validation | Non
 
 
 def _review_threshold(plan: Plan, predictor: Predictor, best: dict[str, Hypothesis]) -> float:
-    keys, size = [*best][:: len(best) // _REVIEW_SAMPLE + 1], predictor.batch_size()
+    keys = [*best][:: len(best) // _REVIEW_SAMPLE + 1]
+    size = predictor.batch_size(plan.run.settings.runtime.decode_batch_size)
     sure: list[float] = []
     for batch, features in predictor.batches(plan.records, keys, size):
         captions = [best[key] for key in batch]

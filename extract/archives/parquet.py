@@ -25,7 +25,7 @@ def opened(path: Path) -> Iterator[Any]:
     try:
         from pyarrow.parquet import ParquetFile
     except ImportError as error:
-        raise ArchiveError(f"{path}: reading it needs pip install 'captioner[parquet]'") from error
+        raise ArchiveError(f"{path}: needs the 'parquet' extra, or: pip install pyarrow") from error
     with _explained(path), ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
         yield file
 

@@ -24,7 +24,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
     """
     follow = path.is_symlink() and not (owner_of(path) or owner_of(path.parent))
     place = Path(os.path.realpath(path)) if follow else path
-    partial = place.with_name(f".{place.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    partial = place.with_name(f".{_short(place.name)}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
         with naming_errors(path, partial):
             if place.exists():  # Private content is never open to others, even meanwhile.
@@ -67,8 +67,13 @@ def naming_errors(path: Path, temporary: Path) -> Iterator[None]:
 
 def remove_partial_files(folder: Path, name: str | None = None) -> None:
     """Clear away what killed writers left, of one file or of all. Call it under the lock."""
-    for partial in folder.glob(f".{glob.escape(name) if name else '*'}.*{PARTIAL_SUFFIX}"):
+    for partial in folder.glob(f".{glob.escape(_short(name)) if name else '*'}.*{PARTIAL_SUFFIX}"):
         partial.unlink(missing_ok=True)
+
+
+def _short(name: str) -> str:
+    """Its end, which leaves room for a temporary name's marks in the 255 bytes of a name."""
+    return os.fsdecode(os.fsencode(name)[-230:])
 
 
 def holds_other_files(folder: Path) -> bool:
@@ -91,7 +96,7 @@ def staging_folder(destination: Path) -> Iterator[Path]:
     It is removed afterwards, as is one that a killed process left.
     """
     place = destination.resolve()
-    staging = place.with_name(f".{place.name}.staging")
+    staging = place.with_name(f".{_short(place.name)}.staging")
     shutil.rmtree(staging, ignore_errors=True)
     try:
         with naming_errors(destination, staging):

@@ -49,5 +49,6 @@ def keep_freed_memory() -> None:
     """Have glibc reuse large freed blocks, where it would fault in each new tensor's pages."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 1 << 28)
+        if not mallopt(_M_MMAP_THRESHOLD, 1 << 28):
+            mallopt(_M_MMAP_THRESHOLD, 1 << 25)  # the most that an older glibc takes
         mallopt(_M_TRIM_THRESHOLD, 1 << 29)

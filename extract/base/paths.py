@@ -12,6 +12,8 @@ IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".gif", ".bmp", ".tif", ".tiff"}
     | {".webp", ".avif", ".heic", ".heif", ".hif", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm", ".j2k"}
 )
+IMAGE_SUFFIX = rf"\.(?i:{'|'.join(sorted(suffix[1:] for suffix in IMAGE_SUFFIXES))})"
+_IMAGE_NAME = re.compile(rf"{IMAGE_SUFFIX}(\?(?!.*\.(?i:[a-z]+)\Z)[^/]*)?\Z")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
@@ -25,8 +27,8 @@ def printable(path: Path | str) -> str:
 
 
 def is_image_name(name: str) -> bool:
-    """`wget` keeps an address's query in the name: `a.jpg?v=1`."""
-    return name[name.rfind(".") :].partition("?")[0].lower() in IMAGE_SUFFIXES
+    """`wget` keeps an address's query in the name: `a.jpg?v=1.5`. A sidecar adds a word to that."""
+    return bool(_IMAGE_NAME.search(name))
 
 
 def sha256_of(path: Path) -> str:

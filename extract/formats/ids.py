@@ -29,7 +29,8 @@ def ids_for(keys: Collection[str], keep_keys: bool) -> dict[str, str]:
     """Each key's id: the first of COCO number, stem and whole key that tells all images apart."""
     for naming in () if keep_keys else (_coco_number, _stem):
         ids = {key: _escape(naming(key)) for key in keys}
-        if all(ids.values()) and len(set(ids.values())) == len(keys):
+        misread = any(_IN_THOUSANDS.fullmatch(i) or _AS_FLOAT.fullmatch(i) for i in ids.values())
+        if all(ids.values()) and not misread and len(set(ids.values())) == len(keys):
             return ids
     return {key: _escape(key) for key in keys}
 

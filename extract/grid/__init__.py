@@ -1,6 +1,7 @@
 """The `backbone` extractor: a network's last map over the whole image, averaged to a grid."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -104,7 +105,9 @@ def find_architecture(settings: GridSettings) -> tuple[Architecture, Repository 
     """A name of timm's own needs no files but its weights."""
     if from_timm.is_timm_name(settings.backbone):
         return from_timm.architecture(settings.backbone, {}, settings), None
-    repository = Repository.at(settings.backbone, settings.revision)
+    if "/" not in (name := settings.backbone) and not Path(name).expanduser().is_dir():
+        raise ExtractError(f"timm has no model called {name!r}; nor is it a folder, or OWNER/NAME")
+    repository = Repository.at(name, settings.revision)
     saved = repository.read_json("config.json")
     if "architecture" in saved:
         return from_timm.architecture(str(saved["architecture"]), saved, settings), repository

@@ -41,13 +41,10 @@ def architecture(repository: Repository, saved: Json, settings: GridSettings) ->
     transformers = quiet_transformers()
     kind = getattr(transformers, family.model)
     processing = repository.read_json("preprocessor_config.json")
-    try:
+    with repository.explaining("its configuration"):
         config = kind.config_class.from_dict(saved.get("vision_config", saved))
         processor = getattr(transformers, family.processor).from_dict(processing)
         steps = preprocessing_of(processor).changed(settings)
-    except Exception as error:  # transformers' validators raise their own kinds.
-        cause = " ".join(str(error).split())
-        raise ExtractError(f"{repository.place}: its configuration: {cause}") from error
 
     def network(weights: Weights) -> nn.Module:
         options = {} if family.has_pooler else {"add_pooling_layer": False}

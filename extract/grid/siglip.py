@@ -63,13 +63,11 @@ class _Config:
 def architecture(repository: Repository, saved: Json, settings: GridSettings) -> Architecture:
     """`saved` is its config.json."""
     processing = repository.read_json("preprocessor_config.json")
-    try:
+    with repository.explaining("its configuration"):
         vision = dict(saved.get("vision_config", saved))
         config = _Config(**{k: v for k, v in vision.items() if k in vars(_Config())})
         given = {k: v for k, v in processing.items() if k in _PROCESSOR and v is not None}
         steps = preprocessing_of(SimpleNamespace(**_PROCESSOR | given)).changed(settings)
-    except (ValueError, TypeError) as error:
-        raise ExtractError(f"{repository.place}: its configuration: {error}") from error
     pooled = settings.pooled and config.vision_use_head
     network = partial(_network, config, steps.size, pooled)
     return of_patches("siglip", config, steps, pooled, network)

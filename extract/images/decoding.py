@@ -124,7 +124,7 @@ def _open(file: BinaryIO, name: str) -> Image.Image:
                 return JpegImagePlugin.JpegImageFile(file)
             cause = f"too large; the limit is {MAX_PIXELS:,} pixels"
         elif head[8:] in _HEIF_BRANDS and "HEIF" not in _readable_formats():
-            cause = "HEIC needs the extra: pip install '.[heic]'"
+            cause = "HEIC needs the 'heic' extra, or: pip install pillow-heif"
         raise ImageError(name, cause) from error
     if FIGURE_MARK in image.info:
         raise ImageError(name, "a figure that --attention drew, not a photograph")

@@ -1,11 +1,14 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from extract.base.errors import ExtractError
+from extract.base.errors import Error, ExtractError
+from extract.base.memory import exhausted_memory
 from extract.base.progress import activity
 from extract.networks.weights import INDEX_SUFFIX, Weights, shards_of
 
@@ -42,15 +45,13 @@ class Repository:
     revision: str = ""
 
     @classmethod
-    def at(cls, name: str, revision: str) -> "Repository":
+    def at(cls, name: str, revision: str) -> Self:
         """From what a user wrote. All of its files then come from one commit."""
         folder = Path(name).expanduser()
         if folder.is_dir():
             return cls(str(folder.resolve()))
-        if name.count("/") != 1 or name.startswith((".", "/", "~")):
-            raise ExtractError(
-                f"timm has no model called {name!r}; nor is it a folder, or OWNER/NAME"
-            )
+        if name.count("/") > 1 or name.startswith((".", "/", "~")):
+            raise ExtractError(f"{name}: no such folder; name a model's folder, or OWNER/NAME")
         return cls(name, _revision_of(cls(name, revision).file("config.json")))
 
     def file(self, *names: str) -> Path:
@@ -75,6 +76,19 @@ class Repository:
         for shard in shards_of(path):
             Repository(self.place, revision).file(shard.name)
         return replace(Weights.named(path), revision=revision)
+
+    @contextmanager
+    def explaining(self, what: str) -> Iterator[None]:
+        """transformers raises errors of every kind, and of many lines."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, Error) or exhausted_memory(error):
+                raise
+            cause = " ".join(str(error).split())[:300]
+            if "trust_remote_code" in str(error):
+                cause = "it needs its own code, which is never run; name a copy that needs none"
+            raise ExtractError(f"{self.place}: {what}: {cause}") from error
 
     def has_cached_weights(self) -> bool:
         return any(isinstance(self._cached(name), str) for name in _WEIGHTS)

@@ -1,8 +1,6 @@
 """A whole model of the transformers library, by name. No code that comes with it is ever run."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,8 +8,8 @@ from typing import Any
 import psutil
 import torch
 
-from extract.base.errors import Error, ExtractError
-from extract.base.memory import OutOfMemoryError, exhausted_memory
+from extract.base.errors import ExtractError
+from extract.base.memory import OutOfMemoryError
 from extract.base.progress import activity
 from extract.networks.hub import Repository
 from extract.networks.weights import Weights, quiet_transformers
@@ -24,12 +22,8 @@ class Pretrained(Repository):
     @classmethod
     def named(cls, name: str) -> "Pretrained":
         """A folder, OWNER/NAME, or OWNER/NAME@REVISION."""
-        if (folder := Path(name).expanduser()).is_dir():
-            return cls(str(folder.resolve()))
-        if name.startswith((".", "/", "~")):
-            raise ExtractError(f"{name}: no such folder; name a model's folder, or OWNER/NAME")
         place, _, revision = name.partition("@")
-        return cls(place, cls(place, revision).file("config.json").parent.name)
+        return cls.at(name, "") if Path(name).expanduser().is_dir() else cls.at(place, revision)
 
     @classmethod
     def pinned(cls, name: str, version: str) -> str:
@@ -75,19 +69,6 @@ class Pretrained(Repository):
                 "name a copy that was saved for that class of transformers"
             )
         return network.eval()
-
-    @contextmanager
-    def explaining(self, what: str) -> Iterator[None]:
-        """transformers raises errors of every kind, and of many lines."""
-        try:
-            yield
-        except Exception as error:
-            if isinstance(error, Error) or exhausted_memory(error):
-                raise
-            cause = " ".join(str(error).split())[:300]
-            if "trust_remote_code" in str(error):
-                cause = "it needs its own code, which is never run; name a copy that needs none"
-            raise ExtractError(f"{self.place}: {what}: {cause}") from error
 
     def _check_memory(self, needed: float) -> None:
         """Beforehand, since the system would end the process without a word."""

@@ -8,11 +8,12 @@ import torch
 from numpy.typing import ArrayLike
 from tokenizers import Tokenizer
 
-from extract.base.errors import ExtractError
+from extract.base.errors import ExtractError, SettingsError
 from extract.base.progress import activity, counted
 from extract.networks.hub import Repository
 from extract.networks.inference import exact_inference
 from extract.networks.weights import load_pretrained, quiet_transformers
+from extract.store import ViewInfo
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,18 @@ class TextTower:
         weights = repository.weights()
         with activity("Loading the text tower"):
             self._network = load_pretrained(kind, config, weights, family, part=True).to(device)
+
+    @classmethod
+    def of_view(cls, view: ViewInfo, device: torch.device | str = "cpu") -> "TextTower":
+        """The one that was trained together with the image tower which made a store's view."""
+        if view.identity.get("backbone") == "siglip" and (place := view.provenance.get("backbone")):
+            repository = Repository.at(place, view.provenance.get("revision", ""))
+            if repository.weights().digest == view.identity["weights"]:
+                return cls(repository, device)
+        raise SettingsError(
+            "comparing text with pictures needs a view from a SigLIP's own weights, with both of "
+            "its towers at hand, as `extract --preset modern` makes"
+        )
 
     def __call__(self, sentences: Sequence[str]) -> np.ndarray:
         """[sentences, width] float32."""

@@ -26,7 +26,7 @@ class ViewInfo:
     width: int
     dtype: str
     identity: dict[str, Any]  # whatever decides the values: compared
-    provenance: dict[str, Any] = field(default_factory=dict)  # only recorded
+    provenance: dict[str, Any] = field(default_factory=dict)  # how to find and run it again
     kind: str = field(default="", compare=False)  # "grid" or "regions"
     shape: tuple[int, int] | None = field(default=None, compare=False)  # a grid's rows and columns
     pooled: int = 0  # the width of each image's pooled vector, if there is one
@@ -86,15 +86,8 @@ class ViewInfo:
         return replace(self, identity=identity, provenance=provenance)
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "width": self.width,
-            "dtype": self.dtype,
-            "kind": self.kind,
-            "shape": self.shape,
-            "pooled": self.pooled,
-            "identity": self.identity,
-            "provenance": self.provenance,
-        }
+        keys = "width", "dtype", "kind", "shape", "pooled", "identity", "provenance"
+        return {key: getattr(self, key) for key in keys}
 
     @classmethod
     def from_json(cls, name: str, data: Mapping[str, Any]) -> "ViewInfo":

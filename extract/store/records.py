@@ -62,7 +62,6 @@ class Entry(NamedTuple):
     height: int | None
     origin: Origin | None
     shard: str  # relative to the store
-    position: int
 
 
 @dataclass(frozen=True)

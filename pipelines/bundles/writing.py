@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from captioner.runs.folder import PRETRAINED
-from captioner.runs.run import copy_record
+from captioner.runs.sharing import copy_record
 from extract import grid, regions
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.files import atomic_folder
@@ -54,7 +54,9 @@ def write_bundle(
     if int8 and format != "onnx":
         raise SettingsError("--int8 is for --format onnx; with torch, --set precision=int8 later")
     if format == "onnx" and not all(map(importlib.util.find_spec, ("onnxscript", "onnxruntime"))):
-        raise CaptionerError("--format onnx needs the onnx extra: pip install 'captioner[onnx]'")
+        raise CaptionerError(
+            "--format onnx needs the 'onnx' extra, or: pip install onnxruntime onnxscript"
+        )
     if not (out := Path(out)).name:
         raise SettingsError(f"{out}: name a new folder for --out")
     if "precision" in (options.get("settings") or {}):

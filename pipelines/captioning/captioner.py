@@ -52,7 +52,8 @@ class Captioner:
 
     def caption(self, image: ImageSource, *, attention: bool = False, **steering: Any) -> Caption:
         """`steering` is any of `prefix`, `suffix`, `start_with`, `require` and `ban`."""
-        return next(self.caption_all([image], attention=attention, **steering))
+        [caption] = self.caption_all([image], attention=attention, **steering)
+        return caption
 
     def caption_all(
         self,

@@ -141,7 +141,7 @@ class Layout:
                 yield ",".join([_quoted(image), _quoted(caption), *others]) + "\n"
 
     def _count(self, row: Row) -> Row:
-        if row.get("needs_review") in (1, "1"):
+        if is_marked(row, "needs_review"):
             self.flagged.add(str(row[self.image_key]))
         return row
 

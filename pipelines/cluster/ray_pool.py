@@ -25,7 +25,7 @@ STALL_SECONDS = 300.0
 _POLL_SECONDS = 1.0
 _CRASHES_TO_BLAME_AN_IMAGE = 2  # on its own; one could be a pre-empted machine
 _FAILED_STARTS = 3  # for each worker, in a row
-_DEATHS_WITHOUT_PROGRESS = 16  # for each worker; isolating an image takes up to 10
+_DEATHS_WITHOUT_PROGRESS = 16  # and one for each worker; isolating an image takes up to 10
 _WORKER_LOST = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError)
 
 

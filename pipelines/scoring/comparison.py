@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 from captioner.data.caption_files import CaptionFile
 from captioner.data.caption_files.reader import read_captions
 from captioner.evaluation.leakage import UNKNOWN_MAKER, joined_leakage
-from captioner.evaluation.loading import EvaluateOptions, LoadOptions
+from captioner.evaluation.loading import EvaluateOptions, LoadOptions, ScoringOptions
 from captioner.metrics.results import ScoredResults, read_results, score_results
 from captioner.metrics.scoring import DEFAULT_METRICS, check_metrics, needs_references
 from captioner.metrics.significance import (
@@ -29,7 +29,7 @@ from extract.base.errors import CaptionerError, SettingsError, examples
 from extract.base.paths import PathLike
 from extract.base.progress import counted
 from pipelines.captioning.captioner import reads_pictures
-from pipelines.captioning.engines.interface import ScoringOptions, refuse_prompt
+from pipelines.captioning.engines.interface import refuse_prompt
 
 if TYPE_CHECKING:
     from captioner.evaluation.evaluator import Evaluator
@@ -175,8 +175,8 @@ def _evaluate_all(
     """The `engines` get the first run's images, and are checked before any run decodes."""
     from pipelines.scoring.evaluation import PictureEvaluator
 
-    for_runs = {key: value for key, value in options.items() if key not in ("prompt", "like")}
-    for_bundles: Any = for_runs | {"like": runs[0] if runs else options.get("like")}
+    for_runs = {key: value for key, value in options.items() if key != "prompt"}
+    for_bundles: Any = for_runs | {"like": runs[0] if runs else None}
     if runs:
         for_bundles |= dict.fromkeys(LoadOptions.__optional_keys__ - {"device", "settings"})
     for_others = for_bundles | {"prompt": options.get("prompt")}
@@ -222,8 +222,11 @@ def _but_for_seed(path: Path, depth: int = 8) -> str:
     """All else that made a run, and the runs that it started from."""
     record = RunFolder(path).stored
     settings = {key: v for key, v in record.settings.items() if key not in ("seed", "runtime")}
-    made = [record.model, record.origin.get("sha256"), record.data_digest, record.sources]
-    base = record.inputs.get("init")
-    start = _but_for_seed(base, depth - 1) if base and depth and RunFolder.exists(base) else base
+    sources, base = {**record.sources}, record.inputs.get("init")
+    if base and depth and RunFolder.exists(base):  # whose weights differ with its own seed
+        sources["init"] = _but_for_seed(base, depth - 1)
+    elif base:
+        sources.setdefault("init", str(base))
+    made = [record.model, record.origin.get("sha256"), record.data_digest, sources]
     views = {name: info.identity for name, info in record.views.items()}
-    return json.dumps([settings, made, record.word_vectors, views, str(start)], sort_keys=True)
+    return json.dumps([settings, made, record.word_vectors, views], sort_keys=True)

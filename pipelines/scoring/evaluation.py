@@ -1,6 +1,7 @@
 """Scoring any captioner on a split: a run from the store's features, another from its pictures."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Unpack
 
 from captioner.data.caption_files import Columns
@@ -10,10 +11,11 @@ from captioner.evaluation.evaluator import (
     Evaluator,
     check_references,
     prepare_scoring,
-    read_split,
     short_digest,
 )
 from captioner.evaluation.leakage import check_leakage
+from captioner.evaluation.loading import ScoringOptions
+from captioner.evaluation.splits import read_split
 from captioner.metrics.contract import ImageSet
 from captioner.metrics.scoring import DEFAULT_METRICS, check_metrics, listed_by
 from captioner.runs import RunFolder
@@ -26,7 +28,7 @@ from extract.base.progress import counted
 from extract.base.settings import flatten, with_changes
 from extract.store import FeatureStore
 from pipelines.captioning.captioner import Captioner, chosen_runs, open_engine, reads_pictures
-from pipelines.captioning.engines.interface import ScoringOptions, refuse_prompt
+from pipelines.captioning.engines.interface import refuse_prompt
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,16 @@ class _Settings:
 class PictureEvaluator:
     """An engine, and the pictures to score it on."""
 
-    def __init__(self, runs: RunPaths, split: str, **options: Unpack[ScoringOptions]) -> None:
-        """Make every check that needs no network."""
+    def __init__(
+        self,
+        runs: RunPaths,
+        split: str,
+        like: Path | None = None,
+        **options: Unpack[ScoringOptions],
+    ) -> None:
+        """Make every check that needs no network. The run `like` supplies the data's defaults."""
         rest: dict[str, Any] = {**options}  # What is not taken from it is the engine's.
-        like, captions, features = (rest.pop(k, None) for k in ("like", "captions", "features"))
+        captions, features = rest.pop("captions", None), rest.pop("features", None)
         columns = Columns(rest.pop("image_column", None), rest.pop("caption_column", None))
         language, allow_seen = rest.pop("language", None), rest.pop("allow_seen", False)
         self.metrics = rest.pop("metrics", DEFAULT_METRICS)

@@ -5,7 +5,9 @@ from importlib.util import find_spec
 from extract.base.errors import CaptionerError
 
 if not all(map(find_spec, ("fastapi", "python_multipart", "uvicorn"))):
-    raise CaptionerError("the server needs its extra: pip install '.[server]'")
+    raise CaptionerError(
+        "serve needs the 'server' extra, or: pip install fastapi python-multipart uvicorn"
+    )
 
 from pipelines.server.app import create_app
 from pipelines.server.listening import listen, serve, url_of

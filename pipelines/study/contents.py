@@ -32,7 +32,7 @@ class Contents:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self.file = cache(source_digest)
-        self.view = cache(self._view)
+        self.view, self.references = cache(self._view), cache(self._references)
         self._split_seed = plan.setting("data.split_seed", 0)
         files = [*plan.inputs.values(), *(file for row in plan.rows.values() for file in row.files)]
         files += [file for row in plan.rows.values() for file in row.results.values()]
@@ -75,7 +75,7 @@ class Contents:
         views = [self.view(v, test=test) for v in self._store.views for test in (False, True)]
         return digest_of([files, self._split, self._split_seed, views])
 
-    def references(self, split: str) -> CaptionFile:
+    def _references(self, split: str) -> CaptionFile:
         """The images that the rows which train are scored on."""
         path = self._plan.tests.get(split, self._plan.inputs)["captions"]
         if split in self._plan.tests:

@@ -112,7 +112,8 @@ def _work_through(folder: StudyFolder, rows: Sequence[Row], idle: list[Worker]) 
 
 
 def _cause(error: BaseException) -> str:
-    error = getattr(error, "cause", error)  # Ray wraps it.
+    if isinstance(wrapped := getattr(error, "cause", None), BaseException):  # by Ray
+        error = wrapped
     if isinstance(error, KeyboardInterrupt | OSError):
         raise error
     return " ".join((str(error) if isinstance(error, Error) else repr(error)).split())

@@ -98,7 +98,7 @@ class Row:
 
     @cached_property
     def recipe(self) -> Recipe:
-        """With the row's settings, and with its model and size as `train` would choose them."""
+        """With the row's settings. Its model and size default to those of its `init`."""
         model, size = "", "paper"
         if init := self.lineage[0].init:
             if not RunFolder.exists(init):

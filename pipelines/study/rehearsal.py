@@ -13,6 +13,7 @@ from captioner.evaluation import likelihood
 from captioner.metrics.contract import ImageSet
 from captioner.metrics.naming import Naming
 from captioner.metrics.scoring import check_metrics, score_lists
+from captioner.recipes import TrainSettings
 from captioner.training.setup.request import Request, resolve_request
 from captioner.training.timing import try_run
 from extract.base.errors import CaptionerError, Error, SettingsError
@@ -65,23 +66,30 @@ def _trying(folder: StudyFolder, kind: str, name: str, *, optional: bool) -> Ite
             yield
     except Error as error:
         if not optional:
-            raise type(error)(f"{folder.plan.path}: {kind}.{name}: {error}") from None
+            kind_of_error = SettingsError if isinstance(error, SettingsError) else CaptionerError
+            raise kind_of_error(f"{folder.plan.path}: {kind}.{name}: {error}") from None
         folder.left_out.append(name)
         logger.warning("%s is left out: %s", name, error)
 
 
 def _check_scoring(folder: StudyFolder, row: Row) -> None:
     for trainer, choice in product(row.trainers, row.choices):
-        settings = with_changes(trainer.recipe.settings, row.settings | choice)
-        if row.stage == "scst" and not settings.scst.epochs:
-            raise SettingsError(f"its stage is scst, and {trainer.name} has no scst.epochs")
+        _check_stage(row, trainer, with_changes(trainer.recipe.settings, row.settings | choice))
     for task in () if row.trainers else folder.unscored(row):
         task.open("cpu")
+
+
+def _check_stage(row: Row, trainer: Row, settings: TrainSettings) -> None:
+    if row.stage == "scst" and not settings.scst.epochs:
+        raise SettingsError(f"its stage is scst, and {trainer.name} has no scst.epochs")
 
 
 def _try_training(folder: StudyFolder, row: Row, runs: int, timed_on: str | None) -> Json:
     with TemporaryDirectory() as scratch:
         request = _request(folder.plan, row, Path(scratch, "run"))
+        _check_stage(
+            row, row, request.settings
+        )  # `train` may choose another size than its recipe's.
         own, views = FeatureStore(request.inputs["features"]), request.settings.model.stored_views
         for split, inputs in folder.plan.tests.items() if folder.test else ():
             store, skip = FeatureStore(inputs["features"]), request.settings.data.skip_missing

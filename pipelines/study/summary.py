@@ -167,5 +167,5 @@ def _figures(
 
 
 def _said(choice: Json) -> str:
-    said = (f"{key.removeprefix('decode.')} {value}" for key, value in choice.items())
-    return ", ".join(said).replace("lookahead", "λ =")
+    keys = ("λ =" if key == "decode.lookahead" else key.removeprefix("decode.") for key in choice)
+    return ", ".join(map("{} {}".format, keys, choice.values()))

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -112,9 +113,9 @@ class Scoring(Task):
         if self.references:  # A run may know nothing of how the plan's file is divided.
             options["captions"] = self.references
         if "results" in options:
-            done = score_results(**options)
-            self._check_images(done.captions)
-            return lambda: replace(done, record=done.record | {"leakage": UNKNOWN_MAKER})
+            quickly: Json = options | {"metrics": ["rouge"]}
+            self._check_images(score_results(**quickly).captions)
+            return partial(_score_file, options)
         evaluator = open_evaluator(**options, device=device)
         self._check_images(image.image_id for image in evaluator.images.values())
         if not isinstance(evaluator, Evaluator):
@@ -147,6 +148,11 @@ class Scoring(Task):
         fields["per_image"] = [*scores.per_image.items()]
         fields["statistics"] = {name: rows.tolist() for name, rows in scores.statistics.items()}
         _SCORES.write(self.result, fields, indent=None)
+
+
+def _score_file(options: Json) -> ScoredResults:
+    done = score_results(**options)
+    return replace(done, record=done.record | {"leakage": UNKNOWN_MAKER})
 
 
 def built(metrics: Json, device: str) -> Metrics:

@@ -12,7 +12,6 @@ import psutil
 import torch
 
 from captioner.devices import pick_device
-from extract.base.errors import Error
 from extract.base.memory import keep_freed_memory
 from pipelines.cluster.ray_session import ray_session
 from pipelines.cluster.resources import allocate, usable_cpus
@@ -51,7 +50,7 @@ def _here(task: Task, device: str) -> Future[list[str]]:
     future: Future[list[str]] = Future()
     try:
         future.set_result(task(device))
-    except Error as error:
+    except Exception as error:  # as a pool would
         future.set_exception(error)
     return future
 

@@ -134,7 +134,7 @@ from pipelines.commands import main
 for arguments in {commands!r}:
     main(arguments, standalone_mode=False)
 assert "torch" not in sys.modules
-import captioner.training, captioner.evaluation
+import captioner.training.job, captioner.evaluation.evaluator
 assert not {{"ray", "detectron2", "timm", "transformers"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)

@@ -17,7 +17,7 @@ from captioner.training.rewards import Samples, agreement_reward
 from extract.store import FeatureStore
 from tests.extract.test_backbones import CROPPED, TEXT, VISION, pillow_processor, saved
 from tests.support.commands import error_of, run_command
-from tests.support.tiny import make_image_run, make_images, make_run, train_tiny
+from tests.support.tiny import make_data, make_image_run, make_images, make_run, train_tiny
 
 CHINESE = {1: "一只狗在草地上跑。", 2: "两个男人在打篮球。"}
 
@@ -221,3 +221,12 @@ def test_the_published_siglip_prefers_a_photographs_own_caption(shared_data):
         scores = score_results("found.json", metrics=[metric]).scores.per_image
         found.append(np.array([row["SigLIP"] for row in scores.values()]))
     assert (found[0] > found[1]).all()
+
+
+def test_novelty_reads_the_text_as_training_did(tmp_path):
+    store, captions = make_data(tmp_path)
+    (text := tmp_path / "text.csv").write_text("image,en,de\nx.jpg,a cat runs,eine Katze rennt\n")
+    captions.write_text(captions.read_text().replace('"caption"', '"en"'))
+    options = {"text": text, "caption_column": "en"}
+    run = train_tiny(store, captions, tmp_path / "run", "att2in", options=options).run
+    assert 0 <= printed("evaluate", "--run", run, "--metrics", "diversity")["novel"] <= 1

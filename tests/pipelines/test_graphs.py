@@ -90,7 +90,7 @@ def test_files_are_neither_missed_nor_ignored_nor_changed_in_silence(data, tmp_p
         with pytest.raises(SettingsError, match="would not be used"):
             train_tiny(*data, tmp_path / "a", "gcn-lstm", options=files)
     monkeypatch.setitem(sys.modules, "spacy", None)
-    with pytest.raises(CaptionerError, match=r"--graphs FILE.*captioner\[graphs\]"):
+    with pytest.raises(CaptionerError, match=r"--graphs FILE.*pip install spacy"):
         train_tiny(*data, tmp_path / "a", "sgae", options={"graphs": None})
 
     run = train_tiny(*data, tmp_path / "run", "gcn-lstm", options=relations, **SEMANTIC).run

@@ -3,6 +3,7 @@
 import json
 import re
 import zlib
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -27,6 +28,7 @@ from captioner.recipes import model_names
 from captioner.runs import RunFolder
 from captioner.text.codec import Name, WordCodec
 from captioner.text.subwords import SubwordCodec
+from extract.networks.text_tower import TextTower
 from extract.store import FeatureStore, StoreWriter, ViewInfo, ViewRecord
 from tests.extract.test_backbones import saved
 from tests.pipelines.test_bundles import assert_same_captions
@@ -302,8 +304,21 @@ def test_the_command_gives_the_best_names_and_flags_by_the_runs_threshold(from_p
 def test_the_text_tower_runs_once_for_a_list(from_pictures, monkeypatch):
     run, photos, mine = from_pictures
     first = Captioner.load(run, names=mine).caption(photos[0])
-    monkeypatch.delattr(lists, "_encode")
+    monkeypatch.setattr(TextTower, "__call__", lambda *_: pytest.fail("it ran again"))
     assert Captioner.load(run, names=mine).caption(photos[0]) == first
+
+
+def test_other_weights_are_not_compared_with_the_published_text_tower(from_pictures):
+    view = RunFolder(from_pictures[0]).stored.views["siglip"]
+    tuned = replace(view, identity=view.identity | {"weights": "sha256:tuned"})
+    with pytest.raises(SettingsError, match="a SigLIP's own weights"):
+        lists.text_vectors(["a dog"], tuned)
+
+
+def test_scores_with_ones_own_names_do_not_replace_the_plain_ones(from_pictures):
+    run, _, mine = from_pictures
+    options = [{}, {"names": mine}, {"names": mine, "only_names": True}]
+    assert len({Evaluator.open(run, "val", **o).record()["variant"] for o in options}) == 3
 
 
 def test_a_banned_word_does_not_come_in_as_a_name(run, world):

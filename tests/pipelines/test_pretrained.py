@@ -104,6 +104,9 @@ def test_answers_without_a_whole_sentence_are_counted(saved, photos, caplog):
     model, _ = reciting(saved("chat"), "a photo runs then, a photo of a photo", settings=SHORT)
     assert [caption.text for caption in model.caption_all(photos[:2])] == ["a photo runs then"] * 2
     assert "2 caption(s) had no whole sentence" in caplog.text
+    model, _ = reciting(saved("chat"), "a photo runs then, a photo of a photo", settings=SHORT)
+    model.caption(photos[0])
+    assert "1 caption(s) had no whole sentence" in caplog.text
 
 
 def test_a_job_resumes_only_with_the_same_model_and_prompt(saved):
@@ -168,9 +171,10 @@ def test_evaluate_and_compare_caption_the_stores_pictures(saved, run):
 
 def test_a_picture_that_has_changed_since_extraction_is_not_scored(saved, tmp_path):
     run = make_image_run(tmp_path / "data")
+    inputs = {"features": run.parent / "features", "captions": run.parent / "captions.jsonl"}
     Image.new("RGB", (64, 48)).save(tmp_path / "data/images/010.png")
     with pytest.raises(captioner.CaptionerError, match=r"1 image\(s\) \(010.png\) have moved"):
-        captioner.evaluate(f"hf:{saved('git')}", "test", like=run)
+        captioner.evaluate(f"hf:{saved('git')}", "test", **inputs)
 
 
 def test_what_it_cannot_do_is_refused_by_name(saved, run):

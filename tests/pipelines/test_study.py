@@ -7,6 +7,7 @@ import random
 import shutil
 import statistics
 import sys
+from unittest import mock
 
 import pytest
 
@@ -16,11 +17,12 @@ from captioner.metrics.significance import bootstrap_intervals, paired_test
 from captioner.runs import Run
 from extract.base.errors import CaptionerError, SettingsError
 from extract.base.settings import with_changes
+from extract.images.decoding import ImageError
 from pipelines.study import tasks
 from pipelines.study.plan import read_plan, shipped_plans
 from tests.support.commands import error_of, run_command
 from tests.support.processes import CLI, CLUSTER, ROOT, Process, wait_for
-from tests.support.tiny import make_data, tiny_settings
+from tests.support.tiny import make_data, tiny_settings, train_tiny
 
 PLAN = r"""
 seeds = [0, 1]
@@ -128,6 +130,20 @@ def test_a_failing_row_does_not_stop_the_others(tmp_path):
     assert "pf, seed 1: training" in error_of(*command)
     table = (tmp_path / "out" / "table-val.md").read_text("utf-8")
     assert "| tuned | 1 |" in table and "‡ |" in table and "Not complete: pf, everything." in table
+
+
+@pytest.mark.parametrize("error", [RuntimeError("a.jpg: odd"), ImageError("a.jpg", "odd")])
+def test_any_failure_of_a_task_is_told_whole(error, tmp_path, monkeypatch):
+    monkeypatch.setattr(tasks, "train", mock.Mock(side_effect=error))
+    failures = study(make_plan(tmp_path), rows=["att2in"]).failures
+    assert ["a.jpg: odd" in cause for cause in failures.values()] == [True, True]
+
+
+def test_a_damaged_store_is_one_line(tmp_path):
+    plan = make_plan(tmp_path)
+    for shard in tmp_path.glob("features/*/*.lmdb"):
+        shard.write_bytes(shard.read_bytes()[:100])
+    assert "verify" in error_of("study", plan, "--out", tmp_path / "out")
 
 
 @pytest.mark.parametrize(
@@ -260,3 +276,12 @@ def test_on_a_cluster_it_ends_the_same(plan, tmp_path):
             said = next(line for line in process.finish().splitlines() if line.startswith("{"))
     [row] = json.loads(said)["rows"]
     assert row | {"minutes": 0} == study(plan).rows[0] | {"minutes": 0}
+
+
+def test_compare_groups_seeds_that_each_began_from_their_own_run(plan, tmp_path):
+    data, runs = (plan.parent / "features", plan.parent / "captions.jsonl"), []
+    for seed, init in enumerate(runs_of(plan, "att2in")):
+        changes = {"options": {"init": init}, "seed": seed, "xe__epochs": 1, "scst__epochs": 0}
+        runs.append(train_tiny(*data, tmp_path / str(seed), "att2in", **changes).run)
+    tuned, _ = captioner.compare([*runs, *runs_of(plan, "att2in")], group=True, samples=100)
+    assert tuned.members == [*map(str, runs)]

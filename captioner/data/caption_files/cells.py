@@ -9,10 +9,11 @@ from functools import lru_cache
 from pathlib import Path
 
 from captioner.data.caption_files import ImageId, Split
+from extract.base import paths
 from extract.base.errors import CaptionerError
 
 MAX_CAPTION_CHARACTERS = 20_000
-IMAGE_SUFFIX = r"\.(?i:jpe?g|jpe|jfif|mpo|a?png|gif|bmp|webp|tiff?|avif|hei[cf]|jp2|jxl|p[pgbn]m)"
+IMAGE_SUFFIX = rf"(?:{paths.IMAGE_SUFFIX}|\.(?i:jxl))"  # Others' features may be of JPEG XL.
 CAPTION_NUMBER = r"(?:#\w+)?#\d+"  # a.jpg#0, or with a language, a.jpg#enc#0
 
 # What spreadsheets, pandas and databases write where there is no value.

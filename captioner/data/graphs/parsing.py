@@ -26,7 +26,7 @@ def parse_captions(
     except (ImportError, OSError) as error:
         raise CaptionerError(
             "this recipe learns from sentence graphs: give them with --graphs FILE, or run "
-            f"`pip install 'captioner[graphs]'` and `python -m spacy download {pipeline}`"
+            f"`pip install spacy` and `python -m spacy download {pipeline}`"
         ) from error
     graphs = map(graph_of, parser.pipe(chain.from_iterable(captions.values())))
     merged = {

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from captioner.names.lists import text_vectors
+from captioner.names.lists import pooled_by_siglip, text_vectors
 from extract.base.errors import SettingsError, examples
 from extract.store import FeatureStore
 
@@ -18,15 +18,11 @@ def without_worst(
     captions: Captions, store: FeatureStore, views: Sequence[str], share: float
 ) -> Captions:
     """By the cosine of SigLIP's two vectors. An image that loses every caption goes too."""
-    infos = {view: store.views[view] for view in views}
-    fit = [
-        v for v, info in infos.items() if info.pooled and info.identity.get("backbone") == "siglip"
-    ]
-    if not fit:
+    if not (view := pooled_by_siglip({name: store.views[name] for name in views})):
         raise SettingsError("data.drop_worst needs a model that reads a view from SigLIP")
     pairs = [(key, text) for key, texts in captions.items() for text in texts]
-    vectors = text_vectors([text for _, text in pairs], infos[fit[0]])  # [pairs, width]
-    pictures = (np.asarray(store.read_view(key, fit[0]).pooled, np.float32) for key, _ in pairs)
+    vectors = text_vectors([text for _, text in pairs], store.views[view])  # [pairs, width]
+    pictures = (np.asarray(store.read_view(key, view).pooled, np.float32) for key, _ in pairs)
     cosines = [text @ p / np.linalg.norm(p) for text, p in zip(vectors, pictures, strict=True)]
     worst, best = np.split(np.argsort(cosines, kind="stable"), [int(share * len(pairs))])
     kept: Captions = {}

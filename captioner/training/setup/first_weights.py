@@ -36,9 +36,7 @@ def first_model(
     torch.manual_seed(settings.seed)
     model = run.new_model()
     check_layer_names(model, settings)
-    if settings.decode.direction not in ("all", *model.directions):
-        direction = settings.decode.direction
-        raise SettingsError(f"decode.direction: this model has no {direction} decoder")
+    settings.decode.searched(model.directions)  # so that a wrong one is refused before training
     if run.state_path(next(iter(settings.stages))).exists():
         return model  # about to be restored
     batches = shuffled_batches(dataset.keys, _BATCH_SIZE, [0])[:_BATCHES]

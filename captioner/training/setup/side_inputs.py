@@ -18,7 +18,7 @@ from captioner.recipes.settings import CAPTIONS
 from captioner.runs import Run
 from captioner.runs.folder import GRAPHS_NAME
 from captioner.text.codec import Codec
-from captioner.text.languages import ENGLISH
+from captioner.text.languages import is_english
 from captioner.training.objectives.cross_entropy import GraphsOf
 from extract.base.errors import SettingsError
 from extract.store import FeatureStore, ViewInfo
@@ -40,7 +40,7 @@ def check_side_inputs(
             raise SettingsError(f"pretrain.{name}.text_ratio must be 0: --text brings no graphs")
     if "graphs" in paths and not recipe.reads_graphs:
         raise SettingsError("--graphs would not be used: no stage of this recipe learns from them")
-    if recipe.reads_graphs and "graphs" not in paths and settings.data.language != ENGLISH:
+    if recipe.reads_graphs and "graphs" not in paths and not is_english(settings.data.language):
         raise SettingsError(
             "the parser reads only English; give sentence graphs with --graphs FILE"
         )

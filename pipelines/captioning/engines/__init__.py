@@ -1,1 +1,1 @@
-"""What turns prepared pictures into captions: torch, or ONNX Runtime without it."""
+"""What turns prepared pictures into captions: our models in torch or ONNX, or any of `hf:`."""

@@ -10,7 +10,7 @@ import numpy as np
 from PIL.Image import Image, fromarray
 
 from captioner.decoding.steering import Steering
-from captioner.evaluation.loading import EvaluateOptions, LoadOptions
+from captioner.evaluation.loading import LoadOptions
 from captioner.names.lists import NAMES_NAME
 from captioner.runs.folder import FREQUENCIES_NAME, SUBWORDS_NAME, VOCABULARY_NAME
 from captioner.runs.record import RECORD_NAME
@@ -34,13 +34,6 @@ class EngineOptions(LoadOptions, total=False):
 
     preset: str | None  # names the extractor of features that were imported
     prompt: str | None  # for `hf:NAME`
-
-
-class ScoringOptions(EvaluateOptions, total=False):
-    """The last two are for a captioner that reads pictures."""
-
-    prompt: str | None
-    like: PathLike | None  # a run, whose store, captions, splits and language are the defaults
 
 
 class Pending(NamedTuple):

@@ -224,5 +224,5 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch, module, extra):
     write_parquet(tmp_path / "parquet", [{"image": "a.jpg"}])
     write_workbook(tmp_path / "excel", {})
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(CaptionerError, match=rf"pip install 'captioner\[{extra}\]'"):
+    with pytest.raises(CaptionerError, match=f"'{extra}' extra, or: pip install py"):
         read_captions(tmp_path / extra)

@@ -4,9 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from captioner.data.caption_files import Columns
-from captioner.data.splits import Listing
-from extract.base.errors import CaptionerError
 from extract.store import KeyMatcher
 
 
@@ -34,12 +31,3 @@ def files(*keys):
 )
 def test_one_clear_answer_or_every_candidate(paths, name, image_id, keys):
     assert KeyMatcher(paths).match(name, image_id) == keys
-
-
-def test_a_validation_file_that_overlaps_the_training_file(tmp_path):
-    paths = {"captions": tmp_path / "all.csv", "val": tmp_path / "val.csv"}
-    paths["captions"].write_text("image,caption\na.jpg,A dog\nb.jpg,A cat\n")
-    paths["val"].write_text("image,caption\nb.jpg,A cat\n")
-    message = r"val\.csv: 1 of its val images \(b\.jpg\) are also train images in .*all\.csv"
-    with pytest.raises(CaptionerError, match=message):
-        Listing(paths, Columns())

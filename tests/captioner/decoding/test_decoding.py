@@ -174,8 +174,7 @@ def test_consensus_is_expected_cider_against_the_others():
     cider = CiderD.from_corpus([[(n, n + 1, n + 2)] for n in range(2, 12)])
     sentences = [(9, 9, 8), (2, 3, 7), (2, 3, 4, 5), (6, 4, 5), (9, 9, 8, 7, 7, 7)]
     expected = [
-        cider.score(words, cider.prepare(sentences[:n] + sentences[n + 1 :]))
-        for n, words in enumerate(sentences)
+        cider.score(words, sentences[:n] + sentences[n + 1 :]) for n, words in enumerate(sentences)
     ]
     assert consensus_scores(sentences, cider) == pytest.approx(expected)
     candidates = [Hypothesis(words, -1.0, "forward") for words in sentences]

@@ -1,5 +1,8 @@
 """An accelerator's way to compute gives what a CPU's does, and its step can be captured."""
 
+from dataclasses import replace
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch import nn
@@ -141,8 +144,15 @@ def test_the_step_traces_whole_and_once(name, method, as_on_an_accelerator):
     assert_close(search.result(), expected)
 
 
+@pytest.fixture
+def captures(cuda, monkeypatch):
+    """How many searches have been captured, each as two graphs."""
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", graphs := Mock(wraps=torch.cuda.CUDAGraph))
+    return lambda: graphs.call_count / 2
+
+
 @pytest.mark.parametrize("name", FROM_SCRATCH)
-def test_a_captured_search_follows_new_batches_and_new_weights(name, cuda):
+def test_a_captured_search_follows_new_batches_and_new_weights(name, cuda, captures):
     model = opinionated(name).to(cuda)
     for regions in [(3, 7, 1), (9, 2, 4)]:
         features = random_features(regions, device=cuda)
@@ -151,7 +161,7 @@ def test_a_captured_search_follows_new_batches_and_new_weights(name, cuda):
         with torch.no_grad():
             for parameter in model.parameters():
                 parameter.mul_(1.1)
-    assert len(cuda_graphs._kept[model]) == 1
+    assert captures() == 1
 
 
 @pytest.mark.parametrize("method", ["greedy", "sample"])
@@ -171,16 +181,15 @@ def test_capture_in_half_precision_draws_the_same_words(name, method, cuda):
                 parameter.mul_(1.25)
 
 
-def test_searches_of_several_shapes_take_turns_and_the_oldest_goes(cuda, monkeypatch):
+def test_searches_of_several_shapes_take_turns_and_the_oldest_goes(cuda, captures, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "MOST_KEPT", 2)
-    model = opinionated("bitmulv").to(cuda)
-    for regions in [(3, 7), (20, 2), (5, 1), (4, 4, 5), (18, 3)]:
+    model, settings = opinionated("bitmulv").to(cuda), DecodeSettings(max_words=3)
+    turns = [(3, 7), (20, 2), (5, 1), (4, 4, 5), (18, 3), (2, 2)]  # of shapes A, B, A, C, B, A
+    for regions, so_far in zip(turns, [1, 2, 2, 3, 3, 4], strict=True):
         features = random_features(regions, device=cuda)
-        expected = generate([model], features, DecodeSettings(max_words=3))
-        assert_same(
-            generate([model], features, DecodeSettings(max_words=3, capture=True)), expected
-        )
-    assert len(cuda_graphs._kept[model]) == 2
+        captured = generate([model], features, replace(settings, capture=True))
+        assert_same(captured, generate([model], features, settings))
+        assert captures() == so_far
 
 
 def test_a_replayed_step_is_one_launch(standin):
@@ -194,7 +203,7 @@ def test_a_replayed_step_is_one_launch(standin):
     assert standin.launches["topk"] == 0
 
 
-def test_a_context_of_packed_vectors_and_a_state_that_hands_on_are_captured(cuda):
+def test_a_context_of_packed_vectors_and_a_state_that_hands_on_are_captured(cuda, captures):
     """The mask is derived from the context at each step, and `older` is the last step's `newer`."""
 
     class Lagging(RecurrentDecoder):
@@ -226,7 +235,7 @@ def test_a_context_of_packed_vectors_and_a_state_that_hands_on_are_captured(cuda
         expected = generate([model], features, DecodeSettings(**METHODS["greedy"]))
         captured = DecodeSettings(**METHODS["greedy"], capture=True)
         assert_same(generate([model], features, captured), expected)
-    assert len(cuda_graphs._kept[model]) == 1
+    assert captures() == 1
 
 
 def test_a_context_that_cannot_be_copied_is_refused(cuda):

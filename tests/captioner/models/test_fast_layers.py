@@ -1,6 +1,7 @@
 """The layers that exist for speed give what torch's own give."""
 
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -97,7 +98,7 @@ def test_weights_are_held_no_longer_than_the_block():
     with torch.no_grad():
         with repeated_calls():
             before = layer(rows)
-        layer.weight *= 2
+        layer.weight.data = 2 * layer.weight.data
         with repeated_calls():
             assert_close(layer(rows), 2 * before)
 
@@ -155,7 +156,7 @@ def test_rows_changed_in_place_are_cast_again(cuda):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_the_fused_lstm_cell_is_the_plain_one(dtype, cuda):
+def test_the_fused_lstm_cell_is_the_plain_one(dtype, cuda, monkeypatch):
     def computed(device, dtype):
         torch.manual_seed(0)
         whole = torch.randn(3, 45).to(device, dtype).requires_grad_()
@@ -165,9 +166,12 @@ def test_the_fused_lstm_cell_is_the_plain_one(dtype, cuda):
         gradients = torch.autograd.grad((hidden + 2 * cell).sum(), whole)
         return [tensor.float().cpu() for tensor in (hidden, cell, *gradients)]
 
-    assert torch_private.usable(recurrent._lstm_probe, cuda, dtype)
+    monkeypatch.setattr(
+        recurrent, "fused_lstm_cell", fused := Mock(wraps=recurrent.fused_lstm_cell)
+    )
     tolerance = 1e-5 if dtype == torch.float32 else 0.05
     assert_close(computed(cuda, dtype), computed("cpu", torch.float32), atol=tolerance, rtol=0)
+    assert fused.call_args.args[0].shape == (3, 20)
 
 
 def test_a_changed_fused_lstm_cell_is_left_unused(standin, monkeypatch, caplog):

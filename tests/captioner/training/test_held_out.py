@@ -9,7 +9,7 @@ import pytest
 
 from captioner import CaptionerError, evaluate
 from captioner.runs import Run
-from captioner.runs.run import copy_record
+from captioner.runs.sharing import copy_record
 from captioner.training.updater import Updater
 from extract.store import StoreWriter, ViewInfo, ViewRecord
 from tests.support.caption_sources import write_folder, write_parquet, write_tar, write_workbook

@@ -1,7 +1,9 @@
 """What the loop saves, logs and says."""
 
+import signal
 import threading
 import time
+from itertools import count
 
 import numpy as np
 import pytest
@@ -11,7 +13,6 @@ from captioner.data.features import load_batches
 from captioner.recipes.settings import CrossEntropySettings, StageSettings
 from captioner.runs import Run
 from captioner.runs.tensors import read_tensors, write_tensors
-from captioner.training import loop
 from captioner.training.objectives.cross_entropy import CrossEntropy
 from captioner.training.process_group import ProcessGroup
 from captioner.training.updater import Updater
@@ -28,10 +29,8 @@ def data(tmp_path_factory):
 
 
 def before_each_step(monkeypatch, action):
-    update = loop.StageLoop._update
-    monkeypatch.setattr(
-        loop.StageLoop, "_update", lambda s, *a, **k: (action(s), update(s, *a, **k))
-    )
+    step = Updater.step
+    monkeypatch.setattr(Updater, "step", lambda *a, **k: (action(), step(*a, **k))[1])
 
 
 @pytest.mark.parametrize("stage", ["xe", "scst"])
@@ -39,8 +38,11 @@ def test_the_entry_after_a_resume_covers_the_steps_before_it(stage, data, tmp_pa
     options = {"xe__epochs": 1, "scst__epochs": 1, "scst__validations_per_epoch": 1}
     train_tiny(*data, tmp_path / "whole", "updown", **options)
 
-    def interrupt(running):
-        running._group.stop_signal = running._stage == stage and running._progress.step == 1
+    steps = count(1)
+
+    def interrupt():
+        if next(steps) == {"xe": 2, "scst": 5}[stage]:  # A stage has three.
+            signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match=f"{stage} step 2"):
         before_each_step(patch, interrupt)
@@ -55,7 +57,7 @@ def test_the_entry_after_a_resume_covers_the_steps_before_it(stage, data, tmp_pa
 
 def test_a_log_file_hears_of_the_steps_between_validations(data, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
-    before_each_step(monkeypatch, lambda _: progress.beat())
+    before_each_step(monkeypatch, progress.beat)
     train_tiny(*data, tmp_path / "run", "updown", xe__epochs=1, runtime__log_steps=1)
     line = next(text for text in capsys.readouterr().err.splitlines() if "xe: 2 of 3 steps" in text)
     assert f"loss {Run(tmp_path / 'run').log()[1]['loss']:.3f}" in line
@@ -63,7 +65,7 @@ def test_a_log_file_hears_of_the_steps_between_validations(data, tmp_path, monke
 
 @pytest.mark.parametrize(
     ("extra", "advice"),
-    [(0, "8 images at once .* xe.accumulation"), (500, "000.jpg alone has 501 sentences")],
+    [(0, "8 images at once .* xe.accumulation"), (999, "000.jpg alone has 1,000 sentences")],
 )
 def test_running_out_of_memory_names_the_setting_or_the_image(
     extra, advice, data, tmp_path, monkeypatch

@@ -170,7 +170,7 @@ def test_a_batch_of_rewards_equals_them_one_by_one(seed):
     references, candidates = ([sentences(least) for _ in range(6)] for least in (1, 0))
     cider = CiderD.from_corpus(references[1:])
     expected = [
-        cider.score(words, cider.prepare(image))
+        cider.score(words, image)
         for found, image in zip(candidates, references, strict=True)
         for words in found
     ]

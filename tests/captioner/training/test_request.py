@@ -189,13 +189,3 @@ def test_glove_is_streamed_once(tmp_path, monkeypatch):
 def test_a_model_too_large_for_memory_names_its_width(tmp_path):
     with pytest.raises(CaptionerError, match=rf"out of memory; .*model\.width, which is {2**44}"):
         train(*make_data(tmp_path), tmp_path / "run", size="small", settings={"model.width": 2**44})
-
-
-def test_running_out_of_memory_names_an_image_with_a_crowd_of_captions(tmp_path, monkeypatch):
-    store, captions = make_data(tmp_path)
-    with captions.open("a") as file:
-        for number in range(999):
-            print(json.dumps({"image": "002.jpg", "caption": f"{number} dogs"}), file=file)
-    monkeypatch.setattr("captioner.training.loop.Updater.step", lambda *_, **__: bytearray(2**60))
-    with pytest.raises(CaptionerError, match=r"out of memory; 002\.jpg alone has 1,000 sentences"):
-        train_tiny(store, captions, tmp_path / "run", "att2in")

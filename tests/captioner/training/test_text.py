@@ -84,7 +84,7 @@ def test_a_held_out_prediction_is_that_of_a_fit_without_the_donor():
     found = imagined._ridge(bags, {"view": target})["view"].held_out
     for donor in range(12):
         x, y = np.delete(bags, donor, 0), np.delete(target - target.mean(0), donor, 0)
-        weights = np.linalg.solve(x.T @ x + 0.7 * np.eye(5), x.T @ y)
+        weights = np.linalg.solve(x.T @ x + imagined.RIDGE_PENALTY * np.eye(5), x.T @ y)
         np.testing.assert_allclose(found[donor], bags[donor] @ weights, atol=1e-4)
 
 

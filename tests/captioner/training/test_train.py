@@ -173,7 +173,9 @@ def test_a_file_without_splits_is_divided_by_hash_and_says_so(data, tmp_path):
 def test_a_validation_file_never_overlaps_training(data, tmp_path):
     lines = [line for line in data[1].read_text().splitlines() if '"000.jpg"' in line]
     (tmp_path / "val.jsonl").write_text("\n".join(lines))
-    with pytest.raises(CaptionerError, match=r"val images \(000\.jpg\) are also train images"):
+    with pytest.raises(
+        CaptionerError, match=r"val\.jsonl: .*\(000\.jpg\) are also train .*captions"
+    ):
         train_tiny(*data, tmp_path / "run", options={"val_captions": tmp_path / "val.jsonl"})
 
 

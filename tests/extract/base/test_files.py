@@ -84,3 +84,12 @@ def test_a_format_refuses_by_name_what_it_cannot_read(tmp_path, text, message):
     (path := tmp_path / "a.json").write_text(text)
     with pytest.raises(CaptionerError, match=f"a.json: {message}"), THING.reading(path) as fields:
         fields["n"]
+
+
+@pytest.mark.parametrize("stem", ["a" * 251, "猫" * 83])
+def test_the_longest_name_can_be_written(tmp_path, stem):
+    with atomic_write(path := tmp_path / f"{stem}.txt") as file:
+        file.write(b"a cat")
+    with atomic_folder(tmp_path / stem):
+        pass
+    assert path.read_text() == "a cat" and len([*tmp_path.iterdir()]) == 2

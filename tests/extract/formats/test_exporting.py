@@ -116,6 +116,7 @@ def test_other_projects_find_what_they_look_for(tmp_path):
             ["1000268201_693b08cb0e", "007", "v1.2"],
         ),
         (["000000000042.jpg", "42.jpg"], ["000000000042", "42"]),
+        (["12.00.jpg", "1,234.jpg"], ["12.00.jpg", "1,234.jpg"]),
         (["train/1.jpg", "val/1.jpg"], ["train%2F1.jpg", "val%2F1.jpg"]),
     ],
 )

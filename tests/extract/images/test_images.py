@@ -220,7 +220,7 @@ def test_a_pipe_is_refused_not_waited_for(tmp_path):
 
 def test_heic_without_the_extra_names_it(shared_data, monkeypatch):
     monkeypatch.setattr(decoding, "_readable_formats", lambda: ("JPEG",))
-    with pytest.raises(ImageError, match=r"\[heic\]"):
+    with pytest.raises(ImageError, match="'heic' extra"):
         decode_image(shared_data / "images" / "hopper.heif")
 
 
@@ -264,7 +264,7 @@ def test_what_looks_like_a_picture_and_is_left_out_is_counted(tmp_path, monkeypa
         "#recycle/": "deleted",
         "lost+found/": "cannot be read",
     }
-    for name in ["a.jpg", "f.jpg?v=1", *causes]:
+    for name in ["a.jpg", "f.jpg?v=1", "g.jpg?v=1.5&w=2", "g.jpg?v=1.5&w=2.txt", *causes]:
         (file := tmp_path / (name + "x.jpg" * name.endswith("/"))).parent.mkdir(exist_ok=True)
         file.touch()
     listdir = os.listdir
@@ -276,7 +276,7 @@ def test_what_looks_like_a_picture_and_is_left_out_is_counted(tmp_path, monkeypa
 
     monkeypatch.setattr(os, "listdir", guarded)
     found = find_images(tmp_path, left_out := {})
-    assert [image.relative for image in found] == ["a.jpg", "f.jpg?v=1"]
+    assert [image.relative for image in found] == ["a.jpg", "f.jpg?v=1", "g.jpg?v=1.5&w=2"]
     assert len(left_out) == len(causes)
     assert all(cause in left_out[tmp_path / name] for name, cause in causes.items())
     assert [image.relative for image in find_images(tmp_path / "#recycle")] == ["x.jpg"]

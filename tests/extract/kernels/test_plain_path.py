@@ -30,7 +30,8 @@ def results():
     picture = Image.linear_gradient("L").convert("RGB")
     torch.manual_seed(0)
     with torch.no_grad(), repeated_calls():
-        rows = FastLinear(512, 512)(torch.randn(3, 512))
+        layer = FastLinear(512, 512)
+        rows = layer(layer(torch.randn(3, 512)))  # The second call packs its weights.
     return network("grid", {"a": picture})[0].features, rows.numpy()
 
 

@@ -132,8 +132,6 @@ def _attention(
         raise RuntimeError("attention: query, key, value and bias must be of one type")
     if is_causal and bias is not None:
         raise RuntimeError("attention: a mask cannot be given with is_causal")
-    shape = (*query.shape, key.shape[-2], bias is None, is_causal, query.dtype, query.requires_grad)
-    ledger.add(ledger.attention_shapes, shape)
     return torch.ops.aten._scaled_dot_product_efficient_attention(
         query, key, value, bias, False, dropout_p, is_causal, scale=scale or query.shape[-1] ** -0.5
     )[0]

@@ -19,12 +19,11 @@ class Ledger:
         self.launches = Counter()  # by operator
         self.waits = Counter()  # the host stops for the device; by "file:line" of our code
         self.pageable_copies = Counter()  # non_blocking, yet from unpinned memory; likewise
-        self.attention_shapes = Counter()  # cuDNN would build a plan for each
         self.dtypes = defaultdict(set)  # of each operator's results
         self._thread = threading.local()
 
     def clear(self):
-        for table in (self.launches, self.waits, self.pageable_copies, self.attention_shapes):
+        for table in (self.launches, self.waits, self.pageable_copies):
             table.clear()
         self.dtypes.clear()
 

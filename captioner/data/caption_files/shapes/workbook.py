@@ -52,7 +52,7 @@ def _sheets(source: Source) -> dict[str, list[str]]:
         import python_calamine as calamine
     except ImportError as error:
         raise CaptionerError(
-            f"{source.path}: reading it needs pip install 'captioner[excel]'"
+            f"{source.path}: needs the 'excel' extra, or: pip install python-calamine"
         ) from error
     try:
         with source.path.open("rb") as file:
