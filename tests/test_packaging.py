@@ -99,7 +99,7 @@ def test_a_clean_install_runs_the_demo_the_walks_and_the_outside_model(source, r
     assert "everyday model" in first.stderr
     assert len(json.loads(first.stdout)[0]["caption"].split()) > 3
     refusal = run(programs / "captioner", "serve", "--run", demo["run"], cwd=work, status=1)
-    assert "[server]" in refusal.stderr
+    assert "'server' extra" in refusal.stderr
 
     for name in PACKAGES:
         (work / f"{name}.py").unlink()

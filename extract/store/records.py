@@ -62,6 +62,7 @@ class Entry(NamedTuple):
     height: int | None
     origin: Origin | None
     shard: str  # relative to the store
+    position: int  # in the shard, which may hold a key twice
 
 
 @dataclass(frozen=True)

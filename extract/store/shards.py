@@ -135,8 +135,8 @@ def read_entries(store: Path, shard: str) -> list[Entry]:
     with _opened(store / shard) as file:
         index = _read_trailer(file, store / shard)["records"]
     return [
-        Entry(key, rows, width, height, origin and Origin(*origin), shard)
-        for key, rows, width, height, origin in index
+        Entry(key, rows, width, height, origin and Origin(*origin), shard, position)
+        for position, (key, rows, width, height, origin) in enumerate(index)
     ]
 
 

@@ -233,7 +233,7 @@ def test_the_missing_extra_is_named(run, monkeypatch):
     monkeypatch.delitem(sys.modules, "pipelines.server")
     monkeypatch.setitem(sys.modules, "fastapi", None)
     result = CliRunner().invoke(main, ["serve", "--run", str(run), "--port", "0"])
-    assert result.exit_code == 1 and "[server]" in result.stderr
+    assert result.exit_code == 1 and "'server' extra" in result.stderr
 
 
 @pytest.mark.slow

@@ -184,7 +184,7 @@ def test_capture_in_half_precision_draws_the_same_words(name, method, cuda):
 def test_searches_of_several_shapes_take_turns_and_the_oldest_goes(cuda, captures, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "MOST_KEPT", 2)
     model, settings = opinionated("bitmulv").to(cuda), DecodeSettings(max_words=3)
-    turns = [(3, 7), (20, 2), (5, 1), (4, 4, 5), (18, 3), (2, 2)]  # of shapes A, B, A, C, B, A
+    turns = [(3, 7), (20, 2), (5, 1), (4, 4, 5), (6, 2), (18, 3)]  # of shapes A, B, A, C, A, B
     for regions, so_far in zip(turns, [1, 2, 2, 3, 3, 4], strict=True):
         features = random_features(regions, device=cuda)
         captured = generate([model], features, replace(settings, capture=True))

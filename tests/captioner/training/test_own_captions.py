@@ -80,10 +80,7 @@ def test_the_reward_is_that_of_the_decoded_text(learned):
     reward = CiderReward(
         learned.lexicon, corpus.by_key(corpus.references(learned.lexicon)), learned.cider
     )
-    expected = [
-        by_hand.score([*tokenize(text), END], by_hand.prepare(references["000.jpg"]))
-        for text in texts
-    ]
+    expected = [by_hand.score([*tokenize(text), END], references["000.jpg"]) for text in texts]
     assert reward(Samples(["000.jpg"], (), {}, [ids], learned.codec)) == pytest.approx(expected)
     assert expected[0] > expected[1] > expected[2] > expected[3]
     logged = [e for e in learned.log() if (e["stage"], e["kind"]) == ("scst", "train")]

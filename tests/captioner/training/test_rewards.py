@@ -144,7 +144,7 @@ def test_a_stage_held_to_its_start_drifts_less_and_resumes_exactly(data, trained
         ({"scst__reward": "cider=0"}, "other than 0"),
         ({"scst__reward": "absent.py"}, "absent.py: no such file"),
         ({"scst__reward": "invented", "data__language": "de"}, "English only"),
-        ({"scst__reward": "agreement"}, "needs the model to read a view with the pooled"),
+        ({"scst__reward": "agreement"}, "needs a model that reads a view from SigLIP"),
         ({"xe__drift_penalty": 1}, "to random weights; pass --init"),
         ({"best_by": "chair"}, "no score is called 'chair'; choose from CIDEr"),
     ],
