@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import click
 
+from benchmarks.kept_scores import KEPT, PLANS, keep
 from captioner import Error, extract_features, run_study
 from extract.base.files import atomic_write
 from extract.base.memory import keep_freed_memory
 from extract.base.progress import reporting
-
-PLANS = Path(__file__).parent / "plans"
+from pipelines.study.folder import StudyFolder
+from pipelines.study.plan import read_plan
 
 
 class DataSet(NamedTuple):
@@ -36,14 +37,15 @@ DATA_SETS = {
 @click.argument("out", type=click.Path(file_okay=False, path_type=Path))
 @click.argument("rows", nargs=-1, metavar="[ROW]...")
 @click.option("--features", type=click.Path(path_type=Path), help="A store with the plan's views.")
-@click.option("--seeds", type=click.IntRange(1), help="This many, in place of the plan's.")
+@click.option("--seed", "seeds", multiple=True, type=int, help="In place of the plan's.")
 @click.option("--jobs", type=click.IntRange(1), help="Runs at once.")
 @click.option("--dry-run", is_flag=True, help="Extract, check, and project the hours.")
-@click.option("--test", is_flag=True, help="Also score the test split, once for each row.")
+@click.option("--test", is_flag=True, help="Also score the test split, and keep its scores.")
 def main(plan: str, data: Path, out: Path, features: Path | None, **study: Any) -> None:
     """Extract, train and score the data set in DATA into OUT. Run again, it resumes."""
     captions, extractions, all_held_out = DATA_SETS[plan]
     inputs = {"features": features or out / "features", "captions": data / captions}
+    path, seeds = PLANS / f"{plan}.toml", study.pop("seeds") or None
     keep_freed_memory()
     try:
         with reporting("Working"):
@@ -52,7 +54,9 @@ def main(plan: str, data: Path, out: Path, features: Path | None, **study: Any) 
                 extract_features(data / "images", inputs["features"], **options)
             if all_held_out:
                 inputs["captions"] = held_out_together(data / captions, out)
-            result = run_study(PLANS / f"{plan}.toml", out, inputs=inputs, **study)
+            result = run_study(path, out, inputs=inputs, seeds=seeds, **study)
+            if study["test"] and not study["dry_run"]:
+                keep(StudyFolder(read_plan(path, inputs, seeds), out, True), KEPT / f"{plan}.jsonl")
     except Error as error:
         raise click.ClickException(str(error)) from error
     click.echo(result.markdown)

@@ -13,17 +13,21 @@ from benchmarks.coco_text import coco_captions
 from benchmarks.confidence import area_under_curve
 from benchmarks.everyday.training import coco_text, ship
 from benchmarks.gpu import rows as gpu
+from benchmarks.kept_scores import KeptStudy, keep
 from benchmarks.speed.comparison import table_lines
 from benchmarks.speed.contestant import ROOT, Done, Setup, Side
 from benchmarks.speed.limit import Costs
 from benchmarks.speed.rows import Row
 from benchmarks.speed_ups import SPEED_UPS, WORK
-from captioner import evaluate, read_captions
+from captioner import evaluate, read_captions, run_study
 from captioner.data.caption_files import Columns
 from captioner.data.splits import Listing, Overlaps
 from captioner.recipes import load_recipe
 from captioner.runs import Run
-from tests.support.tiny import make_run
+from pipelines.study.folder import StudyFolder
+from pipelines.study.plan import read_plan
+from pipelines.study.summary import summarise
+from tests.support.tiny import make_data, make_run, tiny_settings
 
 
 def test_ratios_are_taken_within_each_round():
@@ -148,3 +152,29 @@ def test_the_claims_are_tested_on_every_held_out_image(tmp_path):
     (given := tmp_path / "given.json").write_text(json.dumps({"images": images}))
     joined = read_captions(results.held_out_together(given, tmp_path)).images
     assert [image.split for image in joined] == ["train", "test", "test"]
+
+
+def test_seeds_that_were_scored_apart_are_judged_as_in_one_study(tmp_path):
+    make_data(tmp_path)
+    settings = ", ".join(f"{k} = {json.dumps(v)}" for k, v in tiny_settings("updown").items())
+    (plan := tmp_path / "plan.toml").write_text(f"""
+        seeds = [0, 1, 2]
+        metrics = ["likelihood"]
+        inputs = {{ features = "features", captions = "captions.jsonl" }}
+        all = {{ size = "small", settings = {{ {settings} }} }}
+        rows = {{ updown = {{}}, lb = {{}} }}
+        claims.Helps = [["lb", "updown"], ["lb", "updown", "log_likelihood"]]
+    """)
+    out, kept = tmp_path / "out", tmp_path / "kept.jsonl"
+    for seeds in ([2], [0, 1], [1]):
+        run_study(plan, out, seeds=seeds, test=True, jobs=1, device="cpu")
+        keep(StudyFolder(read_plan(plan, seeds=seeds), out, True), kept)
+    assert len(kept.read_text().splitlines()) == 2 * 3
+    whole, joined = (
+        summarise(study).claims["Helps"]
+        for study in (StudyFolder(read_plan(plan), out, True), KeptStudy(read_plan(plan), kept))
+    )
+    assert len(whole) == 2 and any(whole[1].by_seed)
+    for first, second in zip(whole, joined, strict=True):
+        assert second.by_seed == first.by_seed
+        assert second.difference.low == pytest.approx(first.difference.low, abs=0.003)

@@ -40,7 +40,7 @@ def run_study(
     *,
     rows: Sequence[str] = (),
     inputs: Mapping[str, PathLike | None] | None = None,
-    seeds: int | None = None,
+    seeds: int | Sequence[int] | None = None,
     test: bool = False,
     dry_run: bool = False,
     jobs: int | None = None,
@@ -50,7 +50,7 @@ def run_study(
     """Train and validate the plan's `rows`, by default all, in the folder `out`; or resume there.
 
     With `test`, also score the test split, as validation chose. The tables hold every row that is
-    complete in `out`. `inputs`, such as "features", and a number of `seeds` replace the plan's.
+    complete in `out`. `inputs`, such as "features", and `seeds` (or a count) replace the plan's.
     With `dry_run`, write nothing: the result's rows are what has yet to train, and its hours.
     """
     read = read_plan(plan, inputs, seeds)

@@ -11,9 +11,11 @@ _LABELS = {"seeds": "Seeds"} | {f"Bleu_{n}": f"BLEU-{n}" for n in range(1, 5)}
 _LABELS |= {key: key.replace("_", "-") for key in ("METEOR", "ROUGE_L", "SPICE", "CHAIRs")}
 _LABELS |= {"CIDEr": "CIDEr-D", "log_likelihood": "Log-likelihood", "gain": "Gain (95% interval)"}
 _LABELS |= {"validation_CIDEr": "Validation", "minutes": "Minutes", "parameters": "Parameters (M)"}
+_LABELS |= {"chair_mentions": "Objects named"}
 _ON_REQUEST = ("Bleu_1", "Bleu_2", "Bleu_3", "CHAIRi", "parameters")
 # A factor, and decimals.
 _UNITS = {"seeds": (1, 0), "minutes": (1, 0), "parameters": (1e-6, 2), "validation_CIDEr": (100, 1)}
+_UNITS |= {"chair_mentions": (1, 0)}
 _MARKS = {
     "†": "† marks an interval that leaves out 0; it counts both images and seeds.",
     "‡": "‡ has one seed on each side, so its interval counts only the images.",

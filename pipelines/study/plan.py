@@ -179,11 +179,14 @@ def shipped_plans() -> list[str]:
 
 
 def read_plan(
-    plan: PathLike, inputs: Mapping[str, PathLike | None] | None = None, seeds: int | None = None
+    plan: PathLike,
+    inputs: Mapping[str, PathLike | None] | None = None,
+    seeds: int | Sequence[int] | None = None,
 ) -> Plan:
     """`plan` is a file or one of `shipped_plans()`. `inputs` and `seeds` replace its own."""
     path = _SHIPPED / f"{plan}.toml" if str(plan) in shipped_plans() else Path(plan)
-    table = read_toml(path) | ({} if seeds is None else {"seeds": [*range(seeds)]})
+    seeds = range(seeds) if isinstance(seeds, int) else seeds
+    table = read_toml(path) | ({} if seeds is None else {"seeds": [*seeds]})
     try:
         return _plan(path, table, {name: Path(at) for name, at in (inputs or {}).items() if at})
     except SettingsError as error:
