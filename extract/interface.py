@@ -22,7 +22,7 @@ class Description:
     kind: Literal["grid", "regions"]
     width: int
     identity: dict[str, Any]  # whatever decides the values, weights included: compared
-    provenance: dict[str, Any] = field(default_factory=dict)  # such as paths: only recorded
+    provenance: dict[str, Any] = field(default_factory=dict)  # such as paths: never compared
     shape: tuple[int, int] | None = None  # a grid's rows and columns
     pooled: int = 0  # the width of the pooled vector, if there is one
     # For estimates of disk and time:

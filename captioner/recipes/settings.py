@@ -214,6 +214,11 @@ class TrainSettings:
         every = {**self.pretrain, "xe": self.xe, "scst": self.scst}
         return {name: stage for name, stage in every.items() if stage.epochs or name == "xe"}
 
+    @property
+    def mixes(self) -> dict[str, tuple[str, ...]]:
+        """The weighted sums, by key. A part of one may be a user's .py file."""
+        return {"scst.reward": self.scst.reward, "best_by": self.best_by}
+
     def key_of(self, stage: str) -> str:
         """What the keys of that stage's settings start with."""
         return f"pretrain.{stage}" if stage in self.pretrain else stage

@@ -40,8 +40,8 @@ def copy_record(run: Run, folder: Path, stage: str, decoding: DecodeSettings) ->
         for name, info in record.views.items()
     }
     origin = {k: Path(v).name if k == "file" else v for k, v in record.origin.items()}
-    places = {"best_by": record.settings.best_by, "scst.reward": record.settings.scst.reward}
-    names: dict[str, Any] = {key: [Path(item).name for item in mix] for key, mix in places.items()}
+    mixes = record.settings.mixes
+    names: dict[str, Any] = {key: [Path(item).name for item in mix] for key, mix in mixes.items()}
     names["data.codec"] = Path(record.settings.data.codec).name
     if (place := Path(record.settings.model.pretrained)).is_absolute() and not record.origin:
         names["model.language_model"] = place.name

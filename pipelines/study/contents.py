@@ -50,8 +50,8 @@ class Contents:
     def of(self, row: Row) -> Json:
         """All that decides the row's runs, but for the weights that they start from."""
         recipe, codec = row.recipe, Path(row.recipe.settings.data.codec).expanduser()
-        mixes = parse_mix(recipe.settings.scst.reward, "") | parse_mix(recipe.settings.best_by, "")
-        code = [*filter(names_a_file, mixes)]
+        mixes = recipe.settings.mixes.items()
+        code = [name for key, mix in mixes for name in parse_mix(mix, key) if names_a_file(name)]
         return {
             **{f"file {name}": self.file(Path(name).expanduser()) for name in code},
             **self.entry(row),

@@ -44,8 +44,9 @@ from extract.base.memory import explaining_memory
 from extract.base.outputs import claim_output
 from extract.base.own_files import OWN_NAMES
 from extract.base.paths import PathLike, sha256_of
+from extract.base.plugins import names_a_file
 from extract.base.progress import activity
-from extract.base.settings import with_changes
+from extract.base.settings import parse_mix, with_changes
 from extract.networks.pretrained import Pretrained
 
 logger = logging.getLogger(__name__)
@@ -57,6 +58,8 @@ _DIFFERS = {
     "features": "the store's training or validation images differ",
     "init": "the weights of --init differ",
     "codec": "the file of data.codec differs",
+    "scst.reward": "a file of scst.reward differs",
+    "best_by": "a file of best_by differs",
 }
 
 
@@ -115,6 +118,9 @@ def _record(request: Request, dataset: TrainingSet) -> RunRecord[TrainSettings]:
     if codec.suffix and codec.is_file():
         files["codec"] = codec
     sources = {name: sha256_of(path) for name, path in files.items()}
+    for key, mix in recipe.settings.mixes.items():
+        code = [Path(name).expanduser() for name in parse_mix(mix, key) if names_a_file(name)]
+        sources |= {key: " ".join(sha256_of(at) for at in code if at.is_file())} if code else {}
     return RunRecord(
         model=recipe.name,
         size=recipe.size,
@@ -227,7 +233,8 @@ def _resume_run(
             )
     report_coverage(dataset, run.codec, record.settings, may_stop=False)
     kept = {name: getattr(old, name) for name in ("word_vectors", "tuned", "labels")}
-    sources = old.sources | {"features": record.sources["features"]}
+    renewed = {"features", *record.settings.mixes}
+    sources = old.sources | {name: now for name, now in record.sources.items() if name in renewed}
     replace(record, sources=sources, **kept).write(run.path)
 
 
@@ -258,7 +265,9 @@ def _changed_data(run: Run, new: RunRecord[TrainSettings], dataset: TrainingSet)
         if seen.train and not dataset.is_within(seen):
             return [_DIFFERS["features"]]
     changed = [name for name, now in new.sources.items() if old.sources.get(name, now) != now]
-    return [_DIFFERS.get(name, f"the file of --{name} differs") for name in changed]
+    # Code that has decided nothing yet may still be mended.
+    used = {"scst.reward": run.state_path("scst").exists(), "best_by": bool(run.stages())}
+    return [_DIFFERS.get(n, f"the file of --{n} differs") for n in changed if used.get(n, True)]
 
 
 def _started_otherwise(run: RunFolder, differences: list[str]) -> CaptionerError:

@@ -132,7 +132,7 @@ def _model_of(base: Run) -> str:
 
 def _refuse_unnamed_code(out: Path, settings: TrainSettings, named: Collection[str]) -> None:
     """A run that is resumed keeps its settings, and those may name files."""
-    for key, mix in {"scst.reward": settings.scst.reward, "best_by": settings.best_by}.items():
+    for key, mix in settings.mixes.items():
         if key not in named and any(map(names_a_file, parse_mix(mix, key))):
             raise SettingsError(
                 f"{out}: its {key} names a Python file, and a run executes nothing unasked; "

@@ -88,7 +88,21 @@ def test_a_mix_trains_with_text_and_another_picks_the_weights(data, tmp_path, ow
         train_tiny(*data, run.path, "att2in", **options)
     train_tiny(*data, tmp_path / "child", "att2in", options={"init": run.path}, xe__epochs=0)
     assert not own.with_suffix(".ran").exists()
+    with pytest.raises(CaptionerError, match=r"file of scst\.reward differs; a file of best_by"):
+        train_tiny(*data, run.path, "att2in", **options, **mixes)
+    own.write_text(OWN)
     train_tiny(*data, run.path, "att2in", **options, **mixes)
+
+
+def test_a_reward_that_fails_at_once_can_be_mended_and_the_run_goes_on(data, tmp_path, own):
+    settings = {"scst__reward": str(own), "scst__epochs": 1, "xe__epochs": 1}
+    own.write_text("def reward(samples):\n    return 1 / 0")
+    with pytest.raises(CaptionerError, match="ZeroDivisionError"):
+        train_tiny(*data, tmp_path / "run", "att2in", **settings)
+    own.write_text(OWN)
+    for _ in range(2):
+        run = Run(train_tiny(*data, tmp_path / "run", "att2in", **settings).run)
+    assert [*run.stages()] == ["xe", "scst"]
 
 
 def test_drift_costs_its_weight_times_the_mean_divergence_from_the_start(trained):
