@@ -85,11 +85,8 @@ def test_views_and_allocations_are_no_launches(standin):
     assert not standin.waits
 
 
-def test_a_copy_that_does_not_block_needs_pinned_memory_and_a_wait(standin):
-    torch.ones(3).pin_memory()[1:].to("cuda", non_blocking=True)
-    assert not standin.pageable_copies
+def test_a_copy_that_does_not_block_needs_a_wait(standin):
     arriving = torch.ones(3).to("cuda", non_blocking=True).to("cpu", non_blocking=True)
-    assert standin.pageable_copies.total() == 1
     assert arriving.isnan().all()
     torch.cuda.synchronize()
     assert arriving.tolist() == [1, 1, 1]

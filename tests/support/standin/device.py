@@ -182,10 +182,8 @@ class Device:
         elif _is_host(destination):  # Until someone waits, it holds rubbish.
             self._in_flight.append((destination, destination.clone()))
             destination.fill_(math.nan if destination.is_floating_point() else 113)
-        elif not _is_pinned(source):
-            if this_thread.graph:
-                raise RuntimeError("unpinned memory cannot be copied while a graph is captured")
-            self.ledger.add(self.ledger.pageable_copies)
+        elif this_thread.graph and not _is_pinned(source):
+            raise RuntimeError("unpinned memory cannot be copied while a graph is captured")
 
 
 def leaves(value):

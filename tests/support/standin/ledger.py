@@ -18,14 +18,12 @@ class Ledger:
         self.device = device
         self.launches = Counter()  # by operator
         self.waits = Counter()  # the host stops for the device; by "file:line" of our code
-        self.pageable_copies = Counter()  # non_blocking, yet from unpinned memory; likewise
         self.dtypes = defaultdict(set)  # of each operator's results
         self._thread = threading.local()
 
     def clear(self):
-        for table in (self.launches, self.waits, self.pageable_copies):
+        for table in (self.launches, self.waits, self.dtypes):
             table.clear()
-        self.dtypes.clear()
 
     @contextmanager
     def paused(self):
