@@ -37,10 +37,11 @@ _WHOLE_NUMBER = re.compile(r"(0|[1-9][0-9]{0,18})(?:\.0)?")
 _ROUNDED_NUMBER = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d+")
 _ONLY_A_NUMBER = re.compile(CAPTION_NUMBER)
 _NUMBERED_FILE = re.compile(rf"(\.\w+){CAPTION_NUMBER}$")
-_STRING = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
+_STRING = r"""b?(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
 _PRINTED_LIST = re.compile(
     rf"(?:[\[{{]|c?\()\s*((?:{_STRING}\s*,?\s*)*+)[\]}})]"
     rf"|\[?\{{{_STRING}: ({_STRING})\}}\]?"  # [{'generated_text': 'A dog'}]
+    rf"|(?=b)({_STRING})"  # b'A dog'
 )
 _BROKEN_LIST = re.compile(
     r""""?\[\s*["'](?:["']|.*["'](?:["']\s*\]|(?:,\s*|\s+)(?:["']|\.\.\.|nan|None)))""", re.DOTALL
@@ -113,7 +114,7 @@ def printed_list(text: str) -> list[str] | None:
     """The strings of a list as JSON, Python, NumPy, R or SQL prints it, or else None."""
     if found := _PRINTED_LIST.fullmatch(text):
         try:
-            return [_string(literal) for literal in re.findall(_STRING, found[1] or found[2] or "")]
+            return [*map(_string, re.findall(_STRING, found.expand(r"\1\2\3")))]
         except (ValueError, SyntaxError):
             pass
     if _BROKEN_LIST.match(text[:MAX_CAPTION_CHARACTERS]):
@@ -122,6 +123,8 @@ def printed_list(text: str) -> list[str] | None:
 
 
 def _string(literal: str) -> str:
+    if literal[0] == "b":
+        return ast.literal_eval(literal).decode()
     if "\\" not in literal:
         return literal[1:-1]
     try:

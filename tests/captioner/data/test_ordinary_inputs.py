@@ -96,6 +96,12 @@ def test_lists_as_people_and_other_languages_print_them(table, cell):
     assert contents(table(["image", "captions"], ["a.jpg", cell])) == [("a.jpg", DOG, CAT)]
 
 
+@pytest.mark.parametrize("text", [DOG, "A dog's café", 'A dog\'s "bone"'])
+def test_bytes_as_python_prints_them(table, text):
+    rows = ["a.jpg", str(text.encode())], ["b.jpg", str([text.encode(), CAT.encode()])]
+    assert contents(table(["image", "caption"], *rows)) == [("a.jpg", text), ("b.jpg", text, CAT)]
+
+
 @pytest.mark.parametrize("output", [[{"generated_text": DOG}], {"<CAPTION>": DOG}])
 def test_a_pipelines_output_as_python_prints_it(table, output):
     assert contents(table(["image", "caption"], ["a.jpg", output])) == [("a.jpg", DOG)]
