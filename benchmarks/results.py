@@ -21,7 +21,7 @@ class DataSet(NamedTuple):
     all_held_out: bool = False  # see `held_out_together`
 
 
-_MODERN: dict[str, Any] = {"preset": "modern"}
+_MODERN: dict[str, Any] = {"preset": "modern", "device": "cpu", "settings": {"precision": "int8"}}
 _RESNET = {"views": ["resnet"], "settings": {"resnet.backbone": "resnet50.a1_in1k"}}
 DATA_SETS = {
     "coco7k": DataSet("dataset_coco7k.json", [_MODERN, _RESNET], all_held_out=True),

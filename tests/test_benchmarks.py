@@ -1,6 +1,7 @@
 """The benchmarks still run, and their arithmetic is right. Nothing here asserts a time."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -13,7 +14,7 @@ from benchmarks.coco_text import coco_captions
 from benchmarks.confidence import area_under_curve
 from benchmarks.everyday.training import coco_text, ship
 from benchmarks.gpu import rows as gpu
-from benchmarks.kept_scores import KeptStudy, keep
+from benchmarks.kept_scores import KEPT, KeptStudy, keep
 from benchmarks.speed.comparison import table_lines
 from benchmarks.speed.contestant import ROOT, Done, Setup, Side
 from benchmarks.speed.limit import Costs
@@ -178,3 +179,12 @@ def test_seeds_that_were_scored_apart_are_judged_as_in_one_study(tmp_path):
     for first, second in zip(whole, joined, strict=True):
         assert second.by_seed == first.by_seed
         assert second.difference.low == pytest.approx(first.difference.low, abs=0.003)
+
+
+@pytest.mark.slow
+def test_the_manuals_verdicts_are_those_of_the_kept_scores():
+    printed = "".join(benchmark("kept_scores", path.stem).stdout for path in KEPT.glob("*.jsonl"))
+    page = (ROOT / "docs" / "explanation" / "results.md").read_text("utf-8")
+    section = page[page.index("## The papers' claims") : page.index("## The papers' own")]
+    figures = re.findall(r"[-+][\d.]+ \(.*?\)|[\d.]+ ± [\d.]+|under [\d.]+", section)
+    assert figures and [figure for figure in figures if figure not in printed] == []
