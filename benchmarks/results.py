@@ -1,6 +1,7 @@
 """From photographs to a table of docs/explanation/results.md: `python -m benchmarks.results`."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ DATA_SETS = {
 @click.argument("out", type=click.Path(file_okay=False, path_type=Path))
 @click.argument("rows", nargs=-1, metavar="[ROW]...")
 @click.option("--features", type=click.Path(path_type=Path), help="A store with the plan's views.")
-@click.option("--seed", "seeds", multiple=True, type=int, help="In place of the plan's.")
+@click.option("--seed", "seeds", multiple=True, type=click.IntRange(0), help="Only this one.")
 @click.option("--jobs", type=click.IntRange(1), help="Runs at once.")
 @click.option("--dry-run", is_flag=True, help="Extract, check, and project the hours.")
 @click.option("--test", is_flag=True, help="Also score the test split, and keep its scores.")
@@ -45,23 +46,37 @@ def main(plan: str, data: Path, out: Path, features: Path | None, **study: Any) 
     """Extract, train and score the data set in DATA into OUT. Run again, it resumes."""
     captions, extractions, all_held_out = DATA_SETS[plan]
     inputs = {"features": features or out / "features", "captions": data / captions}
-    path, seeds = PLANS / f"{plan}.toml", study.pop("seeds") or None
+    path, seeds = PLANS / f"{plan}.toml", sorted(set(study.pop("seeds")))
     keep_freed_memory()
     try:
         with reporting("Working"):
             out.mkdir(parents=True, exist_ok=True)
+            path = with_only(seeds, path, out) if seeds else path
             for options in () if features else extractions:
                 extract_features(data / "images", inputs["features"], **options)
             if all_held_out:
                 inputs["captions"] = held_out_together(data / captions, out)
-            result = run_study(path, out, inputs=inputs, seeds=seeds, **study)
+            result = run_study(path, out, inputs=inputs, **study)
             if study["test"] and not study["dry_run"]:
-                keep(StudyFolder(read_plan(path, inputs, seeds), out, True), KEPT / f"{plan}.jsonl")
+                keep(StudyFolder(read_plan(path, inputs), out, True), KEPT / f"{plan}.jsonl")
     except Error as error:
         raise click.ClickException(str(error)) from error
     click.echo(result.markdown)
     if result.failures:
         raise click.ClickException(f"{len(result.failures)} task(s) failed")
+
+
+def with_only(places: list[int], plan: Path, out: Path) -> Path:
+    """The plan with those places of every list of seeds, so that an ensemble keeps its pairs."""
+
+    def narrowed(found: re.Match[str]) -> str:
+        if max(places) >= len(seeds := json.loads(found[0])):
+            raise Error(f"{plan}: has no seed {max(places)}")
+        return str([seeds[place] for place in places])
+
+    with atomic_write(path := out / plan.name) as file:
+        file.write(re.sub(r"(?<=seeds = )\[.*?\]", narrowed, plan.read_text("utf-8")).encode())
+    return path
 
 
 def held_out_together(captions: Path, out: Path) -> Path:

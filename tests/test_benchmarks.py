@@ -155,6 +155,16 @@ def test_the_claims_are_tested_on_every_held_out_image(tmp_path):
     assert [image.split for image in joined] == ["train", "test", "test"]
 
 
+def test_one_seed_of_a_plan_has_the_ensemble_that_it_has_in_the_whole(tmp_path):
+    plan, inputs = results.PLANS / "coco7k-bitmulv.toml", {"features": "-", "captions": "-"}
+    rows = read_plan(results.with_only([4], plan, tmp_path), inputs).rows
+    assert {row.seeds for row in rows.values()} == {(4,), (10,)}
+    for ensemble in (rows["ensemble"], read_plan(plan, inputs).rows["ensemble"]):
+        assert [(row.name, n) for row, n in ensemble.members(4)] == [("both", 4), ("again", 10)]
+    with pytest.raises(results.Error, match="has no seed 6"):
+        results.with_only([6], plan, tmp_path)
+
+
 def test_seeds_that_were_scored_apart_are_judged_as_in_one_study(tmp_path):
     make_data(tmp_path)
     settings = ", ".join(f"{k} = {json.dumps(v)}" for k, v in tiny_settings("updown").items())
