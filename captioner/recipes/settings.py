@@ -9,6 +9,7 @@ from captioner.models import ModelSettings
 from captioner.stages import STAGES
 from captioner.text.codec import OF_MODEL, SUBWORDS, WORDS
 from captioner.text.languages import ENGLISH
+from extract.base.plugins import names_a_file
 from extract.base.settings import parse_mix, require
 
 CAPTIONS = "captions"  # the loss of every model: cross-entropy, and any of its decoders' own
@@ -218,6 +219,12 @@ class TrainSettings:
     def mixes(self) -> dict[str, tuple[str, ...]]:
         """The weighted sums, by key. A part of one may be a user's .py file."""
         return {"scst.reward": self.scst.reward, "best_by": self.best_by}
+
+    @property
+    def code(self) -> dict[str, list[str]]:
+        """The user's files, for each mix that names any."""
+        parts = {key: parse_mix(mix, key) for key, mix in self.mixes.items()}
+        return {key: at for key in parts if (at := [*filter(names_a_file, parts[key])])}
 
     def key_of(self, stage: str) -> str:
         """What the keys of that stage's settings start with."""

@@ -17,8 +17,7 @@ from captioner.runs.images import Fingerprint, RunImages
 from captioner.text.codec import WORDS
 from extract.base.errors import CaptionerError
 from extract.base.formats import Json
-from extract.base.plugins import names_a_file
-from extract.base.settings import flatten, parse_mix
+from extract.base.settings import flatten
 from extract.store import FeatureStore, KeyMatcher
 from pipelines.study.plan import Plan, Row
 
@@ -50,8 +49,7 @@ class Contents:
     def of(self, row: Row) -> Json:
         """All that decides the row's runs, but for the weights that they start from."""
         recipe, codec = row.recipe, Path(row.recipe.settings.data.codec).expanduser()
-        mixes = recipe.settings.mixes.items()
-        code = [name for key, mix in mixes for name in parse_mix(mix, key) if names_a_file(name)]
+        code = [name for names in recipe.settings.code.values() for name in names]
         return {
             **{f"file {name}": self.file(Path(name).expanduser()) for name in code},
             **self.entry(row),

@@ -114,7 +114,7 @@ def printed_list(text: str) -> list[str] | None:
     """The strings of a list as JSON, Python, NumPy, R or SQL prints it, or else None."""
     if found := _PRINTED_LIST.fullmatch(text):
         try:
-            return [*map(_string, re.findall(_STRING, found.expand(r"\1\2\3")))]
+            return [*map(_string, re.findall(_STRING, "".join(found.groups(""))))]
         except (ValueError, SyntaxError):
             pass
     if _BROKEN_LIST.match(text[:MAX_CAPTION_CHARACTERS]):

@@ -44,9 +44,8 @@ from extract.base.memory import explaining_memory
 from extract.base.outputs import claim_output
 from extract.base.own_files import OWN_NAMES
 from extract.base.paths import PathLike, sha256_of
-from extract.base.plugins import names_a_file
 from extract.base.progress import activity
-from extract.base.settings import parse_mix, with_changes
+from extract.base.settings import with_changes
 from extract.networks.pretrained import Pretrained
 
 logger = logging.getLogger(__name__)
@@ -118,9 +117,9 @@ def _record(request: Request, dataset: TrainingSet) -> RunRecord[TrainSettings]:
     if codec.suffix and codec.is_file():
         files["codec"] = codec
     sources = {name: sha256_of(path) for name, path in files.items()}
-    for key, mix in recipe.settings.mixes.items():
-        code = [Path(name).expanduser() for name in parse_mix(mix, key) if names_a_file(name)]
-        sources |= {key: " ".join(sha256_of(at) for at in code if at.is_file())} if code else {}
+    for key, names in recipe.settings.code.items():
+        code = [Path(name).expanduser() for name in names]
+        sources[key] = " ".join(sha256_of(at) for at in code if at.is_file())
     return RunRecord(
         model=recipe.name,
         size=recipe.size,

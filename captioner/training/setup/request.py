@@ -25,7 +25,7 @@ from captioner.training.setup.side_inputs import check_side_inputs
 from extract.base.errors import SettingsError
 from extract.base.paths import PathLike
 from extract.base.plugins import names_a_file
-from extract.base.settings import flatten, parse_mix, read_settings_file, with_changes
+from extract.base.settings import flatten, read_settings_file, with_changes
 from extract.store.manifest import Manifest
 
 DEFAULT_MODEL, DEFAULT_SIZE = "bitmulv", "paper"
@@ -133,7 +133,7 @@ def _model_of(base: Run) -> str:
 def _refuse_unnamed_code(out: Path, settings: TrainSettings, named: Collection[str]) -> None:
     """A run that is resumed keeps its settings, and those may name files."""
     for key, mix in settings.mixes.items():
-        if key not in named and any(map(names_a_file, parse_mix(mix, key))):
+        if key in settings.code and key not in named:
             raise SettingsError(
                 f"{out}: its {key} names a Python file, and a run executes nothing unasked; "
                 f"if you trust that code, pass --set {shlex.quote(f'{key}=' + ','.join(mix))}"
