@@ -28,7 +28,7 @@ REJECTION_FLAGS = frozenset({"is_rejected", "is_precanned", "was_cancelled", "re
 REJECTED = "left out {} caption(s) marked as rejected, cancelled or precanned, the first for {}"
 
 _SAMPLE_SIZE = 100
-_OPENINGS = frozenset("[({'\"")  # of a printed list, or of bytes
+_OPENINGS = ("[", '"[', "{", "(", "c(", "b'", 'b"')  # of a printed list, or of bytes
 _BLANK = (None, "")
 _ANY_SUFFIX = re.compile(r".*\.\w{2,4}")
 
@@ -202,7 +202,7 @@ def _unlisted(cells: list[Any]) -> list[Any]:
     """A cell may hold a list as text, the way pandas and the hub export one."""
     found: list[Any] = []
     for cell in cells:
-        may_be_list = isinstance(cell, str) and not _OPENINGS.isdisjoint(cell[:2])
+        may_be_list = isinstance(cell, str) and cell.startswith(_OPENINGS)
         items = printed_list(cell) if may_be_list else None
         found += [cell] if items is None else items
     return found
