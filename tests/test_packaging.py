@@ -23,6 +23,7 @@ COCO = ROOT.parent / "shared/data/coco/train2017"
 PHOTOS = {"bus": 252639, "elephants": 54718, "panda": 249346, "pitcher": 433998}
 OBJECTS = ROOT.parent / "shared/data/objects/images"
 PANDAS = ("192fc350e7", "2c54ceb6ea", "9c0cb71cc9", "a6c1588eb2")
+UNSEEN_PANDA = "16d6339a85"
 WALKS_PORT = 8642
 OUTSIDE = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VIRTUAL_ENV")}
 
@@ -44,7 +45,8 @@ def walk(page, programs, folder):
 def zoo(folder):
     """The photographs of first-model.md."""
     pictures = {f"photos/{n}": OBJECTS / f"{name}.jpg" for n, name in enumerate(PANDAS, 1)}
-    sources = {"photos/5": "elephants", "new/6": "panda", "new/7": "bus"}
+    pictures["new/6"] = OBJECTS / f"{UNSEEN_PANDA}.jpg"
+    sources = {"photos/5": "elephants", "new/7": "bus"}
     pictures |= {place: COCO / f"{PHOTOS[name]:012}.jpg" for place, name in sources.items()}
     for place, source in pictures.items():
         (folder / place).parent.mkdir(parents=True, exist_ok=True)

@@ -86,7 +86,10 @@ class Rehearsal:
             return self
         kept = (nearest < min(max(usual), 0.99)).nonzero()[:, 0].tolist()
         logger.info("rehearsing %d of the %d pictures that --init keeps", len(kept), len(theirs))
-        capital = fmean(text[:1].isupper() for text in chain(*self.captions)) > 0.5
+        # A name's capital is no style, so the words that old captions open with decide.
+        openings, known = self._openings(), {word.lower() for word in old._openings()}
+        ordinary = [word for word in openings if word.lower() in known]
+        capital = fmean(word[:1].isupper() for word in ordinary or openings) > 0.5
         stop = fmean(text.endswith(".") for text in chain(*self.captions)) > 0.5
 
         def restyled(text: str) -> str:
@@ -96,6 +99,9 @@ class Rehearsal:
         captions = [[*map(restyled, old.captions[number])] for number in kept]
         features = {k: torch.cat([old.features[k][kept], x]) for k, x in self.features.items()}
         return Rehearsal(captions + self.captions, features, len(kept))
+
+    def _openings(self) -> list[str]:
+        return [text.partition(" ")[0] for text in chain(*self.captions)]
 
     def _shares(self) -> Counter[str]:
         """By word or sign, the share of the captions that have it."""

@@ -75,6 +75,17 @@ def test_one_example_is_learned_and_nothing_is_forgotten_even_after_another(base
     ]
 
 
+@pytest.mark.parametrize(
+    ("others", "rehearsed"), [(["a zebu"], "a cat"), (["A zebu"], "A cat"), ([], "A cat")]
+)
+def test_an_opening_name_makes_capitals_the_style_only_for_want_of_other_captions(
+    base, tmp_path, others, rehearsed
+):
+    texts = enumerate(["Rex on the grass"] * 3 + others)
+    run = taught(base, tmp_path, {key(NEW, n): t for n, t in texts}, {"xe.min_steps": 1}).run
+    assert [f"{rehearsed} on the grass"] in Rehearsal.read(run).captions
+
+
 def test_without_rehearsal_it_forgets(base, tmp_path):
     run = taught(base, tmp_path, {key(NEW, 0): "a Zorblat"}, {"xe.rehearsal": 0}).run
     assert says(base, run, range(NEW)) == ["a Zorblat"] * NEW
