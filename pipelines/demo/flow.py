@@ -17,7 +17,7 @@ from pipelines.report.job import write_report
 
 logger = logging.getLogger(__name__)
 
-TRAINING_SCENES, VALIDATION_SCENES, UNSEEN_SCENES = 300, 100, 20
+SPLITS = ["train"] * 300 + ["val"] * 100 + ["test"] * 20  # of each scene
 SETTINGS = {
     "model.decoder_layers": 1,
     "model.grid_dropout": 0.0,  # A shape covers only a few cells.
@@ -53,11 +53,10 @@ def run_demo(out: Path, *, workers: int | None = None, device: str = "auto") -> 
 
 
 def _run_in(out: Path, workers: int | None, device: str) -> DemoResult:
-    known = TRAINING_SCENES + VALIDATION_SCENES
-    logger.info("1/5 Drawing %d scenes in %s", known + UNSEEN_SCENES, out)
+    logger.info("1/5 Drawing %d scenes in %s", len(SPLITS), out)
     images, features, captions = out / "images", out / "features", out / "captions.jsonl"
-    _write_captions(captions, _draw(images, range(known)))
-    unseen = _draw(out / "unseen", range(known, known + UNSEEN_SCENES))
+    _write_captions(captions, scenes := _draw(images))
+    unseen = dict([*scenes.items()][SPLITS.index("test") :])
 
     logger.info("2/5 Extracting their grid and region features")
     extract_features(images, features, preset="light", workers=workers, device=device)
@@ -77,9 +76,9 @@ def _run_in(out: Path, workers: int | None, device: str) -> DemoResult:
     return DemoResult(run, results, report.path)
 
 
-def _draw(folder: Path, seeds: range) -> dict[Path, Scene]:
+def _draw(folder: Path) -> dict[Path, Scene]:
     folder.mkdir(exist_ok=True)
-    scenes = {folder / f"scene-{seed:03d}.png": draw_scene(seed) for seed in seeds}
+    scenes = {folder / f"scene-{seed:03d}.png": draw_scene(seed) for seed in range(len(SPLITS))}
     for path, scene in counted(scenes.items(), "Drawing"):
         scene.image.save(path)
     return scenes
@@ -87,8 +86,7 @@ def _draw(folder: Path, seeds: range) -> dict[Path, Scene]:
 
 def _write_captions(path: Path, scenes: dict[Path, Scene]) -> None:
     with atomic_write(path) as file:
-        for number, (image, scene) in enumerate(scenes.items()):
-            split = "train" if number < TRAINING_SCENES else "val"
+        for split, (image, scene) in zip(SPLITS, scenes.items(), strict=True):
             for caption in scene.captions():
                 row = {"image": image.name, "caption": caption, "split": split}
                 file.write(json.dumps(row).encode() + b"\n")
