@@ -58,7 +58,7 @@ def devices(name: str, device: torch.device) -> Iterator[Finding]:
     elif torch.backends.mps.is_available():
         yield Finding("device", "note", "auto is the CPU", "to use Apple's GPU, pass --device mps")
     else:
-        advice = "on a CPU, use `extract --preset light` and `train --size small`"
+        advice = "on a CPU, use `extract --preset modern` or `light`, and `train --size small`"
         yield Finding("device", "note", "no GPU", advice)
 
 
