@@ -38,7 +38,7 @@ DATA_SETS = {
 @click.argument("out", type=click.Path(file_okay=False, path_type=Path))
 @click.argument("rows", nargs=-1, metavar="[ROW]...")
 @click.option("--features", type=click.Path(path_type=Path), help="A store with the plan's views.")
-@click.option("--seed", "seeds", multiple=True, type=click.IntRange(0), help="Only this one.")
+@click.option("--seed", "seeds", multiple=True, type=click.IntRange(0), help="Only the Nth seed.")
 @click.option("--jobs", type=click.IntRange(1), help="Runs at once.")
 @click.option("--dry-run", is_flag=True, help="Extract, check, and project the hours.")
 @click.option("--test", is_flag=True, help="Also score the test split, and keep its scores.")

@@ -157,12 +157,12 @@ def test_the_claims_are_tested_on_every_held_out_image(tmp_path):
 
 def test_one_seed_of_a_plan_has_the_ensemble_that_it_has_in_the_whole(tmp_path):
     plan, inputs = results.PLANS / "coco7k-bitmulv.toml", {"features": "-", "captions": "-"}
-    rows = read_plan(results.with_only([4], plan, tmp_path), inputs).rows
-    assert {row.seeds for row in rows.values()} == {(4,), (10,)}
+    rows = read_plan(results.with_only([7], plan, tmp_path), inputs).rows
+    assert {row.seeds for row in rows.values()} == {(13,), (17,)}
     for ensemble in (rows["ensemble"], read_plan(plan, inputs).rows["ensemble"]):
-        assert [(row.name, n) for row, n in ensemble.members(4)] == [("both", 4), ("again", 10)]
-    with pytest.raises(results.Error, match="has no seed 6"):
-        results.with_only([6], plan, tmp_path)
+        assert [(row.name, n) for row, n in ensemble.members(13)] == [("both", 13), ("again", 17)]
+    with pytest.raises(results.Error, match="has no seed 10"):
+        results.with_only([10], plan, tmp_path)
 
 
 def test_seeds_that_were_scored_apart_are_judged_as_in_one_study(tmp_path):
