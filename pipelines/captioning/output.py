@@ -94,9 +94,9 @@ class Layout:
         """`entry` is from `Caption.to_json`. A table has a row for each of the n best."""
         if not entry:
             return []
-        distinct: dict[str, Json] = {}  # Both directions may have written the same sentence.
+        distinct: dict[str, Json] = {}  # Two directions or two spellings can give one sentence.
         for found in entry["candidates"]:
-            distinct.setdefault(found["caption"], found)
+            distinct.setdefault(found["caption"].casefold(), found)
         best = [*distinct.values()][: (n_best := max(self.n_best, n_before))]
         row, least = {self.image_key: self.image(name)}, self.min_confidence
         flag = {} if least is None else {"needs_review": entry["confidence"] < least}

@@ -46,6 +46,13 @@ def test_score_reads_what_caption_writes(tmp_path, form, least):
     assert [entry["caption"] for entry in json.loads(scored.read_text())] == list(texts.values())
 
 
+def test_the_n_best_differ_by_more_than_capitals():
+    texts = ["a TV on a desk", "a tv on a desk", "a TV on a desk", "a screen", "a desk"]
+    entry = {"caption": texts[0], "candidates": [{"caption": text} for text in texts]}
+    rows = Layout("csv", 2).rows("a.jpg", entry)
+    assert [row["caption"] for row in rows] == ["a TV on a desk", "a screen"]
+
+
 def test_a_text_file_is_not_given_flags_that_score_would_trip_over(tmp_path):
     refusal = error_of("caption", tmp_path, "--out=out.txt", "--min-confidence=0.5", status=2)
     assert "out.txt: has no column for --min-confidence" in refusal
