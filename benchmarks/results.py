@@ -71,7 +71,7 @@ def with_only(places: list[int], plan: Path, out: Path) -> Path:
 
     def narrowed(found: re.Match[str]) -> str:
         if max(places) >= len(seeds := json.loads(found[0])):
-            raise Error(f"{plan}: has no seed {max(places)}")
+            raise Error(f"{plan}: --seed is a place in its seeds, from 0 to {len(seeds) - 1}")
         return str([seeds[place] for place in places])
 
     with atomic_write(path := out / plan.name) as file:

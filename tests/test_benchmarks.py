@@ -161,7 +161,7 @@ def test_one_seed_of_a_plan_has_the_ensemble_that_it_has_in_the_whole(tmp_path):
     assert {row.seeds for row in rows.values()} == {(13,), (17,)}
     for ensemble in (rows["ensemble"], read_plan(plan, inputs).rows["ensemble"]):
         assert [(row.name, n) for row, n in ensemble.members(13)] == [("both", 13), ("again", 17)]
-    with pytest.raises(results.Error, match="has no seed 10"):
+    with pytest.raises(results.Error, match="a place in its seeds, from 0 to 9"):
         results.with_only([10], plan, tmp_path)
 
 

@@ -146,7 +146,9 @@ class Card {
       const [before, after] = [/\S/.test(value[start - 1] ?? ""), /[\p{L}\p{N}]/u.test(value[end] ?? "")];
       write(" ".repeat(before) + name + " ".repeat(after), start, end);
     };
-    const sentences = [...new Set(this.candidates?.map((found) => found.caption))].filter((text) => text !== this.caption);
+    const seen = new Set([this.caption.toLowerCase()]);
+    const isNew = (text) => !seen.has(text.toLowerCase()) && seen.add(text.toLowerCase());
+    const sentences = (this.candidates ?? []).map((found) => found.caption).filter(isNew);
     const offers = {
       "Other sentences": sentences.slice(0, MOST_SENTENCES).map((text) => button(text, () => write(text, 0, editor.value.length), "offer")),
       Names: (this.names ?? []).slice(0, MOST_NAMES).map(({ name }) => button(name, () => insert(name), "offer name")),

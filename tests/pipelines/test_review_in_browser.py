@@ -9,8 +9,9 @@ import pytest
 from playwright.sync_api import expect
 
 from captioner import Captioner, caption_images, read_captions
+from pipelines.captioning.caption import Candidate, Caption
 from pipelines.server import create_app, create_review_app
-from tests.support.jobs import NAMES, paint_photos, use_guesser
+from tests.support.jobs import NAMES, Guesser, paint_photos, use_guesser
 from tests.support.pages import MARKUP, chromium, serving, visit
 
 pytestmark = pytest.mark.slow
@@ -99,6 +100,16 @@ def test_the_models_other_sentences_and_names_are_offered(browser):
         page.keyboard.press("End")
         names.get_by_text(MARKUP).click()
         expect(editor(page)).to_have_value(f"some violin 0 {MARKUP}")
+
+
+def test_sentences_that_differ_only_by_capitals_are_offered_once(browser, monkeypatch):
+    texts = ["a dog", "A dog", "a Labrador", "a labrador", "a puppy"]
+    found = tuple(Candidate(text, -1.0 - rank) for rank, text in enumerate(texts))
+    caption = Caption(texts[0], -1.0, candidates=found, confidence=0.9)
+    monkeypatch.setattr(Guesser, "_caption", lambda *_: caption)
+    with serving(job(1)) as url, visit(browser, url) as page:
+        offered = page.get_by_label("Other sentences").get_by_role("button")
+        expect(offered).to_have_text(["a Labrador", "a puppy"])
 
 
 def test_corrections_outlast_a_stopped_server_and_a_reload(browser):
